@@ -1,0 +1,85 @@
+//! `sock_ops` programs for tests and benchmarks. The product never loads them.
+
+#![no_std]
+#![no_main]
+#![allow(non_upper_case_globals)]
+
+use aya_ebpf::{
+    EbpfContext,
+    bindings::{
+        BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB_FLAG,
+        BPF_SOCK_OPS_TCP_CONNECT_CB,
+    },
+    btf_maps::{Array, PerCpuArray},
+    helpers::{bpf_get_netns_cookie, bpf_ktime_get_ns},
+    macros::{btf_map, sock_ops},
+    programs::SockOpsContext,
+};
+use drain_ebpf::Stopwatch;
+
+#[btf_map]
+static stopwatch: PerCpuArray<Stopwatch, 1> = PerCpuArray::new();
+
+/// The cookie of the netns whose callbacks the stopwatch adds up.
+#[btf_map]
+static timed_netns: Array<u64, 1> = Array::new();
+
+/// Asks for the callbacks that `drain_count` asks for in a watched netns, and does nothing.
+#[sock_ops]
+pub fn floor(ctx: SockOpsContext) -> u32 {
+    set_flags_at_start(&ctx, ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG)
+}
+
+/// The floor for a netns that is not watched, where `drain_count` asks for no callbacks.
+#[sock_ops]
+pub fn empty(_: SockOpsContext) -> u32 {
+    1
+}
+
+/// A careless neighbour that overwrites the callback flags.
+#[sock_ops]
+pub fn clobber(ctx: SockOpsContext) -> u32 {
+    set_flags_at_start(&ctx, 0)
+}
+
+/// Attached just before the program to be timed.
+#[sock_ops]
+pub fn stopwatch_start(_: SockOpsContext) -> u32 {
+    if let Some(watch) = stopwatch.get_ptr_mut(0) {
+        // SAFETY: the value is this CPU's own, and the helper takes no arguments.
+        unsafe { (*watch).started_ns = bpf_ktime_get_ns() };
+    }
+    1
+}
+
+/// Attached just after it.
+#[sock_ops]
+pub fn stopwatch_stop(ctx: SockOpsContext) -> u32 {
+    // SAFETY: the first helper takes no arguments, and the second takes this context.
+    let (now, netns) = unsafe { (bpf_ktime_get_ns(), bpf_get_netns_cookie(ctx.as_ptr())) };
+    if timed_netns.get(0) == Some(&netns)
+        && let Some(watch) = stopwatch.get_ptr_mut(0)
+    {
+        // SAFETY: the value is this CPU's own.
+        unsafe { (*watch).total_ns += now.saturating_sub((*watch).started_ns) };
+    }
+    1
+}
+
+#[inline(always)]
+fn set_flags_at_start(ctx: &SockOpsContext, flags: u32) -> u32 {
+    if matches!(ctx.op(), BPF_SOCK_OPS_TCP_CONNECT_CB | BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB) {
+        let _ = ctx.set_cb_flags(flags as i32);
+    }
+    1
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects a program that can get here.
+    loop {}
+}

@@ -1,0 +1,138 @@
+//! The keys and values of cni-drain's eBPF maps.
+//!
+//! Every type is `repr(C)` and has no padding, so its bytes can cross the kernel boundary.
+
+#![no_std]
+
+/// Raise this whenever a pinned map changes its meaning. The agent then replaces the pins.
+pub const LAYOUT_VERSION: u64 = 1;
+
+/// Sandboxes that one node can count.
+pub const MAX_SANDBOXES: usize = 4096;
+
+/// The value of `drain_layout`: what the pins beside it were made for.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    pub version: u64,
+    pub cgroup_id: u64,
+}
+
+/// The value of `drain_flows`, the set of live flows, keyed by socket cookie.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Flow {
+    pub netns_cookie: u64,
+    /// The cgroup on this node that dialled a gated sandbox, or 0.
+    pub origin_cgroup: u64,
+}
+
+/// The value of `drain_counts`, keyed by netns cookie. Only eBPF changes it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Entries that eBPF put into `drain_flows`, less those that it took out.
+    pub live: i64,
+    pub opened: u64,
+    pub shielded: u64,
+    /// Bytes dropped since `cut_since_ns` because a closed socket was reset.
+    pub cut_bytes: u64,
+    pub cut_since_ns: u64,
+}
+
+/// `Counts::cut_bytes` starts again from zero after this long.
+pub const CUT_WINDOW_NS: u64 = 5_000_000_000;
+
+/// The value of `drain_watches`, keyed by netns cookie. Only the agent changes it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Watch {
+    /// Dead entries that the agent took out of `drain_flows`. `Counts::live` still includes them.
+    pub evicted: u32,
+    /// Send an event when a flow ends.
+    pub held: u8,
+    /// Note the origin of inbound flows.
+    pub has_gate: u8,
+    /// Send an event when a connection arrives.
+    pub gating: u8,
+    pub shielded: u8,
+}
+
+/// An IP address as it is on the wire. IPv4 is mapped into IPv6.
+pub type Address = [u32; 4];
+
+/// The key of `drain_origins`: a connection from this node to a gated sandbox.
+///
+/// The source address is left out, because some meshes rewrite it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Dial {
+    pub address: Address,
+    pub port: u16,
+    pub source_port: u16,
+}
+
+/// The value of `drain_origins`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    /// 0 on a kernel without BTF.
+    pub cgroup: u64,
+    pub dialled_ns: u64,
+}
+
+/// An entry of the ring buffer `drain_events`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    pub netns_cookie: u64,
+    pub origin_cgroup: u64,
+    pub kind: u32,
+    pub port: u32,
+}
+
+impl Event {
+    pub const FLOW_ENDED: u32 = 0;
+    pub const ARRIVAL: u32 = 1;
+}
+
+/// The value of `drain_faults`: how often the programs could not do their job.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Faults {
+    pub flow_map_full: u64,
+    pub sandbox_full: u64,
+    pub ring_full: u64,
+}
+
+/// A global of the object, and the member of a kernel struct whose offset the loader puts there.
+///
+/// Rust has no CO-RE. The globals are read-only, so the verifier sees constants all the same.
+pub struct KernelField {
+    pub global: &'static str,
+    pub structure: &'static str,
+    pub member: &'static str,
+}
+
+pub const KERNEL_FIELDS: [KernelField; 7] = [
+    KernelField { global: "SK_SHUTDOWN", structure: "sock", member: "sk_shutdown" },
+    KernelField { global: "SK_CGROUP", structure: "sock", member: "sk_cgrp_data" },
+    KernelField { global: "SK_NET", structure: "sock_common", member: "skc_net" },
+    KernelField { global: "TCP_WRITE_SEQ", structure: "tcp_sock", member: "write_seq" },
+    KernelField { global: "NET_COOKIE", structure: "net", member: "net_cookie" },
+    KernelField { global: "CGROUP_NODE", structure: "cgroup", member: "kn" },
+    KernelField { global: "NODE_ID", structure: "kernfs_node", member: "id" },
+];
+
+/// The value of `stopwatch`, in the instruments object.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stopwatch {
+    pub started_ns: u64,
+    pub total_ns: u64,
+}
+
+#[cfg(feature = "user")]
+mod user;
+#[cfg(feature = "user")]
+pub use user::{INSTRUMENTS, OBJECT};

@@ -1,0 +1,206 @@
+//! Counts the live flows of each registered netns.
+
+use aya_ebpf::{
+    EbpfContext, Global,
+    bindings::{
+        BPF_NOEXIST, BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB,
+        BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT,
+        BPF_TCP_ESTABLISHED, BPF_TCP_FIN_WAIT2,
+    },
+    helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie},
+    macros::sock_ops,
+    programs::SockOpsContext,
+};
+use drain_ebpf::{Address, CUT_WINDOW_NS, Counts, Dial, Event, Flow};
+
+use crate::{
+    kernel::TcpSock,
+    maps::{add, drain_counts, drain_flows, fault, send, watch},
+    origin,
+};
+
+/// The most entries that one sandbox may have in `drain_flows`.
+#[unsafe(no_mangle)]
+static FLOWS_PER_SANDBOX: Global<u32> = Global::new(0);
+
+const AF_INET: u32 = 2;
+const EEXIST: i32 = 17;
+pub const V4_MAPPED: u32 = 0xffff_u32.to_be();
+
+/// Reads a field of the context. The verifier accepts only plain loads at constant offsets,
+/// which a volatile read keeps the compiler from merging.
+macro_rules! field {
+    ($ctx:expr, $($path:tt)+) => {{
+        let ops = $ctx.ops;
+        // SAFETY: the kernel passes a valid context.
+        unsafe { (&raw const (*ops).$($path)+).read_volatile() }
+    }};
+}
+
+#[sock_ops]
+pub fn drain_count(ctx: SockOpsContext) -> u32 {
+    match ctx.op() {
+        BPF_SOCK_OPS_TCP_CONNECT_CB => connected(&ctx),
+        BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB => accepted(&ctx),
+        BPF_SOCK_OPS_STATE_CB => state_changed(&ctx, ctx.arg(0), ctx.arg(1)),
+        _ => {}
+    }
+    1
+}
+
+#[inline(always)]
+fn connected(ctx: &SockOpsContext) {
+    let netns_cookie = netns_cookie(ctx);
+    let (local, remote) = addresses(ctx);
+    if let Some(counts) = drain_counts.get_ptr_mut(netns_cookie) {
+        if leaves_the_pod(&local, &remote) {
+            enter(ctx, counts, Flow { netns_cookie, origin_cgroup: 0 });
+        }
+    } else if origin::gated_netns(&remote).is_some() {
+        let (source_port, port) = ports(ctx);
+        let cgroup = tcp_sock(ctx).map_or(0, TcpSock::cgroup_id);
+        origin::note(&Dial { address: remote, port, source_port }, cgroup);
+    }
+}
+
+#[inline(always)]
+fn accepted(ctx: &SockOpsContext) {
+    let netns_cookie = netns_cookie(ctx);
+    let Some(counts) = drain_counts.get_ptr_mut(netns_cookie) else { return };
+    let (local, remote) = addresses(ctx);
+    if !leaves_the_pod(&local, &remote) {
+        return;
+    }
+    let mut origin_cgroup = 0;
+    if let Some(watch) = watch(netns_cookie)
+        && watch.has_gate != 0
+    {
+        let (port, source_port) = ports(ctx);
+        origin_cgroup = origin::cgroup_of(&Dial { address: local, port, source_port });
+        if watch.gating != 0 {
+            send(
+                ctx,
+                Event { netns_cookie, origin_cgroup, kind: Event::ARRIVAL, port: port.into() },
+            );
+        }
+    }
+    enter(ctx, counts, Flow { netns_cookie, origin_cgroup });
+}
+
+/// Puts the flow into the set. The count moves only if the set did.
+#[inline(always)]
+fn enter(ctx: &SockOpsContext, counts: *mut Counts, flow: Flow) {
+    // SAFETY: `counts` came from a map lookup.
+    let live = unsafe { (*counts).live };
+    let most = i64::from(FLOWS_PER_SANDBOX.load());
+    if live >= most && live >= most + watch(flow.netns_cookie).map_or(0, |w| i64::from(w.evicted)) {
+        fault!(ctx, sandbox_full, "a sandbox has used its share of the flow map ({} flows missed)");
+        return;
+    }
+    match drain_flows.insert(socket_cookie(ctx), flow, BPF_NOEXIST.into()) {
+        Ok(()) => {
+            add!(counts.live, 1);
+            add!(counts.opened, 1);
+            // Other programs on the cgroup share these flags.
+            let _ = ctx.set_cb_flags((ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG) as i32);
+        }
+        Err(error) if error == -EEXIST => {}
+        Err(_) => fault!(ctx, flow_map_full, "the flow map is full ({} flows missed)"),
+    }
+}
+
+#[inline(always)]
+fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
+    let ends = new == BPF_TCP_FIN_WAIT2 || (new == BPF_TCP_CLOSE && old != BPF_TCP_FIN_WAIT2);
+    if !ends || drain_flows.remove(socket_cookie(ctx)).is_err() {
+        return;
+    }
+    let netns_cookie = netns_cookie(ctx);
+    let Some(counts) = drain_counts.get_ptr_mut(netns_cookie) else { return };
+    add!(counts.live, -1);
+    if new == BPF_TCP_CLOSE {
+        note_cut(ctx, counts, old);
+    }
+    if watch(netns_cookie).is_some_and(|watch| watch.held != 0) {
+        send(ctx, Event { netns_cookie, origin_cgroup: 0, kind: Event::FLOW_ENDED, port: 0 });
+    }
+}
+
+/// Counts what a closed socket still owed when it was reset. Before DEL, only eBPF sees this.
+#[inline(always)]
+fn note_cut(ctx: &SockOpsContext, counts: *mut Counts, old_state: u32) {
+    let Some(socket) = tcp_sock(ctx) else { return };
+    let fin = u32::from(old_state != BPF_TCP_ESTABLISHED && old_state != BPF_TCP_CLOSE_WAIT);
+    let owed = socket.write_seq().wrapping_sub(field!(ctx, snd_una));
+    if owed <= fin || !socket.is_closed() {
+        return;
+    }
+    let now = origin::now_ns();
+    // SAFETY: `counts` came from a map lookup. Two CPUs that open a window at once can drop one
+    // flow from a figure that is only reported.
+    unsafe {
+        if now.wrapping_sub((*counts).cut_since_ns) > CUT_WINDOW_NS {
+            (*counts).cut_since_ns = now;
+            (*counts).cut_bytes = 0;
+        }
+    }
+    add!(counts.cut_bytes, u64::from(owed - fin));
+}
+
+#[inline(always)]
+fn leaves_the_pod(local: &Address, remote: &Address) -> bool {
+    let difference = (local[0] ^ remote[0])
+        | (local[1] ^ remote[1])
+        | (local[2] ^ remote[2])
+        | (local[3] ^ remote[3]);
+    difference != 0 && !is_loopback(local) && !is_loopback(remote)
+}
+
+#[inline(always)]
+fn is_loopback(&[a, b, c, d]: &Address) -> bool {
+    a | b == 0
+        && ((c == V4_MAPPED && u32::from_be(d) >> 24 == 127) || (c == 0 && u32::from_be(d) == 1))
+}
+
+/// The local and the remote address.
+#[inline(always)]
+fn addresses(ctx: &SockOpsContext) -> (Address, Address) {
+    if field!(ctx, family) == AF_INET {
+        let local = [0, 0, V4_MAPPED, field!(ctx, local_ip4)];
+        return (local, [0, 0, V4_MAPPED, field!(ctx, remote_ip4)]);
+    }
+    macro_rules! words {
+        ($name:ident) => {
+            [
+                field!(ctx, $name[0]),
+                field!(ctx, $name[1]),
+                field!(ctx, $name[2]),
+                field!(ctx, $name[3]),
+            ]
+        };
+    }
+    (words!(local_ip6), words!(remote_ip6))
+}
+
+/// The local and the remote port.
+#[inline(always)]
+fn ports(ctx: &SockOpsContext) -> (u16, u16) {
+    (field!(ctx, local_port) as u16, u32::from_be(field!(ctx, remote_port)) as u16)
+}
+
+#[inline(always)]
+fn tcp_sock(ctx: &SockOpsContext) -> Option<TcpSock> {
+    TcpSock::new(field!(ctx, __bindgen_anon_2.sk).cast())
+}
+
+#[inline(always)]
+fn netns_cookie(ctx: &SockOpsContext) -> u64 {
+    // SAFETY: the helper takes this context.
+    unsafe { bpf_get_netns_cookie(ctx.as_ptr()) }
+}
+
+#[inline(always)]
+fn socket_cookie(ctx: &SockOpsContext) -> u64 {
+    // SAFETY: the helper takes this context.
+    unsafe { bpf_get_socket_cookie(ctx.as_ptr()) }
+}

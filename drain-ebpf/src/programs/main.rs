@@ -1,0 +1,24 @@
+//! The kernel side of cni-drain.
+
+#![no_std]
+#![no_main]
+// The BPF target has no atomic read-modify-write in `core::sync`.
+#![feature(core_intrinsics)]
+#![allow(internal_features)]
+
+mod count;
+mod kernel;
+mod maps;
+mod origin;
+mod segment;
+mod shield;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects a program that can get here.
+    loop {}
+}

@@ -1,0 +1,95 @@
+//! The maps, under the names by which they are pinned.
+
+#![allow(non_upper_case_globals)]
+
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
+use aya_ebpf::{
+    EbpfContext,
+    bindings::BPF_F_NO_PREALLOC,
+    btf_maps::{Array, HashMap, LruHashMap, RingBuf, SkStorage},
+    macros::btf_map,
+};
+use drain_ebpf::{
+    Address, Counts, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES, Origin, Watch,
+};
+
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+
+/// Not LRU: an eviction would leave a count that nothing brings down. The loader sets the size.
+#[btf_map]
+pub static drain_flows: HashMap<u64, Flow, 1, ON_DEMAND> = HashMap::new();
+
+/// A netns is counted while it has an entry here.
+#[btf_map]
+pub static drain_counts: HashMap<u64, Counts, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+#[btf_map]
+pub static drain_watches: HashMap<u64, Watch, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+/// The netns cookie for each address of a sandbox that has a gate.
+#[btf_map]
+pub static drain_gated: HashMap<Address, u64, { 2 * MAX_SANDBOXES }, ON_DEMAND> = HashMap::new();
+
+#[btf_map]
+pub static drain_origins: LruHashMap<Dial, Origin, 8192> = LruHashMap::new();
+
+/// Marks the sockets that `Counts::shielded` already includes.
+#[btf_map]
+pub static drain_shielded: SkStorage<u32> = SkStorage::new();
+
+#[btf_map]
+pub static drain_events: RingBuf<Event, { 256 * 1024 }> = RingBuf::new();
+
+#[btf_map]
+pub static drain_faults: Array<Faults, 1> = Array::new();
+
+#[btf_map]
+pub static drain_layout: Array<Layout, 1> = Array::new();
+
+/// Adds atomically to a field of a map value.
+macro_rules! add {
+    ($value:ident.$field:ident, $amount:expr) => {{
+        let amount = $amount;
+        // SAFETY: `$value` came from a map lookup, so RCU keeps it until the program returns.
+        unsafe { $crate::maps::atomic_add(&raw mut (*$value).$field, amount) }
+    }};
+}
+
+/// Counts a fault, and logs its 1st, 2nd, 4th, 8th... occurrence.
+macro_rules! fault {
+    ($ctx:expr, $field:ident, $message:literal) => {
+        if let Some(faults) = $crate::maps::drain_faults.get_ptr_mut(0) {
+            $crate::maps::add!(faults.$field, 1);
+            // SAFETY: as in `add`.
+            let times = unsafe { (*faults).$field };
+            if times & times.wrapping_sub(1) == 0 {
+                aya_log_ebpf::warn!($ctx, $message, times);
+            }
+        }
+    };
+}
+
+pub(crate) use {add, fault};
+
+/// # Safety
+///
+/// `target` must point into a map value.
+#[inline(always)]
+pub unsafe fn atomic_add<T: Copy>(target: *mut T, amount: T) {
+    // SAFETY: the caller's promise.
+    unsafe { atomic_xadd::<T, T, { AtomicOrdering::Relaxed }>(target, amount) };
+}
+
+#[inline(always)]
+pub fn watch(netns_cookie: u64) -> Option<&'static Watch> {
+    // SAFETY: the map is not preallocated, and the value is only read, before the program returns.
+    unsafe { drain_watches.get(netns_cookie) }
+}
+
+#[inline(always)]
+pub fn send(ctx: &impl EbpfContext, event: Event) {
+    if drain_events.output(event, 0).is_err() {
+        fault!(ctx, ring_full, "the event ring is full, so holds poll ({} events lost)");
+    }
+}

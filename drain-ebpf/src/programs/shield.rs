@@ -1,0 +1,107 @@
+//! Keeps a peer's payload away from closed sockets that still owe it data.
+//!
+//! Linux answers new data for such a socket with a reset, and drops what the socket had queued.
+//! The shield changes only the segments that would cause that.
+
+use aya_ebpf::{
+    bindings::{
+        BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_FIN_WAIT1, TC_ACT_SHOT, TC_ACT_UNSPEC, bpf_sock,
+    },
+    helpers::{bpf_sk_release, bpf_sk_storage_get, bpf_tcp_sock},
+    macros::classifier,
+    programs::TcContext,
+};
+use drain_ebpf::{Dial, Event};
+
+use crate::{
+    kernel::TcpSock,
+    maps::{add, drain_counts, drain_shielded, send, watch},
+    origin,
+    segment::{ACK, FIN, RST, SYN, Segment},
+};
+
+/// Hands the packet to the next program, under both tcx and clsact.
+const NEXT: i32 = TC_ACT_UNSPEC;
+
+#[classifier]
+pub fn drain_shield(ctx: TcContext) -> i32 {
+    let Some(segment) = Segment::parse(&ctx) else { return NEXT };
+    let socket = segment.lookup_socket(&ctx);
+    if socket.is_null() {
+        if segment.flags & (SYN | ACK) == SYN {
+            report_refused(&ctx, &segment);
+        }
+        return NEXT;
+    }
+    let flags = safe_flags(&segment, socket);
+    // SAFETY: the lookup took this reference, and the socket is not used again.
+    unsafe { bpf_sk_release(socket.cast()) };
+    match flags {
+        // A dropped segment is sent again. A whole one would reset the socket.
+        Some(flags) if segment.strip(&ctx, flags).is_none() => TC_ACT_SHOT,
+        _ => NEXT,
+    }
+}
+
+/// The flags with which the segment's header may go on alone, or `None` to leave it as it is.
+#[inline(always)]
+fn safe_flags(segment: &Segment, socket: *mut bpf_sock) -> Option<u8> {
+    // SAFETY: the caller holds a reference to the socket.
+    let state = unsafe { (*socket).state };
+    // In other states the process can still read, or the peer has finished, or nothing is owed.
+    if state != BPF_TCP_FIN_WAIT1 || segment.flags & (SYN | RST | ACK) != ACK {
+        return None;
+    }
+    // SAFETY: as above. The helper gives null for anything but a full TCP socket.
+    let rcv_nxt = unsafe { bpf_tcp_sock(socket).as_ref() }?.rcv_nxt;
+    let reaches_past_rcv_nxt =
+        segment.seq.wrapping_add(segment.payload_len).wrapping_sub(rcv_nxt).cast_signed() > 0;
+    let tcp = TcpSock::new(socket.cast())?;
+    if !reaches_past_rcv_nxt || !tcp.is_closed() {
+        return None;
+    }
+    let netns_cookie = tcp.netns_cookie();
+    if watch(netns_cookie)?.shielded == 0 {
+        return None;
+    }
+    let is_bare_ack = segment.payload_len == 0 && segment.flags & FIN == 0;
+    if segment.ack == tcp.write_seq() {
+        // The peer has every byte, and would go on sending what was withheld. Data or a FIN
+        // past `rcv_nxt` makes the kernel take the acknowledgement and then reset the peer.
+        return is_bare_ack.then_some(segment.flags | FIN);
+    }
+    if is_bare_ack {
+        return None;
+    }
+    count_once(socket, netns_cookie);
+    Some(segment.flags & !FIN)
+}
+
+#[inline(always)]
+fn count_once(socket: *mut bpf_sock, netns_cookie: u64) {
+    let map = core::ptr::from_ref(&drain_shielded).cast_mut().cast();
+    let create = BPF_SK_STORAGE_GET_F_CREATE.into();
+    // SAFETY: the caller holds a reference to the socket, and the map's values are `u32`.
+    let mark = unsafe {
+        bpf_sk_storage_get(map, socket.cast(), core::ptr::null_mut(), create).cast::<u32>().as_mut()
+    };
+    if let Some(mark @ 0) = mark
+        && let Some(counts) = drain_counts.get_ptr_mut(netns_cookie)
+    {
+        *mark = 1;
+        add!(counts.shielded, 1);
+    }
+}
+
+/// Tells the gate of a connection that finds the server gone. `sock_ops` never sees those.
+#[inline(always)]
+fn report_refused(ctx: &TcContext, segment: &Segment) {
+    let address = segment.tuple.destination;
+    if let Some(netns_cookie) = origin::gated_netns(&address)
+        && watch(netns_cookie).is_some_and(|watch| watch.gating != 0)
+    {
+        let [source_port, port] = segment.ports();
+        let origin_cgroup = origin::cgroup_of(&Dial { address, port, source_port });
+        send(ctx, Event { netns_cookie, origin_cgroup, kind: Event::ARRIVAL, port: port.into() });
+    }
+}
