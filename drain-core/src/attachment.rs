@@ -1,0 +1,44 @@
+//! The one interface that a DEL removes.
+
+use std::{io, net::IpAddr};
+
+use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attachment {
+    pub addresses: Vec<IpAddr>,
+    /// Up, and with a carrier.
+    pub is_up: bool,
+}
+
+impl Attachment {
+    /// Reads the interface in this thread's netns. One that does not exist has no addresses.
+    pub fn read(ifname: &str) -> io::Result<Self> {
+        let mut attachment = Self::default();
+        for address in addresses()?.into_iter().filter(|address| address.ifname == ifname) {
+            attachment.addresses.push(address.ip);
+            attachment.is_up = address.is_up;
+        }
+        Ok(attachment)
+    }
+}
+
+pub struct InterfaceAddress {
+    pub ifname: String,
+    pub ip: IpAddr,
+    pub is_up: bool,
+}
+
+/// Every IP address in this thread's netns.
+pub fn addresses() -> io::Result<Vec<InterfaceAddress>> {
+    let usable = InterfaceFlags::IFF_UP | InterfaceFlags::IFF_LOWER_UP;
+    let found = getifaddrs()?.filter_map(|entry| {
+        let address = entry.address?;
+        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+        let ip = v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))?;
+        // An IPv4 address may carry a label such as `eth0:1`.
+        let ifname = entry.interface_name.split(':').next()?.to_owned();
+        Some(InterfaceAddress { ifname, ip, is_up: entry.flags.contains(usable) })
+    });
+    Ok(found.collect())
+}

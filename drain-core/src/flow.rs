@@ -1,0 +1,141 @@
+//! One TCP socket, as a snapshot saw it.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+
+/// A TCP state, with the kernel's number for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum State {
+    Established = 1,
+    SynSent = 2,
+    SynRecv = 3,
+    FinWait1 = 4,
+    FinWait2 = 5,
+    TimeWait = 6,
+    Close = 7,
+    CloseWait = 8,
+    LastAck = 9,
+    Listen = 10,
+    Closing = 11,
+}
+
+impl State {
+    pub const LIVE: [Self; 6] = [
+        Self::SynSent,
+        Self::Established,
+        Self::CloseWait,
+        Self::FinWait1,
+        Self::Closing,
+        Self::LastAck,
+    ];
+    pub const NOT_LIVE: [Self; 5] =
+        [Self::SynRecv, Self::FinWait2, Self::TimeWait, Self::Close, Self::Listen];
+
+    pub fn from_kernel(number: u8) -> Option<Self> {
+        Self::LIVE.into_iter().chain(Self::NOT_LIVE).find(|&state| state as u8 == number)
+    }
+
+    pub fn is_live(self) -> bool {
+        Self::LIVE.contains(&self)
+    }
+
+    pub fn owes_fin(self) -> bool {
+        matches!(self, Self::FinWait1 | Self::Closing | Self::LastAck)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub cookie: u64,
+    pub state: State,
+    /// An IPv4-mapped address is given as IPv4.
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    /// The interface to which the socket is bound, or 0.
+    pub bound_interface: u32,
+    /// No process has the socket open.
+    pub is_orphan: bool,
+    /// Sequence numbers written and not acknowledged. A SYN or a FIN is one.
+    pub unacknowledged: u32,
+    /// Bytes received that the process has not read.
+    pub unread: u32,
+    pub info: TcpInfo,
+}
+
+/// The part of the kernel's `tcp_info` that decisions rest on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TcpInfo {
+    /// Window probes sent since the last acknowledgement.
+    pub probes: u8,
+    /// Retransmission timeouts since the last progress.
+    pub timeouts: u8,
+    pub total_retransmits: u32,
+    pub since_data_sent: Duration,
+    pub since_data_received: Duration,
+    pub since_ack: Duration,
+    pub round_trip: Duration,
+    /// Counts an acknowledged FIN, and the SYN of an outbound flow.
+    pub bytes_acked: u64,
+    pub bytes_received: u64,
+    /// Payload sent for the first time. A send that failed locally counts again, so it can be high.
+    pub bytes_sent: u64,
+    /// The part of `Flow::unacknowledged` that was never sent.
+    pub not_sent: u32,
+    pub peer_window: u32,
+}
+
+impl Flow {
+    /// Whether the agent counts it.
+    pub fn is_live(&self) -> bool {
+        self.state.is_live() && !self.is_internal()
+    }
+
+    /// Whether both ends are inside the pod.
+    pub fn is_internal(&self) -> bool {
+        let (local, peer) = (self.local.ip(), self.peer.ip());
+        local.is_loopback() || peer.is_loopback() || local == peer
+    }
+
+    /// Payload that the peer has not acknowledged.
+    pub fn queued_bytes(&self) -> u64 {
+        let control = self.state.owes_fin() || self.state == State::SynSent;
+        self.unacknowledged.saturating_sub(control.into()).into()
+    }
+
+    /// The value that `bytes_acked` will have once all payload so far is acknowledged.
+    pub fn written(&self) -> u64 {
+        self.info.bytes_acked + self.queued_bytes()
+    }
+
+    /// Sequence numbers sent and not acknowledged.
+    pub fn in_flight(&self) -> u32 {
+        self.unacknowledged.saturating_sub(self.info.not_sent)
+    }
+
+    /// An idle inbound flow from 192.0.2.1 to 10.0.0.2:80, for tests to vary.
+    #[doc(hidden)]
+    pub fn example() -> Self {
+        let long_ago = Duration::from_secs(60);
+        Self {
+            cookie: 1,
+            state: State::Established,
+            local: (Ipv4Addr::new(10, 0, 0, 2), 80).into(),
+            peer: (Ipv4Addr::new(192, 0, 2, 1), 40000).into(),
+            bound_interface: 0,
+            is_orphan: false,
+            unacknowledged: 0,
+            unread: 0,
+            info: TcpInfo {
+                since_data_sent: long_ago,
+                since_data_received: long_ago,
+                peer_window: 65535,
+                ..TcpInfo::default()
+            },
+        }
+    }
+}

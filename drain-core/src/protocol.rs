@@ -1,0 +1,128 @@
+//! What goes over the agent's socket: one JSON object a line.
+//!
+//! Each side ignores fields that it does not know, and the agent turns down a request that it
+//! does not know without hanging up. So any plugin works with any agent.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    record::{Drain, Key, Sandbox},
+    settings::Annotations,
+    store,
+    time::Uptime,
+};
+
+pub const MAX_REQUEST_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "kebab-case")]
+pub enum Request {
+    /// Answered once the sandbox is counted.
+    Add {
+        sandbox: Sandbox,
+    },
+    /// A DEL has begun. Answered with a [`Directive`].
+    Del {
+        sandbox: Sandbox,
+    },
+    /// That DEL is waiting. New directives follow until it hangs up.
+    Hold {
+        started: Uptime,
+    },
+    /// `is_filed` says that the drain is in the run dir's `results` too.
+    #[serde(rename_all = "camelCase")]
+    Done {
+        drain: Drain,
+        is_filed: bool,
+    },
+    /// The runtime has no use for the sandbox any more.
+    Forget {
+        key: Key,
+    },
+    Fault {
+        fault: Fault,
+        detail: String,
+    },
+    Status,
+    History,
+    Flows {
+        pod: String,
+    },
+    /// `None` releases every pod.
+    Release {
+        pod: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reply<T> {
+    Ok(T),
+    Error(String),
+}
+
+/// All that the agent has to say to a DEL. Each one replaces the last.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Directive {
+    /// eBPF's count of the netns's live flows.
+    pub flows: Option<u64>,
+    /// From the API server, so newer than the runtime's.
+    pub annotations: Option<Annotations>,
+    /// When the sandbox was first held, for a retry that cannot use the run dir.
+    pub held_since: Option<Uptime>,
+    pub release: Option<Release>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    pub at: Uptime,
+    pub reason: String,
+}
+
+/// Something that made an answer slower or less complete. Each is a label of a metric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fault {
+    FlowMapFull,
+    SandboxFull,
+    RingFull,
+    RunDir,
+    CorruptRecord,
+    BadRequest,
+    TooManyConnections,
+    Netns,
+    Reset,
+    Shield,
+    Gate,
+    Api,
+    #[serde(other)]
+    Other,
+}
+
+impl Fault {
+    pub const ALL: [Self; 13] = [
+        Self::FlowMapFull,
+        Self::SandboxFull,
+        Self::RingFull,
+        Self::RunDir,
+        Self::CorruptRecord,
+        Self::BadRequest,
+        Self::TooManyConnections,
+        Self::Netns,
+        Self::Reset,
+        Self::Shield,
+        Self::Gate,
+        Self::Api,
+        Self::Other,
+    ];
+}
+
+impl From<&store::Error> for Fault {
+    fn from(error: &store::Error) -> Self {
+        match error {
+            store::Error::Io { .. } => Self::RunDir,
+            _ => Self::CorruptRecord,
+        }
+    }
+}

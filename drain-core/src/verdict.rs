@@ -1,0 +1,111 @@
+//! Which flows hold DEL, and why.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    attachment::Attachment,
+    flow::{Flow, State},
+    settings::{IdleAfter, Settings},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    /// Bytes or a FIN are not yet acknowledged.
+    Unacknowledged,
+    /// As `Unacknowledged`, and the peer has stopped reading for now.
+    ZeroWindow,
+    /// Nothing is queued, but data moved within `idleAfter`.
+    Active,
+    Idle,
+    PeerSilent,
+    /// Both ends are inside the pod.
+    Internal,
+    OtherInterface,
+    LinkDown,
+    NothingOwed,
+}
+
+impl Verdict {
+    pub fn holds(self) -> bool {
+        matches!(self, Self::Unacknowledged | Self::ZeroWindow | Self::Active)
+    }
+
+    /// Whether this DEL cuts the flow. No other flow is ever counted as lost, or reset.
+    pub fn is_ours(self) -> bool {
+        self.holds() || matches!(self, Self::Idle | Self::PeerSilent)
+    }
+}
+
+/// The transmissions that a peer has left unanswered in a row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Silence {
+    pub transmissions: u32,
+    pub lasted: Duration,
+}
+
+impl Silence {
+    /// What a single snapshot can tell. A hold, which sends keepalives, knows better.
+    pub fn passive(flow: &Flow) -> Self {
+        let info = &flow.info;
+        // A live peer with a closed window answers retransmissions without resetting `timeouts`.
+        let last_send_unanswered = info.since_data_sent < info.since_ack;
+        let timeouts = if last_send_unanswered { info.timeouts } else { 0 };
+        Self { transmissions: info.probes.max(timeouts).into(), lasted: info.since_ack }
+    }
+
+    /// One unanswered transmission may just have been lost.
+    pub fn exceeds(self, limit: Duration) -> bool {
+        self.transmissions >= 2 && self.lasted >= limit
+    }
+}
+
+pub fn judge(
+    flow: &Flow,
+    attachment: &Attachment,
+    silence: Silence,
+    settings: &Settings,
+) -> Verdict {
+    if !flow.state.is_live() {
+        return Verdict::NothingOwed;
+    }
+    if flow.is_internal() {
+        return Verdict::Internal;
+    }
+    if !attachment.addresses.contains(&flow.local.ip()) {
+        return Verdict::OtherInterface;
+    }
+    if !attachment.is_up {
+        return Verdict::LinkDown;
+    }
+    let owes = flow.queued_bytes() > 0 || flow.state.owes_fin();
+    if !owes && !is_active(flow, settings.idle_after) {
+        Verdict::Idle
+    } else if silence.exceeds(settings.silent_after) {
+        Verdict::PeerSilent
+    } else if !owes {
+        Verdict::Active
+    } else if flow.info.peer_window == 0 && flow.state != State::SynSent {
+        Verdict::ZeroWindow
+    } else {
+        Verdict::Unacknowledged
+    }
+}
+
+fn is_active(flow: &Flow, idle_after: IdleAfter) -> bool {
+    match idle_after {
+        IdleAfter::Never => true,
+        IdleAfter::After(limit) => sent_within(flow, limit) || received_within(flow, limit),
+    }
+}
+
+// The kernel starts both timers at the handshake, which is not data.
+pub(crate) fn sent_within(flow: &Flow, limit: Duration) -> bool {
+    flow.info.bytes_sent > 0 && flow.info.since_data_sent < limit
+}
+
+pub(crate) fn received_within(flow: &Flow, limit: Duration) -> bool {
+    flow.info.bytes_received > 0 && flow.info.since_data_received < limit
+}
