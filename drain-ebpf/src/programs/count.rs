@@ -165,10 +165,6 @@ fn is_loopback(&[a, b, c, d]: &Address) -> bool {
 /// The local and the remote address.
 #[inline(always)]
 fn addresses(ctx: &SockOpsContext) -> (Address, Address) {
-    if field!(ctx, family) == AF_INET {
-        let local = [0, 0, V4_MAPPED, field!(ctx, local_ip4)];
-        return (local, [0, 0, V4_MAPPED, field!(ctx, remote_ip4)]);
-    }
     macro_rules! words {
         ($name:ident) => {
             [
@@ -179,7 +175,12 @@ fn addresses(ctx: &SockOpsContext) -> (Address, Address) {
             ]
         };
     }
-    (words!(local_ip6), words!(remote_ip6))
+    // Read before the branch, or the compiler shares one load between the families, at an offset
+    // that the verifier cannot know.
+    let v6 = (words!(local_ip6), words!(remote_ip6));
+    let v4 =
+        ([0, 0, V4_MAPPED, field!(ctx, local_ip4)], [0, 0, V4_MAPPED, field!(ctx, remote_ip4)]);
+    if field!(ctx, family) == AF_INET { v4 } else { v6 }
 }
 
 /// The local and the remote port.
