@@ -1,0 +1,118 @@
+//! Loads the programs over the maps that are already pinned, or over new ones.
+
+use std::{
+    fs::{self, File},
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::Path,
+};
+
+use anyhow::Context;
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{MapData, RingBuf},
+    programs::{CgroupAttachMode, SchedClassifier, SockOps, links::FdLink},
+};
+use aya_log::EbpfLogger;
+use drain_ebpf::{KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT};
+use tracing::{info, warn};
+
+use super::{
+    Maps, Pins, Shield, kernel_offsets,
+    link::PinnedLink,
+    pins::{COUNT_LINK, COUNT_PROGRAM, MAPS, SHIELD_PROGRAM},
+};
+
+pub struct Loaded {
+    pub maps: Maps,
+    pub events: RingBuf<MapData>,
+    pub logger: EbpfLogger<&'static dyn log::Log>,
+    /// `None` on a kernel that cannot load it.
+    pub shield: Option<Shield>,
+}
+
+pub fn load(pins: &Pins, cgroup: &Path, max_flows: u32) -> anyhow::Result<Loaded> {
+    let cgroup = File::open(cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
+    let cgroup_id = cgroup.metadata()?.ino();
+    if !pins.names().is_empty() && !pins.fit(cgroup_id, max_flows) {
+        info!("replacing pins of another layout; counts will be rebuilt from sock_diag");
+        pins.remove_all()?;
+    }
+    fs::create_dir_all(pins.dir())
+        .with_context(|| format!("cannot create {}", pins.dir().display()))?;
+
+    let with_offsets = kernel_offsets().and_then(|offsets| load_counter(pins, max_flows, &offsets));
+    let (mut ebpf, has_offsets) = match with_offsets {
+        Ok(ebpf) => (ebpf, true),
+        Err(error) => {
+            warn!("the shield is off, and gates will take probes for traffic: {error:#}");
+            (load_counter(pins, max_flows, &[])?, false)
+        }
+    };
+    let mut maps = Maps::open(pins)?;
+    maps.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
+    attach_counter(program(&mut ebpf, COUNT_PROGRAM)?, pins, &cgroup)
+        .context("cannot attach to the cgroup: another sock_ops program may be attached without the multi flag")?;
+
+    let events =
+        ebpf.take_map("drain_events").context("the object has no event ring")?.try_into()?;
+    let logger = EbpfLogger::init(&mut ebpf)?;
+    pins.remove(SHIELD_PROGRAM)?;
+    let shield = has_offsets
+        .then(|| load_shield(&mut ebpf, pins))
+        .and_then(|loaded| loaded.inspect_err(|error| warn!("the shield is off: {error:#}")).ok());
+    Ok(Loaded { maps, events, logger, shield })
+}
+
+fn load_counter(pins: &Pins, max_flows: u32, offsets: &[u32]) -> anyhow::Result<Ebpf> {
+    let per_sandbox = max_flows / 4;
+    let mut loader = EbpfLoader::new();
+    // The object has no CO-RE relocations, so the kernel's parsed BTF can be freed at once.
+    loader.btf(None).map_max_entries("drain_flows", max_flows).override_global(
+        "FLOWS_PER_SANDBOX",
+        &per_sandbox,
+        true,
+    );
+    for (field, offset) in KERNEL_FIELDS.iter().zip(offsets) {
+        loader.override_global(field.global, offset, true);
+    }
+    for (name, ..) in MAPS {
+        loader.map_pin_path(name, pins.path(name));
+    }
+    let mut ebpf = loader.load(OBJECT).context("cannot create the eBPF maps")?;
+    program::<SockOps>(&mut ebpf, COUNT_PROGRAM)?.load().context(
+        "the kernel refused the sock_ops program: it needs Linux 5.15 with CONFIG_CGROUP_BPF",
+    )?;
+    Ok(ebpf)
+}
+
+fn attach_counter(counter: &mut SockOps, pins: &Pins, cgroup: &File) -> anyhow::Result<()> {
+    let program = counter.fd()?.as_fd();
+    if PinnedLink::open(&pins.path(COUNT_LINK))
+        .and_then(|link| link.replace_program(program))
+        .is_err()
+    {
+        pins.remove(COUNT_LINK)?;
+        // A link always lives beside other programs, and takes no flag to say so.
+        let id = counter.attach(cgroup, CgroupAttachMode::Single)?;
+        FdLink::try_from(counter.take_link(id)?)?.pin(pins.path(COUNT_LINK))?;
+    }
+    pins.remove(COUNT_PROGRAM)?;
+    Ok(counter.pin(pins.path(COUNT_PROGRAM))?)
+}
+
+fn load_shield(ebpf: &mut Ebpf, pins: &Pins) -> anyhow::Result<Shield> {
+    let shield: &mut SchedClassifier = program(ebpf, SHIELD_PROGRAM)?;
+    shield.load()?;
+    shield.pin(pins.path(SHIELD_PROGRAM))?;
+    Shield::open(pins)
+}
+
+fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>
+where
+    &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
+{
+    Ok(ebpf
+        .program_mut(name)
+        .with_context(|| format!("the object has no program {name}"))?
+        .try_into()?)
+}

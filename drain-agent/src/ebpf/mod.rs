@@ -1,0 +1,14 @@
+//! The user side of `drain-ebpf`. All of it is pinned, so it counts on while the agent restarts.
+
+mod btf;
+mod link;
+mod load;
+mod maps;
+mod pins;
+mod shield;
+
+pub use btf::kernel_offsets;
+pub use load::{Loaded, load};
+pub use maps::Maps;
+pub use pins::Pins;
+pub use shield::{Shield, Target};

@@ -1,0 +1,107 @@
+//! Reads a hook's request. kubelet sends a query as it was typed, spaces and all, which an HTTP
+//! library would turn down.
+
+use std::time::Duration;
+
+use drain_core::hook;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::node::Hook;
+
+const MAX_BYTES: usize = 8 << 10;
+const READ_TIME: Duration = Duration::from_secs(2);
+const KUBELETS_AGENT: &str = "kube-lifecycle/";
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Request {
+    target: String,
+    user_agent: String,
+}
+
+impl Request {
+    /// `None` if it is too long, too slow or not a GET.
+    pub async fn read(stream: impl AsyncRead + Unpin) -> Option<Self> {
+        let mut stream = stream.take(MAX_BYTES as u64);
+        let head = async {
+            let mut head = Vec::new();
+            while !head.windows(4).any(|bytes| bytes == b"\r\n\r\n") {
+                stream.read_buf(&mut head).await.ok().filter(|&length| length > 0)?;
+            }
+            Some(head)
+        };
+        Self::parse(&String::from_utf8_lossy(&tokio::time::timeout(READ_TIME, head).await.ok()??))
+    }
+
+    fn parse(head: &str) -> Option<Self> {
+        let mut lines = head.lines();
+        let (target, _version) = lines.next()?.strip_prefix("GET ")?.rsplit_once(' ')?;
+        let agent = lines
+            .filter_map(|line| line.split_once(':'))
+            .find(|(name, _)| name.eq_ignore_ascii_case("user-agent"));
+        Some(Self {
+            target: target.to_owned(),
+            user_agent: agent.map_or("", |(_, value)| value.trim()).to_owned(),
+        })
+    }
+
+    /// Which of the pod's hooks this is. The request only picks one; it never gives a parameter.
+    pub fn hook<'a>(&self, hooks: &'a [Hook]) -> Option<&'a Hook> {
+        let query = hook::query_of(&self.target.replace("%20", " "))?.trim().to_owned();
+        let mut from_kubelet = hooks.iter().filter(|hook| match &hook.user_agent {
+            Some(agent) => self.user_agent == agent.trim(),
+            None => self.user_agent.starts_with(KUBELETS_AGENT),
+        });
+        from_kubelet
+            .clone()
+            .find(|hook| hook.query.replace("%20", " ").trim() == query)
+            .or_else(|| from_kubelet.next())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    fn picked(target: &str, agent: &str) -> Option<String> {
+        let hooks =
+            ["", "quiet= 5s"].map(|query| Hook { query: query.to_owned(), user_agent: None });
+        let request =
+            Request::parse(&format!("GET {target} HTTP/1.1\r\nuser-agent: {agent}\r\n\r\n"))?;
+        request.hook(&hooks).map(|hook| hook.query.clone())
+    }
+
+    #[test]
+    fn a_request_only_picks_among_the_pods_hooks() {
+        assert_eq!(
+            picked("/cni-drain?quiet= 5s", "kube-lifecycle/1.34").as_deref(),
+            Some("quiet= 5s")
+        );
+        assert_eq!(picked("/cni-drain?timeout=0", "kube-lifecycle/1.34").as_deref(), Some(""));
+        assert_eq!(picked("/other", "kube-lifecycle/1.34"), None);
+        assert_eq!(picked("/cni-drain", "curl/8"), None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn slow_and_long_requests_are_dropped() {
+        let (mut client, server) = tokio::io::duplex(64);
+        client.write_all(b"GET /cni-drain HTTP/1.1\r\n").await.unwrap();
+        let began = tokio::time::Instant::now();
+        assert_eq!(Request::read(server).await, None);
+        assert_eq!(began.elapsed(), READ_TIME);
+
+        let long = format!("GET /{} HTTP/1.1\r\n\r\n", "a".repeat(MAX_BYTES));
+        assert_eq!(Request::read(long.as_bytes()).await, None);
+    }
+
+    proptest! {
+        #![proptest_config(drain_core::seeded!())]
+
+        #[test]
+        fn no_target_makes_a_stranger_kubelet(target in "(/cni-drain)?[^\n]*") {
+            prop_assert_eq!(picked(&target, "curl/8"), None);
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! Force-deletes labelled pods that are due and not Ready. An unreachable node cannot do that
+//! for itself, and the agents must not have the right to, so this runs as its own Deployment.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::Context;
+use futures_util::StreamExt;
+use k8s_openapi::{
+    api::core::v1::{ConfigMap, Node, Pod, Taint, Toleration},
+    jiff::Timestamp,
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, Patch, Preconditions},
+    runtime::watcher::{Config, Event},
+};
+use prometheus_client::{metrics::counter::Counter, registry::Registry};
+use serde_json::json;
+use tokio::time;
+use tracing::{info, warn};
+
+use super::{
+    events::Recorder,
+    follow, pod,
+    rate::Rate,
+    refusal,
+    taints::{self, Due, Sightings},
+};
+use crate::{
+    cli,
+    http::Probes,
+    metrics::{self, Labelled},
+    node::Notice,
+};
+
+const TICK: Duration = Duration::from_millis(500);
+const PATIENCE: Duration = Duration::from_secs(10);
+const BURST: u32 = 5;
+
+/// The key in the ConfigMap. A new format gets a new key.
+const STATE_KEY: &str = "sightings.v1";
+
+pub struct Health {
+    registry: Registry,
+    evacuations: Labelled<Counter, 1>,
+    has_listed: AtomicBool,
+}
+
+impl Health {
+    pub fn new() -> Self {
+        let mut registry = metrics::new_registry();
+        let evacuations = metrics::register(
+            &mut registry,
+            "evacuations",
+            "Force deletes of pods on tainted nodes, by result",
+        );
+        let health = Self { registry, evacuations, has_listed: AtomicBool::new(false) };
+        ["deleted", "dry-run", "failed"].into_iter().for_each(|result| health.count(result, 0));
+        health
+    }
+
+    fn count(&self, result: &str, times: u64) {
+        self.evacuations.get_or_create(&[("result", result.to_owned())]).inc_by(times);
+    }
+}
+
+impl Probes for Health {
+    fn metrics(&self) -> String {
+        metrics::encode(&self.registry)
+    }
+
+    fn readiness(&self) -> Result<(), String> {
+        self.has_listed
+            .load(Ordering::Relaxed)
+            .then_some(())
+            .ok_or_else(|| "still listing nodes and pods".to_owned())
+    }
+}
+
+/// A labelled pod that is on a node and not Ready.
+#[derive(Clone)]
+struct Stranded {
+    name: drain_core::record::PodName,
+    node: String,
+    tolerations: Vec<Toleration>,
+    resource_version: Option<String>,
+}
+
+impl Stranded {
+    fn of(object: &Pod) -> Option<Self> {
+        let status = object.status.as_ref();
+        let mut conditions =
+            status.and_then(|status| status.conditions.as_ref()).into_iter().flatten();
+        if conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True") {
+            return None;
+        }
+        let node = object.spec.as_ref()?.node_name.clone()?;
+        Some(Self {
+            name: pod::name(object),
+            node,
+            tolerations: taints::candidate(object)?,
+            resource_version: object.resource_version(),
+        })
+    }
+}
+
+/// What is worth keeping of the objects that a watch shows, by a key of the caller's.
+struct Mirror<T> {
+    items: BTreeMap<String, T>,
+    /// The keys that a relist has shown so far.
+    relisting: Option<HashSet<String>>,
+}
+
+impl<T> Mirror<T> {
+    fn new() -> Self {
+        Self { items: BTreeMap::new(), relisting: Some(HashSet::new()) }
+    }
+
+    fn apply<K>(
+        &mut self,
+        event: Event<K>,
+        key: fn(&K) -> String,
+        keep: impl FnOnce(&K) -> Option<T>,
+    ) {
+        match event {
+            Event::Init => self.relisting = Some(HashSet::new()),
+            Event::Apply(object) | Event::InitApply(object) => {
+                if let Some(listed) = &mut self.relisting {
+                    listed.insert(key(&object));
+                }
+                match keep(&object) {
+                    Some(item) => self.items.insert(key(&object), item),
+                    None => self.items.remove(&key(&object)),
+                };
+            }
+            Event::Delete(object) => drop(self.items.remove(&key(&object))),
+            Event::InitDone => {
+                let listed = self.relisting.take().unwrap_or_default();
+                self.items.retain(|key, _| listed.contains(key));
+            }
+        }
+    }
+}
+
+struct Evacuator {
+    client: Client,
+    options: cli::Evacuator,
+    health: Arc<Health>,
+    recorder: Recorder,
+    rate: Rate,
+    tainted: Mirror<Vec<Taint>>,
+    stranded: Mirror<Stranded>,
+    sightings: Sightings,
+    saved: Sightings,
+    /// UIDs that are dealt with. A finalizer or a dry run keeps such a pod in the watch.
+    done: HashSet<String>,
+}
+
+pub async fn run(
+    client: Client,
+    options: cli::Evacuator,
+    health: Arc<Health>,
+) -> anyhow::Result<()> {
+    let failed = |error| warn!("cannot watch the API server: {error}");
+    let mut nodes = follow(Api::<Node>::all(client.clone()), Config::default(), failed);
+    let mut pods =
+        follow(Api::<Pod>::all(client.clone()), Config::default().labels(taints::LABEL), failed);
+    let sightings = load_sightings(&client, options.state.as_ref()).await?;
+    let mut evacuator = Evacuator {
+        recorder: Recorder::new(client.clone(), None),
+        rate: Rate::new(
+            Duration::from_secs(60) / options.deletions_per_minute,
+            BURST.min(options.deletions_per_minute),
+        ),
+        tainted: Mirror::new(),
+        stranded: Mirror::new(),
+        saved: sightings.clone(),
+        done: HashSet::new(),
+        sightings,
+        client,
+        options,
+        health,
+    };
+    let mut tick = time::interval(TICK);
+    tick.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            Some(event) = nodes.next() => evacuator.tainted.apply(event, Node::name_any, |node| {
+                Some(evacuator.sightings.date(node, Timestamp::now())).filter(|taints| !taints.is_empty())
+            }),
+            Some(event) = pods.next() => evacuator.stranded.apply(event, |object| pod::name(object).uid, Stranded::of),
+            _ = tick.tick() => {
+                if time::timeout(PATIENCE, evacuator.pass()).await.is_err() {
+                    warn!("the API server does not answer");
+                }
+            }
+        }
+    }
+}
+
+impl Evacuator {
+    async fn pass(&mut self) {
+        if self.tainted.relisting.is_some() || self.stranded.relisting.is_some() {
+            return;
+        }
+        self.health.has_listed.store(true, Ordering::Relaxed);
+        self.sightings.retain_nodes(|node| self.tainted.items.contains_key(node));
+        self.save_sightings().await;
+        self.done.retain(|uid| self.stranded.items.contains_key(uid));
+
+        let is_due = |pod: &&Stranded| {
+            !self.done.contains(&pod.name.uid)
+                && self
+                    .tainted
+                    .items
+                    .get(&pod.node)
+                    .is_some_and(|taints| self.due(taints, pod).is_some())
+        };
+        let mut due: Vec<_> = self.stranded.items.values().filter(is_due).cloned().collect();
+        // One pod that cannot be deleted must not use up every token.
+        let turn = Timestamp::now().as_millisecond() as usize % due.len().max(1);
+        due.rotate_left(turn);
+        for pod in due {
+            if !self.rate.take() {
+                break;
+            }
+            match self.evacuate(&pod).await {
+                Ok(()) => {}
+                // The pod has gone or changed, and the watch will say how.
+                Err(error) if matches!(refusal(&error), Some(404 | 409)) => {}
+                Err(error) => {
+                    warn!(pod = %pod.name, "cannot delete: {error}");
+                    self.health.count("failed", 1);
+                }
+            }
+        }
+    }
+
+    fn due(&self, taints: &[Taint], pod: &Stranded) -> Option<Due> {
+        taints::due(taints, &pod.tolerations, self.options.after)
+            .filter(|due| due.at <= Timestamp::now())
+    }
+
+    async fn evacuate(&mut self, pod: &Stranded) -> kube::Result<()> {
+        // The watch may lag behind a taint's removal. A node that is gone is PodGC's business.
+        let node = Api::<Node>::all(self.client.clone()).get(&pod.node).await?;
+        let taints = self.sightings.date(&node, Timestamp::now());
+        let Some(due) = self.due(&taints, pod) else { return Ok(()) };
+
+        let is_dry_run = self.options.dry_run;
+        if !is_dry_run {
+            // The version makes the delete fail if the pod has turned Ready since we saw it.
+            let preconditions = Preconditions {
+                uid: Some(pod.name.uid.clone()),
+                resource_version: pod.resource_version.clone(),
+            };
+            let params = DeleteParams::default().grace_period(0).preconditions(preconditions);
+            Api::<Pod>::namespaced(self.client.clone(), &pod.name.namespace)
+                .delete(&pod.name.pod, &params)
+                .await?;
+        }
+        let (result, reason, verb) = match is_dry_run {
+            true => ("dry-run", "EvacuationDryRun", "would be force-deleted"),
+            false => ("deleted", "Evacuated", "force-deleted"),
+        };
+        let message =
+            format!("{verb}: not Ready on node {}, which has taint {}", pod.node, due.taint);
+        info!(pod = %pod.name, "{message}");
+        self.health.count(result, 1);
+        self.done.insert(pod.name.uid.clone());
+        tokio::spawn(self.recorder.send(Notice {
+            pod: pod.name.clone(),
+            is_warning: true,
+            reason,
+            message,
+        }));
+        Ok(())
+    }
+
+    async fn save_sightings(&mut self) {
+        let Some(state) = self.options.state.as_ref().filter(|_| self.sightings != self.saved)
+        else {
+            return;
+        };
+        let patch = Patch::Merge(json!({"data": {STATE_KEY: json!(self.sightings).to_string()}}));
+        let api = Api::<ConfigMap>::namespaced(self.client.clone(), &state.namespace);
+        match api.patch(&state.name, &Default::default(), &patch).await {
+            Ok(_) => self.saved = self.sightings.clone(),
+            Err(error) => warn!("cannot save when taints were first seen: {error}"),
+        }
+    }
+}
+
+async fn load_sightings(
+    client: &Client,
+    state: Option<&cli::ObjectName>,
+) -> anyhow::Result<Sightings> {
+    let Some(state) = state else { return Ok(Sightings::default()) };
+    let map = Api::<ConfigMap>::namespaced(client.clone(), &state.namespace).get(&state.name).await;
+    let map =
+        map.with_context(|| format!("cannot read ConfigMap {}/{}", state.namespace, state.name))?;
+    let Some(text) = map.data.unwrap_or_default().remove(STATE_KEY) else {
+        return Ok(Sightings::default());
+    };
+    // Starting the clocks again only makes deletions later.
+    Ok(serde_json::from_str(&text)
+        .inspect_err(|error| warn!("ignoring a corrupt {STATE_KEY}: {error}"))
+        .unwrap_or_default())
+}

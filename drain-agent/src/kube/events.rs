@@ -1,0 +1,89 @@
+//! Leaves Events on pods.
+
+use std::time::Duration;
+
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+    jiff::Timestamp,
+};
+use kube::{Api, Client};
+use tracing::{debug, warn};
+
+use super::rate::Rate;
+use crate::node::Notice;
+
+const COMPONENT: &str = "cni-drain";
+const INTERVAL: Duration = Duration::from_secs(2);
+const BURST: u32 = 50;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Recorder {
+    client: Client,
+    host: Option<String>,
+    /// Apart, so that a flood of good news cannot crowd out a warning.
+    normal: Rate,
+    warnings: Rate,
+}
+
+impl Recorder {
+    pub fn new(client: Client, host: Option<String>) -> Self {
+        Self {
+            client,
+            host,
+            normal: Rate::new(INTERVAL, BURST),
+            warnings: Rate::new(INTERVAL, BURST),
+        }
+    }
+
+    /// Sends the Event in the background, or drops it if there have been too many.
+    pub fn record(&mut self, notice: Notice) {
+        if (if notice.is_warning { &mut self.warnings } else { &mut self.normal }).take() {
+            tokio::spawn(self.send(notice));
+        } else {
+            debug!(pod = %notice.pod, "dropped an Event over the rate limit");
+        }
+    }
+
+    pub fn send(
+        &self,
+        Notice { pod, is_warning, reason, message }: Notice,
+    ) -> impl Future<Output = ()> + use<> {
+        let api: Api<Event> = Api::namespaced(self.client.clone(), &pod.namespace);
+        let now = Time(Timestamp::now());
+        let event = Event {
+            metadata: ObjectMeta {
+                generate_name: Some(format!("{COMPONENT}-")),
+                ..ObjectMeta::default()
+            },
+            involved_object: ObjectReference {
+                api_version: Some("v1".to_owned()),
+                kind: Some("Pod".to_owned()),
+                namespace: Some(pod.namespace.clone()),
+                name: Some(pod.pod.clone()),
+                uid: Some(pod.uid.clone()),
+                ..ObjectReference::default()
+            },
+            type_: Some(if is_warning { "Warning" } else { "Normal" }.to_owned()),
+            reason: Some(reason.to_owned()),
+            message: Some(message),
+            source: Some(EventSource {
+                component: Some(COMPONENT.to_owned()),
+                host: self.host.clone(),
+            }),
+            count: Some(1),
+            first_timestamp: Some(now.clone()),
+            last_timestamp: Some(now),
+            ..Event::default()
+        };
+        async move {
+            match tokio::time::timeout(PATIENCE, api.create(&Default::default(), &event)).await {
+                Ok(Ok(_)) => {}
+                // A namespace that is being deleted takes no Events, and has nobody to read them.
+                Ok(Err(error)) if error.to_string().contains("being terminated") => {}
+                Ok(Err(error)) => warn!(%pod, "cannot leave an Event: {error}"),
+                Err(_) => warn!(%pod, "cannot leave an Event: the API server does not answer"),
+            }
+        }
+    }
+}

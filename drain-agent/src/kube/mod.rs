@@ -1,0 +1,49 @@
+//! All that knows of Kubernetes. The rest of the agent works without it.
+
+mod daemon_set;
+pub mod evacuator;
+mod events;
+mod pod;
+mod rate;
+mod taints;
+mod watch;
+
+use anyhow::Context;
+pub use daemon_set::is_leaving_for_good;
+use futures_util::{Stream, StreamExt};
+use kube::{
+    Api, Client, Resource,
+    runtime::{WatchStreamExt, watcher},
+};
+pub use taints::EvacuateAfter;
+pub use watch::follow_node;
+
+/// The API server may be away: this reads only the credentials.
+pub async fn client() -> anyhow::Result<Client> {
+    Client::try_default().await.context("cannot find the cluster: run in a pod, or set KUBECONFIG")
+}
+
+/// A watch that lists from the API server's cache, retries for ever and hands errors to `failed`.
+fn follow<K>(
+    api: Api<K>,
+    config: watcher::Config,
+    failed: fn(String),
+) -> impl Stream<Item = watcher::Event<K>> + Unpin
+where
+    K: Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,
+{
+    let events = watcher(api, config.any_semantic()).default_backoff();
+    events
+        .filter_map(move |event| {
+            std::future::ready(event.map_err(|error| failed(error.to_string())).ok())
+        })
+        .boxed()
+}
+
+/// The HTTP status with which the API server refused, if it answered at all.
+fn refusal(error: &kube::Error) -> Option<u16> {
+    match error {
+        kube::Error::Api(status) => Some(status.code),
+        _ => None,
+    }
+}
