@@ -1,0 +1,32 @@
+groups:
+  - name: cni-drain
+    rules:
+      - alert: CniDrainAgentDown
+        expr: up{job="cni-drain"} == 0 or absent(up{job="cni-drain"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: With no agent, pods terminate as if they had no preStop hook. DEL still holds.
+      - alert: CniDrainNotInstalled
+        expr: cni_drain_installed == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The plugin is not in this node's conflist. Run drain-agent doctor there.
+      - alert: CniDrainGateFailed
+        expr: cni_drain_gates_failed > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod has a preStop hook that no gate listens for. Its Events say why.
+      - alert: CniDrainDeadlineReached
+        expr: increase(cni_drain_holds_total{outcome="deadline"}[1h]) > 3
+        labels: {severity: info}
+        annotations:
+          summary: Holds keep ending with bytes left. Consider a longer deadline.
+      - alert: CniDrainFaults
+        expr: increase(cni_drain_faults_total[10m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent keeps giving slower or less complete answers. Its log says why.

@@ -1,0 +1,94 @@
+{{- $exposed := or .Values.metrics.onNodeAddress .Values.podMonitor.enabled -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "cni-drain.selector" (list . "agent") | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "cni-drain.selector" (list . "agent") | nindent 6 }}
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "cni-drain.selector" (list . "agent") | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
+      tolerations:
+        - operator: Exists
+      nodeSelector:
+        {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 8 }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: agent
+          {{- include "cni-drain.image" . | nindent 10 }}
+          args:
+            - run
+            - --install
+            - --daemon-set={{ .Release.Namespace }}/{{ .Release.Name }}
+            - --listen={{ if $exposed }}0.0.0.0{{ else }}127.0.0.1{{ end }}:{{ int .Values.metrics.port }}
+            - --max-flows={{ int .Values.maxFlows }}
+            - --netns-dir={{ .Values.cni.netnsDir }}
+            - --gate-port={{ int .Values.gate.port }}
+            - --gate-defaults={{ include "cni-drain.gateDefaults" . }}
+            - --log-format={{ .Values.log.format }}
+            - --log-level={{ .Values.log.level }}
+            {{- if and .Values.evacuation.forceDeleteOnNoExecuteTaint (not .Values.evacuation.dryRun) }}
+            - --evacuate-after={{ trim .Values.evacuation.after }}
+            {{- end }}
+          env:
+            - {name: CNI_DRAIN_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: CNI_DRAIN_PLUGIN_CONFIG, value: {{ include "cni-drain.pluginConfig" . | quote }}}
+            - {name: CNI_DRAIN_RUN_DIR, value: {{ quote .Values.plugin.runDir }}}
+            - {name: CNI_DRAIN_CNI_CONF_DIR, value: {{ quote .Values.cni.confDir }}}
+            - {name: CNI_DRAIN_CNI_BIN_DIR, value: {{ quote .Values.cni.binDir }}}
+            - {name: CNI_DRAIN_CGROUP, value: /host/cgroup}
+            - {name: CNI_DRAIN_PIN_DIR, value: /host/bpf/cni-drain}
+          ports:
+            - {name: metrics, containerPort: {{ int .Values.metrics.port }}}
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            {{- if .Values.privileged }}
+            privileged: true
+            {{- else }}
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN]}
+            seccompProfile: {type: RuntimeDefault}
+            {{- end }}
+          volumeMounts:
+            - {name: run, mountPath: {{ quote .Values.plugin.runDir }}}
+            - {name: netns, mountPath: {{ quote .Values.cni.netnsDir }}, mountPropagation: HostToContainer, readOnly: true}
+            - {name: cni-conf, mountPath: {{ quote .Values.cni.confDir }}}
+            - {name: cni-bin, mountPath: {{ quote .Values.cni.binDir }}}
+            - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
+            - {name: bpf, mountPath: /host/bpf}
+      volumes:
+        - {name: run, hostPath: {path: {{ quote .Values.plugin.runDir }}, type: DirectoryOrCreate}}
+        - {name: netns, hostPath: {path: {{ quote .Values.cni.netnsDir }}, type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: {{ quote .Values.cni.confDir }}, type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: {{ quote .Values.cni.binDir }}, type: DirectoryOrCreate}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}

@@ -1,0 +1,90 @@
+{{- if .Values.evacuation.forceDeleteOnNoExecuteTaint }}
+{{- $name := printf "%s-evacuator" .Release.Name -}}
+{{ include "cni-drain.account" (list . $name) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if not .Values.evacuation.dryRun }}, delete{{ end }}]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}], verbs: [get, patch]}
+---
+# The evacuator notes here when it first saw each taint that has no timeAdded.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "cni-drain.selector" (list . "evacuator") | nindent 4 }}
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      {{- include "cni-drain.selector" (list . "evacuator") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "cni-drain.selector" (list . "evacuator") | nindent 8 }}
+    spec:
+      serviceAccountName: {{ $name }}
+      priorityClassName: system-cluster-critical
+      # These replace the default 300 s, so that it leaves a failed node at once.
+      tolerations:
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 0}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 0}
+      nodeSelector:
+        {{- merge (dict "kubernetes.io/os" "linux") .Values.evacuation.nodeSelector | toYaml | nindent 8 }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: evacuator
+          {{- include "cni-drain.image" . | nindent 10 }}
+          args:
+            - evacuator
+            - --after={{ trim .Values.evacuation.after }}
+            - --state={{ .Release.Namespace }}/{{ $name }}
+            - --deletions-per-minute={{ int .Values.evacuation.deletionsPerMinute }}
+            - --listen=0.0.0.0:9756
+            - --log-format={{ .Values.log.format }}
+            - --log-level={{ .Values.log.level }}
+            {{- if .Values.evacuation.dryRun }}
+            - --dry-run
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 9756}
+          livenessProbe:
+            httpGet: {port: metrics, path: /healthz}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {port: metrics, path: /readyz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .Values.evacuation.resources | nindent 12 }}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+{{- end }}

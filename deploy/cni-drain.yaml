@@ -1,0 +1,135 @@
+# Generated from deploy/chart by `cargo xtask manifest`.
+---
+# Source: cni-drain/templates/agent-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: cni-drain
+  namespace: kube-system
+---
+# Source: cni-drain/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cni-drain
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+# Source: cni-drain/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: cni-drain
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cni-drain}
+subjects:
+  - {kind: ServiceAccount, name: cni-drain, namespace: kube-system}
+---
+# Source: cni-drain/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cni-drain
+  namespace: kube-system
+rules:
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [cni-drain], verbs: [get]}
+
+---
+# Source: cni-drain/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: cni-drain
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: cni-drain}
+subjects:
+  - {kind: ServiceAccount, name: cni-drain, namespace: kube-system}
+---
+# Source: cni-drain/templates/agent.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: cni-drain
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: cni-drain
+    app.kubernetes.io/instance: cni-drain
+    app.kubernetes.io/component: agent
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: cni-drain
+      app.kubernetes.io/instance: cni-drain
+      app.kubernetes.io/component: agent
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: cni-drain
+        app.kubernetes.io/instance: cni-drain
+        app.kubernetes.io/component: agent
+    spec:
+      serviceAccountName: cni-drain
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      terminationGracePeriodSeconds: 120
+      tolerations:
+        - operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
+      containers:
+        - name: agent
+          image: "localhost/cni-drain:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - run
+            - --install
+            - --daemon-set=kube-system/cni-drain
+            - --listen=127.0.0.1:9754
+            - --max-flows=262144
+            - --netns-dir=/var/run/netns
+            - --gate-port=9755
+            - --gate-defaults=min=0s&quiet=2s&requestTimeout=10s&until=quiet
+            - --log-format=text
+            - --log-level=info
+          env:
+            - {name: CNI_DRAIN_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: CNI_DRAIN_PLUGIN_CONFIG, value: "{\"deadline\":\"10s\",\"idleAfter\":\"2s\",\"mode\":\"enforce\",\"namespaces\":[],\"reset\":true,\"runDir\":\"/run/cni-drain\",\"shield\":true,\"silentAfter\":\"3s\"}"}
+            - {name: CNI_DRAIN_RUN_DIR, value: "/run/cni-drain"}
+            - {name: CNI_DRAIN_CNI_CONF_DIR, value: "/etc/cni/net.d"}
+            - {name: CNI_DRAIN_CNI_BIN_DIR, value: "/opt/cni/bin"}
+            - {name: CNI_DRAIN_CGROUP, value: /host/cgroup}
+            - {name: CNI_DRAIN_PIN_DIR, value: /host/bpf/cni-drain}
+          ports:
+            - {name: metrics, containerPort: 9754}
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 10m
+              memory: 64Mi
+          securityContext:
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: run, mountPath: "/run/cni-drain"}
+            - {name: netns, mountPath: "/var/run/netns", mountPropagation: HostToContainer, readOnly: true}
+            - {name: cni-conf, mountPath: "/etc/cni/net.d"}
+            - {name: cni-bin, mountPath: "/opt/cni/bin"}
+            - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
+            - {name: bpf, mountPath: /host/bpf}
+      volumes:
+        - {name: run, hostPath: {path: "/run/cni-drain", type: DirectoryOrCreate}}
+        - {name: netns, hostPath: {path: "/var/run/netns", type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
