@@ -1,0 +1,76 @@
+//! The chart, with no cluster.
+
+use std::{fs, process::Command};
+
+use drain_tests::shell::{fail, project, succeed};
+
+fn template(values: &[&str]) -> Command {
+    let mut helm = Command::new("helm");
+    helm.args(["template", "cni-drain", "--namespace=kube-system"])
+        .arg(project("deploy").join("chart"));
+    helm.args(values.iter().map(|value| format!("--set={value}")));
+    helm
+}
+
+#[test]
+fn the_manifest_is_what_the_chart_gives() {
+    let manifest = fs::read_to_string(project("deploy").join("cni-drain.yaml")).unwrap();
+    assert!(
+        manifest.split_once('\n').unwrap().1 == succeed(&mut template(&[])),
+        "run `cargo xtask manifest`"
+    );
+    assert!(manifest.contains(&format!("localhost/cni-drain:{}", env!("CARGO_PKG_VERSION"))));
+    assert!(!manifest.contains("evacuat") && !manifest.contains("delete"));
+}
+
+#[test]
+fn values_are_taken_as_people_type_them_and_mistakes_are_named() {
+    let typed = [
+        "plugin.mode=Observe",
+        "plugin.deadline=15",
+        "plugin.idleAfter=never",
+        "plugin.reset=false",
+        "gate.ports={80,443}",
+        "gate.min=1m30s",
+        "privileged=true",
+    ];
+    let rendered = succeed(&mut template(&typed));
+    for expected in
+        [r#"\"deadline\":15"#, r#"\"reset\":false"#, "min=1m30s&ports=80,443", "privileged: true"]
+    {
+        assert!(rendered.contains(expected), "{expected}");
+    }
+    for (value, named) in [
+        ("plugin.deadline=soon", "deadline"),
+        ("plugin.dedline=5s", "dedline"),
+        ("evacuation.after=later", "after"),
+        ("cni.binDir=bin", "binDir"),
+    ] {
+        assert!(fail(&mut template(&[value])).contains(named), "{value}");
+    }
+}
+
+#[test]
+fn the_alerts_pass_promtool_and_name_real_metrics() {
+    let alerts = project("deploy").join("chart/alerts.yaml");
+    succeed(Command::new("promtool").args(["check", "rules"]).arg(&alerts));
+    succeed(
+        Command::new("promtool")
+            .args(["test", "rules"])
+            .arg(project("tests").join("fixtures/alerts-test.yaml")),
+    );
+    let rendered = succeed(&mut template(&["alerts.enabled=true", "podMonitor.enabled=true"]));
+    assert!(
+        rendered.contains("alert: CniDrainAgentDown")
+            && rendered.contains("kind: PodMonitor")
+            && rendered.contains("--listen=0.0.0.0:9754")
+    );
+
+    // Another test holds the docs to what the agent serves.
+    let docs = fs::read_to_string(project("docs").join("operating.md")).unwrap();
+    for rest in fs::read_to_string(alerts).unwrap().split("cni_drain_").skip(1) {
+        let name: String =
+            rest.chars().take_while(|&c| c.is_ascii_lowercase() || c == '_').collect();
+        assert!(docs.contains(&format!("`{name}`")), "{name}");
+    }
+}

@@ -1,0 +1,351 @@
+//! The preStop gate, with a real kubelet's hooks and probes.
+
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    os::unix::net::UnixStream,
+    sync::atomic::{AtomicBool, Ordering},
+    thread::{self, sleep},
+    time::Duration,
+};
+
+use drain_tests::{
+    agent,
+    cluster::{self, Cluster, NODE_IP, Pod, PodSpec, kubectl},
+    http, isolated,
+    shell::{eventually, fail, sh, succeed},
+    traffic::{End, Received},
+};
+use nix::{
+    sys::{
+        signal::{Signal, kill},
+        socket::{getsockopt, sockopt},
+    },
+    unistd::Pid,
+};
+use serde_json::{Value, json};
+
+use crate::side_by_side;
+
+/// The grace period is long, so that only a gate that means to time out does.
+fn server(name: &str) -> PodSpec {
+    PodSpec::new(name, "workload").set(&["spec", "terminationGracePeriodSeconds"], 90.into())
+}
+
+fn start(cluster: &Cluster, spec: PodSpec) -> Pod {
+    let [pod] = cluster.start_pods([spec]);
+    agent::await_status(&pod.name, "gate", "listening");
+    pod
+}
+
+fn delete_and_await_gate(pod: &Pod) {
+    pod.delete();
+    agent::await_status(&pod.name, "gate", "holding");
+}
+
+fn connect(cluster: &Cluster, to: SocketAddr) -> TcpStream {
+    cluster.client.enter(|| http::connect(to)).unwrap()
+}
+
+#[track_caller]
+fn assert_gate(pod: &Pod, outcome: &str, held_by: &str) -> Value {
+    let gate = agent::gate(&pod.name);
+    assert_eq!((&gate["outcome"], &gate["heldBy"]), (&json!(outcome), &json!(held_by)), "{gate}");
+    gate
+}
+
+/// Repeats `request` ten times a second while `scenario` plays.
+fn with_traffic(mut request: impl FnMut() + Send, scenario: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                request();
+                sleep(Duration::from_millis(100));
+            }
+        });
+        let _stop = Stop(&is_over);
+        scenario();
+    });
+}
+
+#[test]
+fn the_gate_waits_for_clients_and_for_nothing_else() {
+    isolated(|| {
+        let cluster = &Cluster::with_chart(&[]);
+        side_by_side(&[
+            &|| a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster),
+            &|| a_request_that_computes_silently_is_answered(cluster),
+            &|| probes_and_idle_keep_alives_do_not_hold(cluster),
+            &|| node_port_traffic_holds(cluster),
+        ]);
+        side_by_side(&[
+            &|| a_busy_keep_alive_is_reported_and_not_awaited(cluster),
+            &|| until_idle_awaits_it_up_to_the_timeout(cluster),
+            &|| connections_that_come_too_late_are_reported(cluster),
+            &|| each_container_has_its_own_hook(cluster),
+        ]);
+    });
+}
+
+#[test]
+fn the_gate_is_safe_to_operate() {
+    isolated(|| {
+        let cluster = &Cluster::with_chart(&["gate.min=1s"]);
+        side_by_side(&[
+            &a_liveness_restart_is_answered_at_once,
+            &|| mistakes_in_a_hook_leave_an_event(cluster),
+            &|| strangers_learn_nothing_and_change_nothing(cluster),
+            &|| a_pod_can_opt_out(cluster),
+        ]);
+        a_gate_survives_an_upgrade(cluster);
+        listeners_come_back_with_the_api_server_away(cluster);
+    });
+}
+
+fn a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster: &Cluster) {
+    let nginx = |name| {
+        PodSpec::new(name, "nginx-abrupt")
+            .send_buffer(64 << 10)
+            .set(&["spec", "terminationGracePeriodSeconds"], 90.into())
+    };
+    let [control] = cluster.start_pods([nginx("no-hook")]);
+    let download = cluster.download(&control);
+    control.delete();
+    agent::await_status("no-hook", "held", true);
+    download.read().assert_cut(End::Eof);
+
+    let pod = start(cluster, nginx("download").gate(""));
+    let download = cluster.download(&pod);
+    delete_and_await_gate(&pod);
+    assert_eq!(download.read_in_background(400_000).join(), Received::WHOLE);
+    assert_gate(&pod, "drained", "request");
+}
+
+fn a_request_that_computes_silently_is_answered(cluster: &Cluster) {
+    let pod = start(cluster, server("thinker").gate(""));
+    let mut stream = connect(cluster, pod.address());
+    http::send(&mut stream, "/think/8").unwrap();
+    pod.delete();
+    assert_eq!(http::receive(&mut stream).unwrap().body, "ok\n");
+    let gate = assert_gate(&pod, "drained", "request");
+    assert_eq!(gate["heldByFlow"]["peer"], stream.local_addr().unwrap().to_string());
+}
+
+fn probes_and_idle_keep_alives_do_not_hold(cluster: &Cluster) {
+    let pod = start(cluster, server("probed").readiness_probe().gate("?requestTimeout=80s"));
+    let mut keep_alive = connect(cluster, pod.address());
+    http::exchange(&mut keep_alive, "/").unwrap();
+    pod.delete();
+    let gate = assert_gate(&pod, "drained", "arrivals");
+    assert!(gate["waitedMs"].as_u64() >= Some(2000));
+    pod.await_gone();
+    assert_eq!(agent::gate("probed")["lateConnections"], 0);
+    assert!(cluster::event("probed", "GateOpened").contains("0 connections busy"));
+}
+
+/// These connections come from the same address as kubelet's probes.
+fn node_port_traffic_holds(cluster: &Cluster) {
+    let pod = start(cluster, server("front").readiness_probe().gate(""));
+    cluster::expose("front", 30080);
+    // With no other endpoint, kube-proxy goes on using a terminating one.
+    let request = || {
+        assert_eq!(
+            cluster.client.enter(|| http::get((NODE_IP, 30080).into(), "/")).unwrap().status,
+            200
+        )
+    };
+    with_traffic(request, || {
+        delete_and_await_gate(&pod);
+        sleep(Duration::from_secs(6));
+        assert_eq!(agent::sandbox("front").unwrap()["gate"], "holding");
+    });
+    assert!(agent::gate("front")["waitedMs"].as_u64() >= Some(7000));
+    assert_eq!(agent::gate("front")["outcome"], "drained");
+}
+
+fn a_busy_keep_alive_is_reported_and_not_awaited(cluster: &Cluster) {
+    let pod = start(cluster, server("busy").gate(""));
+    let mut stream = connect(cluster, pod.address());
+    with_traffic(
+        move || drop(http::exchange(&mut stream, "/")),
+        || {
+            pod.delete();
+            assert_eq!(assert_gate(&pod, "busy", "request")["busyConnections"], 1);
+        },
+    );
+    assert!(cluster::event("busy", "GateOpenedBusy").contains("until=idle"));
+    assert!(agent::metric("gate_busy_connections_total") >= Some(1.0));
+}
+
+fn until_idle_awaits_it_up_to_the_timeout(cluster: &Cluster) {
+    let pod = start(cluster, server("never-idle").gate("?Until=Idle&timeout= 5"));
+    let mut stream = connect(cluster, pod.address());
+    with_traffic(
+        move || drop(http::exchange(&mut stream, "/")),
+        || {
+            pod.delete();
+            assert!(assert_gate(&pod, "deadline", "request")["waitedMs"].as_u64() >= Some(5000));
+        },
+    );
+    assert!(cluster::event("never-idle", "GateTimedOut").contains("to port 8080"));
+}
+
+fn connections_that_come_too_late_are_reported(cluster: &Cluster) {
+    // The sidecar ignores SIGTERM, and so keeps the sandbox there after the server has gone.
+    let spec = server("lagging")
+        .gate("")
+        .sidecar(json!(["sleep", "1000"]))
+        .container("lifecycle", Value::Null);
+    let pod = start(cluster, spec.set(&["spec", "terminationGracePeriodSeconds"], 14.into()));
+    pod.delete();
+    assert_gate(&pod, "drained", "arrivals");
+    let mut attempts = 0;
+    eventually("a refusal", || {
+        attempts += 1;
+        cluster.client.enter(|| http::connect(pod.address())).is_err()
+    });
+    assert!(
+        cluster::event("lagging", "GateOpenedEarly")
+            .starts_with(&format!("{attempts} connections"))
+    );
+    assert_eq!(agent::gate("lagging")["lateConnections"], attempts);
+}
+
+fn each_container_has_its_own_hook(cluster: &Cluster) {
+    let pod = start(
+        cluster,
+        server("pair")
+            .gate("?ports=8080")
+            .sidecar(json!(["workload", "pause"]))
+            .gate("?ports=9090&min=3s"),
+    );
+    let gates = || {
+        agent::list(&["history"], "gates").into_iter().filter(|gate| gate["pod"] == "pair").count()
+    };
+    with_traffic(
+        || drop(cluster.client.enter(|| http::get(pod.address(), "/")).unwrap()),
+        || {
+            pod.delete();
+            assert_gate(&pod, "drained", "min");
+            assert_eq!(agent::sandbox("pair").unwrap()["gate"], "holding");
+        },
+    );
+    eventually("the other hook", || gates() == 2);
+}
+
+fn a_liveness_restart_is_answered_at_once() {
+    let failing = json!({"tcpSocket": {"port": 1}, "initialDelaySeconds": 5, "periodSeconds": 1, "failureThreshold": 1});
+    cluster::create(&server("sick").gate("?min=80s").container("livenessProbe", failing).0);
+    assert_eq!(agent::gate("sick")["outcome"], "not-deleting");
+    kubectl("annotate pod sick cni-drain/enabled=false");
+    kubectl("delete pod sick --wait=false");
+}
+
+fn mistakes_in_a_hook_leave_an_event(cluster: &Cluster) {
+    let taken = server("taken").gate("").container("ports", json!([{"containerPort": 9755}]));
+    let [typo, _] = cluster.start_pods([server("typo").gate("?quiet=soon"), taken]);
+    assert!(cluster::event("typo", "GateMisconfigured").contains(r#"quiet = "soon""#));
+    assert!(cluster::event("taken", "GateMisconfigured").contains("declares port 9755"));
+    assert!(fail(&mut cluster::exec_agent(&["doctor", "taken"])).contains("not listening"));
+    typo.delete();
+    assert!(assert_gate(&typo, "drained", "arrivals")["waitedMs"].as_u64() >= Some(2000));
+}
+
+fn strangers_learn_nothing_and_change_nothing(cluster: &Cluster) {
+    let pod = start(cluster, server("probed-at").gate("?min=80s"));
+    assert!(
+        succeed(&mut cluster::exec_agent(&["doctor", "probed-at"]))
+            .contains("listening in default/probed-at")
+    );
+    let gate = SocketAddr::from((pod.ip, 9755));
+    let ask = |mut stream: TcpStream, agent: &str| {
+        stream
+            .write_all(
+                format!("GET /cni-drain?min=0 HTTP/1.1\r\nUser-Agent: {agent}\r\n\r\n").as_bytes(),
+            )
+            .unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).map(|_| answer).unwrap()
+    };
+    let answers = || {
+        [
+            ask(connect(cluster, gate), "kube-lifecycle/1.34"),
+            ask(http::connect(gate).unwrap(), "curl"),
+        ]
+    };
+    let while_running = answers();
+
+    let mut crowd = Vec::new();
+    with_traffic(
+        || crowd.extend((0..3).flat_map(|_| cluster.client.enter(|| http::connect(gate)))),
+        || {
+            sleep(Duration::from_secs(1));
+            delete_and_await_gate(&pod);
+        },
+    );
+    // Each of them was turned away, or dropped for saying nothing.
+    assert!(crowd.iter().all(|mut stream| matches!(stream.read(&mut [0]), Ok(0))));
+    assert_eq!(answers(), while_running);
+    assert_eq!(agent::sandbox("probed-at").unwrap()["gate"], "holding");
+
+    succeed(&mut cluster::exec_agent(&["release", "probed-at"]));
+    assert_eq!(assert_gate(&pod, "released", "min")["reason"], "released by hand");
+    let netns = agent::drain("probed-at")["netnsCookie"].to_string();
+    eventually("the gate's addresses to go", || {
+        !sh(format!("bpftool map dump pinned {}/drain_gated", agent::PIN_DIR))
+            .contains(&format!(": {netns}\n"))
+    });
+}
+
+fn a_pod_can_opt_out(cluster: &Cluster) {
+    let pod = start(
+        cluster,
+        server("opted-out")
+            .gate("?min=80s")
+            .set(&["metadata", "annotations"], json!({"cni-drain/enabled": "no"})),
+    );
+    pod.delete();
+    assert_eq!(agent::gate("opted-out")["outcome"], "opted-out");
+}
+
+fn a_gate_survives_an_upgrade(cluster: &Cluster) {
+    let pod = start(cluster, server("upgraded").gate(""));
+    with_traffic(
+        || drop(cluster.client.enter(|| http::get(pod.address(), "/")).unwrap()),
+        || {
+            delete_and_await_gate(&pod);
+            cluster::apply_chart(&["log.level=debug"]);
+            eventually("the agent's SIGTERM", || {
+                kubectl("logs --namespace kube-system daemonset/cni-drain").contains("stopping")
+            });
+            sleep(Duration::from_secs(2));
+            assert_eq!(agent::sandbox("upgraded").unwrap()["gate"], "holding");
+        },
+    );
+    cluster::await_agent();
+    assert_gate(&pod, "drained", "arrivals");
+}
+
+fn listeners_come_back_with_the_api_server_away(cluster: &Cluster) {
+    let pod = start(cluster, server("offline").gate(""));
+    let listens =
+        || cluster.client.enter(|| http::get((pod.ip, 9755).into(), "/cni-drain")).is_ok();
+    cluster.daemons.kill("kube-apiserver");
+    let socket = UnixStream::connect(format!("{}/agent.sock", agent::RUN_DIR)).unwrap();
+    kill(
+        Pid::from_raw(getsockopt(&socket, sockopt::PeerCredentials).unwrap().pid()),
+        Signal::SIGKILL,
+    )
+    .unwrap();
+    eventually("the listener to close", || !listens());
+    eventually("kubelet to restart the agent", listens);
+}

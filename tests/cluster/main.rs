@@ -1,0 +1,33 @@
+//! A real kubelet and containerd. Run with `cargo xtask test --layer cluster`.
+//!
+//! A cluster takes a while to start, so each test plays several scenarios on one.
+
+mod chart;
+mod evacuation;
+mod gate;
+mod holds;
+
+use std::thread;
+
+use drain_tests::{
+    agent,
+    cluster::Pod,
+    traffic::{Download, Received},
+};
+
+/// Plays scenarios that have nothing to do with each other at the same time.
+fn side_by_side(scenarios: &[&(dyn Fn() + Sync)]) {
+    thread::scope(|scope| scenarios.iter().for_each(|scenario| drop(scope.spawn(scenario))));
+}
+
+fn await_hold(pod: &Pod) {
+    agent::await_status(&pod.name, "held", true);
+}
+
+/// Waits for the pod's DEL to hold, and only then lets the client read.
+#[track_caller]
+fn assert_rescued(pod: &Pod, download: Download) {
+    await_hold(pod);
+    assert_eq!(download.read(), Received::WHOLE);
+    assert_eq!(agent::drain(&pod.name)["outcome"], "drained");
+}

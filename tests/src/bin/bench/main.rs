@@ -1,0 +1,48 @@
+//! `cargo xtask bench`: each figure beside its rival, interleaved in one run.
+
+mod calls;
+mod chart;
+mod fleet;
+mod overhead;
+mod rollout;
+mod stats;
+mod teardown;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use drain_tests::isolated_program;
+
+const BENCHMARKS: [(&str, fn()); 8] = [
+    ("teardown", teardown::run),
+    ("calls", calls::idle),
+    ("lag", calls::lag),
+    ("ebpf", overhead::ebpf_time),
+    ("traffic", overhead::traffic),
+    ("node", fleet::full_node),
+    ("scale", fleet::scale),
+    ("rollout", rollout::run),
+];
+
+fn main() -> ExitCode {
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let names = BENCHMARKS.map(|(name, _)| name);
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("there is no benchmark {unknown:?}; there are {}", names.join(", "));
+        return ExitCode::FAILURE;
+    }
+    let chosen = BENCHMARKS
+        .into_iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|one| one == name));
+    let failures = chosen.filter(|&(name, benchmark)| {
+        let titled = || {
+            println!("\n## {name}\n");
+            benchmark();
+        };
+        !isolated_program(titled, &[name.to_owned()])
+    });
+    if failures.count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn poller() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("poller")
+}

@@ -1,0 +1,167 @@
+//! A real single-node Kubernetes inside the isolated machine, with a client outside it.
+
+mod node;
+mod pods;
+
+use std::{
+    io::Write,
+    process::{Command, Stdio},
+};
+
+pub use node::{CONF_DIR, CONFLIST, NODE_IP};
+pub use pods::{HTTP_PORT, Pod, PodSpec};
+use serde_json::{Value, json};
+
+use self::node::Daemons;
+use crate::{
+    agent, lab,
+    netns::Netns,
+    shell::{eventually, printed, project, succeed, wait_for},
+};
+
+pub const NODE: &str = "node1";
+
+pub struct Cluster {
+    pub client: Netns,
+    pub daemons: Daemons,
+}
+
+impl Cluster {
+    pub fn start() -> Self {
+        let cluster = Self { client: lab::outside(), daemons: Daemons::start() };
+        eventually("the node", || {
+            get(&format!("node/{NODE}"))
+                .is_some_and(|node| node["spec"]["taints"].is_null() && is_ready(&node))
+        });
+        eventually("the namespace", || {
+            get("serviceaccount/default").and(get("configmap/kube-root-ca.crt")).is_some()
+        });
+        kubectl("label namespace default pod-security.kubernetes.io/enforce=restricted");
+        cluster
+    }
+
+    /// With the chart installed. The deadline is long, so that a slow machine cannot reach it.
+    pub fn with_chart(values: &[&str]) -> Self {
+        let cluster = Self::start();
+        install_chart(values);
+        cluster
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            for query in [
+                "get pods,events -A -o wide",
+                "logs -n kube-system -l app.kubernetes.io/name=cni-drain --tail 40",
+            ] {
+                eprintln!("{}", printed(&tool("kubectl").args(query.split(' ')).output().unwrap()));
+            }
+            self.daemons.print_logs();
+        }
+    }
+}
+
+pub fn tool(name: &str) -> Command {
+    let mut command = Command::new(name);
+    command.env("KUBECONFIG", node::ADMIN_CONFIG).env("HOME", node::STATE);
+    command
+}
+
+#[track_caller]
+pub fn kubectl(words: &str) -> String {
+    succeed(tool("kubectl").args(words.split_whitespace()))
+}
+
+/// `None` if it does not exist, or the API server does not answer.
+pub fn get(words: &str) -> Option<Value> {
+    let output = tool("kubectl")
+        .args(["get", "--output=json", "--request-timeout=5s"])
+        .args(words.split_whitespace())
+        .output()
+        .unwrap();
+    serde_json::from_slice(&output.stdout).ok().filter(|_| output.status.success())
+}
+
+#[track_caller]
+pub fn create(object: &Value) {
+    let mut child = tool("kubectl")
+        .args(["create", "--filename=-"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    child.stdin.take().unwrap().write_all(object.to_string().as_bytes()).unwrap();
+    assert!(child.wait().unwrap().success());
+}
+
+#[track_caller]
+pub fn patch(words: &str, merge: &Value) {
+    succeed(
+        tool("kubectl")
+            .args(["patch", "--type=merge", "--patch", &merge.to_string()])
+            .args(words.split_whitespace()),
+    );
+}
+
+pub fn is_ready(object: &Value) -> bool {
+    object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+}
+
+/// A Service for the pods with the label `app`. Gives its cluster IP.
+pub fn expose(app: &str, node_port: u16) -> std::net::IpAddr {
+    let spec = json!({"type": "NodePort", "selector": {"app": app}, "ports": [{"port": HTTP_PORT, "nodePort": node_port}]});
+    create(
+        &json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": app}, "spec": spec}),
+    );
+    eventually("kube-proxy", || {
+        crate::shell::sh("iptables-save -t nat").contains(&format!("default/{app} ->"))
+    });
+    get(&format!("service/{app}")).unwrap()["spec"]["clusterIP"].as_str().unwrap().parse().unwrap()
+}
+
+/// Waits for an Event on the pod, and gives its message.
+#[track_caller]
+pub fn event(pod: &str, reason: &str) -> String {
+    let selector = format!("events --field-selector involvedObject.name={pod},reason={reason}");
+    wait_for(&selector, || Some(get(&selector)?["items"][0]["message"].as_str()?.to_owned()))
+}
+
+/// Installs or upgrades the chart, and does not wait.
+pub fn apply_chart(values: &[&str]) {
+    let mut helm = tool("helm");
+    helm.args([
+        "upgrade",
+        "--install",
+        "cni-drain",
+        "--namespace=kube-system",
+        "--set=plugin.deadline=45s",
+    ])
+    .arg(project("deploy").join("chart"));
+    succeed(helm.args(values.iter().map(|value| format!("--set={value}"))));
+}
+
+pub fn install_chart(values: &[&str]) {
+    apply_chart(values);
+    await_agent();
+}
+
+pub fn await_agent() {
+    kubectl("rollout status --namespace kube-system daemonset/cni-drain --timeout=60s");
+    eventually("the agent", || {
+        agent::get("/readyz").is_some_and(|response| response.status == 200)
+    });
+}
+
+/// Runs `drain-agent` inside its pod, as the docs say to.
+pub fn exec_agent(args: &[&str]) -> Command {
+    let mut command = tool("kubectl");
+    command
+        .args(["exec", "--namespace=kube-system", "daemonset/cni-drain", "--", "drain-agent"])
+        .args(args);
+    command
+}

@@ -1,0 +1,209 @@
+//! The daemons of the node, and the traps in running them on somebody's own machine.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    net::Ipv4Addr,
+    process::{Child, Command},
+    sync::Mutex,
+};
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use super::{NODE, tool};
+use crate::{
+    cgroup,
+    shell::{self, eventually, provided, sh},
+};
+
+pub const STATE: &str = "/run/cluster";
+pub const ADMIN_CONFIG: &str = "/run/cluster/admin.conf";
+pub const NODE_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub const CONF_DIR: &str = "/etc/cni/net.d";
+pub const CONFLIST: &str = "/etc/cni/net.d/10-lab.conflist";
+
+const POD_RANGE: &str = "10.244.0.0/22";
+const SERVICE_RANGE: &str = "10.96.0.0/16";
+
+/// kubelet writes these, and they belong to the whole machine.
+const MACHINE_WIDE_SYSCTLS: &str = "vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_maxkeys kernel/keys/root_maxbytes";
+
+pub struct Daemons(Mutex<BTreeMap<&'static str, Child>>);
+
+impl Daemons {
+    pub fn start() -> Self {
+        prepare_filesystem();
+        write_credentials();
+        write_configs();
+        let daemons = Self(Mutex::default());
+        ["etcd", "containerd", "kube-apiserver"].into_iter().for_each(|name| daemons.run(name));
+        let succeeds = |command: &mut Command| command.output().unwrap().status.success();
+        eventually("containerd", || succeeds(Command::new("ctr").arg("version")));
+        sh(format!(
+            "for image in {}/*.tar; do ctr --namespace k8s.io images import $image; done",
+            provided("CNI_DRAIN_IMAGES").display()
+        ));
+        eventually("the API server", || {
+            succeeds(tool("kubectl").args(["get", "--raw", "/readyz"]))
+        });
+        ["kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"]
+            .into_iter()
+            .for_each(|name| daemons.run(name));
+        daemons
+    }
+
+    pub fn run(&self, name: &'static str) {
+        // As on a real node, kubelet has a cgroup of its own: that is how a gate knows its probes.
+        let own_cgroup =
+            cgroup().join(if name == "kubelet" { "kubelet.service" } else { "daemons" });
+        fs::create_dir_all(&own_cgroup).unwrap();
+        let script = format!(
+            "echo $$ >{}/cgroup.procs; exec {name} {}",
+            own_cgroup.display(),
+            arguments(name).replace('\n', " ")
+        );
+        let log =
+            File::options().create(true).append(true).open(format!("{STATE}/{name}.log")).unwrap();
+        let mut command = Command::new("sh");
+        command
+            .args(["-ec", &script])
+            .current_dir(STATE)
+            .stdout(log.try_clone().unwrap())
+            .stderr(log);
+        // The caller's HTTP proxy, for one, must play no part.
+        command.env_clear().envs(
+            std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"),
+        );
+        self.0.lock().unwrap().insert(name, command.spawn().unwrap());
+    }
+
+    pub fn kill(&self, name: &str) {
+        let mut child = self.0.lock().unwrap().remove(name).unwrap();
+        shell::signal(&child, Signal::SIGKILL);
+        child.wait().unwrap();
+    }
+
+    pub fn print_logs(&self) {
+        eprintln!(
+            "{}",
+            sh(format!("cd {STATE}; tail -n 8 kubelet.log containerd.log | cut -c -300"))
+        );
+    }
+}
+
+fn arguments(daemon: &str) -> String {
+    let controller = "--kubeconfig admin.conf --leader-elect=false --secure-port 0";
+    match daemon {
+        "etcd" => "--data-dir etcd".to_owned(),
+        "containerd" => "--config containerd.toml".to_owned(),
+        "kube-apiserver" => format!(
+            "--etcd-servers http://127.0.0.1:2379 --advertise-address {NODE_IP} --service-cluster-ip-range {SERVICE_RANGE}
+             --allow-privileged --authorization-mode Node,RBAC --token-auth-file tokens.csv
+             --tls-cert-file node.crt --tls-private-key-file node.key --service-account-issuer https://kubernetes.default.svc
+             --service-account-key-file node.crt --service-account-signing-key-file node.key
+             --kubelet-client-certificate node.crt --kubelet-client-key node.key --kubelet-preferred-address-types InternalIP"
+        ),
+        // The long grace periods leave a Node object that has no kubelet as a test has made it.
+        "kube-controller-manager" => format!(
+            "{controller} --root-ca-file ca.crt --service-account-private-key-file node.key --flex-volume-plugin-dir flex
+             --node-monitor-grace-period 1h --node-startup-grace-period 1h --node-monitor-period 1s"
+        ),
+        "kube-scheduler" => controller.to_owned(),
+        "kubelet" => format!("--config kubelet.json --kubeconfig kubelet.conf --node-ip {NODE_IP}"),
+        _ => "--config proxy.json".to_owned(),
+    }
+}
+
+/// Whatever the daemons write lands in this machine's own memory.
+fn prepare_filesystem() {
+    let plugins = provided("CNI_DRAIN_CNI_PLUGINS");
+    sh(format!(
+        "mkdir {STATE}; cd {STATE}; hostname {NODE}
+        for dir in etc opt var/lib var/log; do
+            mkdir -p upper/$dir work/$dir
+            mount -t overlay -o lowerdir=/$dir,upperdir={STATE}/upper/$dir,workdir={STATE}/work/$dir overlay /$dir
+        done
+        for dir in /etc/cni /opt/cni /var/lib/cni /var/lib/containerd /var/lib/kubelet; do mkdir -p $dir; mount -t tmpfs tmpfs $dir; done
+        for name in {MACHINE_WIDE_SYSCTLS}; do
+            mkdir -p sysctl/${{name%/*}}; cat /proc/sys/$name >sysctl/$name; mount --bind sysctl/$name /proc/sys/$name
+        done
+        mount --make-rshared /
+        rm -f /etc/hosts /etc/resolv.conf; echo '127.0.0.1 localhost' >/etc/hosts; touch /etc/resolv.conf
+        mkdir {CONF_DIR} /opt/cni/bin; cd {}; cp host-local loopback ptp /opt/cni/bin
+        ip route add {SERVICE_RANGE} dev uplink",
+        plugins.display()
+    ));
+    if cgroup().join("cgroup.subtree_control").exists() && !cgroup().ends_with("unified") {
+        // Under pure v2, only a cgroup with no processes can hand its controllers down to the pods.
+        sh(
+            "cd /sys/fs/cgroup; mkdir daemons; for pid in $(cat cgroup.procs); do echo $pid >daemons/cgroup.procs || true; done",
+        );
+    }
+}
+
+fn write_credentials() {
+    sh(format!(
+        "cd {STATE}; key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
+        openssl req -x509 $key -keyout ca.key -subj /CN=ca -out ca.crt
+        echo subjectAltName=IP:{NODE_IP},IP:10.96.0.1 >names
+        openssl req $key -keyout node.key -subj /CN=node | openssl x509 -req -CA ca.crt -CAkey ca.key -extfile names -out node.crt"
+    ));
+    let mut tokens = String::new();
+    for (file, user, group) in [
+        ("admin", "admin".to_owned(), "system:masters"),
+        ("kubelet", format!("system:node:{NODE}"), "system:nodes"),
+    ] {
+        let token = format!("{:x}", fastrand::u128(..));
+        tokens += &format!("{token},{user},{user},{group}\n");
+        let cluster = json!({"server": format!("https://{NODE_IP}:6443"), "certificate-authority": format!("{STATE}/ca.crt")});
+        let config = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": cluster}],
+            "users": [{"name": "lab", "user": {"token": token}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        });
+        fs::write(format!("{STATE}/{file}.conf"), config.to_string()).unwrap();
+    }
+    fs::write(format!("{STATE}/tokens.csv"), tokens).unwrap();
+}
+
+fn write_configs() {
+    let ipam = json!({"type": "host-local", "ranges": [[{"subnet": POD_RANGE}]], "routes": [{"dst": "0.0.0.0/0"}]});
+    fs::write(
+        CONFLIST,
+        json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp", "ipam": ipam}]})
+            .to_string(),
+    )
+    .unwrap();
+
+    // The OOM scores and the file limit are what a machine without CAP_SYS_RESOURCE allows.
+    let containerd = "version = 2
+        [plugins.'io.containerd.grpc.v1.cri']
+        sandbox_image = 'localhost/pause:test'
+        restrict_oom_score_adj = true
+        disable_apparmor = true
+        cni = { bin_dir = '/opt/cni/bin', conf_dir = '/etc/cni/net.d' }";
+    let kubelet = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "cgroupDriver": "cgroupfs", "oomScoreAdj": 0, "maxOpenFiles": 4096, "failSwapOn": false, "resolvConf": "",
+        "volumePluginDir": "/var/lib/kubelet/volume-plugins", "imageGCHighThresholdPercent": 100,
+        "evictionHard": {"memory.available": "100Mi"},
+        "authentication": {"anonymous": {"enabled": false}, "x509": {"clientCAFile": format!("{STATE}/ca.crt")}, "webhook": {"enabled": false}},
+        "authorization": {"mode": "AlwaysAllow"},
+    });
+    // The zeros keep kube-proxy off the machine's conntrack sysctls.
+    let proxy = json!({
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
+        "clientConnection": {"kubeconfig": ADMIN_CONFIG}, "mode": "iptables", "clusterCIDR": POD_RANGE, "oomScoreAdj": 0,
+        "conntrack": {"maxPerCore": 0, "min": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
+    });
+    for (file, text) in [
+        ("containerd.toml", containerd.to_owned()),
+        ("kubelet.json", kubelet.to_string()),
+        ("proxy.json", proxy.to_string()),
+    ] {
+        fs::write(format!("{STATE}/{file}"), text).unwrap();
+    }
+}

@@ -1,0 +1,162 @@
+//! Test pods. All of them pass Pod Security `restricted`.
+
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    thread,
+};
+
+use serde_json::{Value, json};
+
+use super::{Cluster, create, get, is_ready, kubectl};
+use crate::{
+    http, lab,
+    shell::{eventually, wait_for},
+    traffic::{Download, Unplugged},
+};
+
+pub const HTTP_PORT: u16 = 8080;
+
+#[derive(Clone)]
+pub struct PodSpec(pub Value);
+
+impl PodSpec {
+    /// `image` is `nginx-graceful`, `nginx-abrupt` or `workload`. The whole body fits a send buffer.
+    pub fn new(name: &str, image: &str) -> Self {
+        let security = json!({"runAsNonRoot": true, "runAsUser": 65534, "seccompProfile": {"type": "RuntimeDefault"}});
+        let container = json!({
+            "name": "main", "image": format!("localhost/{image}:test"),
+            "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+        });
+        let spec = json!({"containers": [container], "securityContext": security, "automountServiceAccountToken": false});
+        Self(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}}, "spec": spec})).send_buffer(4 << 20)
+    }
+
+    pub fn send_buffer(self, bytes: usize) -> Self {
+        self.set(
+            &["spec", "securityContext", "sysctls"],
+            json!([{"name": "net.ipv4.tcp_wmem", "value": format!("4096 {bytes} {bytes}")}]),
+        )
+    }
+
+    pub fn set(mut self, path: &[&str], value: Value) -> Self {
+        *path.iter().fold(&mut self.0, |object, key| &mut object[key]) = value;
+        self
+    }
+
+    /// Sets a field of the container that was added last.
+    pub fn container(mut self, key: &str, value: Value) -> Self {
+        self.containers().last_mut().unwrap()[key] = value;
+        self
+    }
+
+    /// Adds a copy of the first container that runs something else.
+    pub fn sidecar(mut self, command: Value) -> Self {
+        let copy = self.containers()[0].clone();
+        self.containers().push(copy);
+        self.container("name", "sidecar".into()).container("command", command)
+    }
+
+    pub fn gate(self, query: &str) -> Self {
+        self.container(
+            "lifecycle",
+            json!({"preStop": {"httpGet": {"path": format!("/cni-drain{query}"), "port": 9755}}}),
+        )
+    }
+
+    pub fn readiness_probe(self) -> Self {
+        self.container(
+            "readinessProbe",
+            json!({"httpGet": {"path": "/", "port": HTTP_PORT}, "periodSeconds": 1}),
+        )
+    }
+
+    /// A Job, Deployment or StatefulSet of this pod, with more fields for its spec.
+    pub fn controlled_by(&self, api_version: &str, kind: &str, mut spec: Value) -> Value {
+        let metadata = &self.0["metadata"];
+        spec["template"] =
+            json!({"metadata": {"labels": metadata["labels"]}, "spec": self.0["spec"]});
+        if kind != "Job" {
+            spec["selector"] = json!({"matchLabels": metadata["labels"]});
+        }
+        json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": metadata["name"]}, "spec": spec})
+    }
+
+    fn containers(&mut self) -> &mut Vec<Value> {
+        self.0["spec"]["containers"].as_array_mut().unwrap()
+    }
+}
+
+#[derive(Clone)]
+pub struct Pod {
+    pub name: String,
+    pub ip: Ipv4Addr,
+}
+
+impl Pod {
+    pub fn address(&self) -> SocketAddr {
+        (self.ip, HTTP_PORT).into()
+    }
+
+    /// Deletes it as usual, and does not wait.
+    pub fn delete(&self) {
+        kubectl(&format!("delete pod {} --wait=false", self.name));
+    }
+
+    pub fn await_gone(&self) {
+        eventually("the pod to go", || {
+            kubectl(&format!("get pod {} --ignore-not-found", self.name)).is_empty()
+        });
+    }
+
+    /// The main plugin's DEL takes the pod's route away with its link.
+    fn is_plugged(&self) -> bool {
+        fs::read_to_string("/proc/1/net/route")
+            .unwrap()
+            .contains(&format!("\t{:08X}\t", u32::from_ne_bytes(self.ip.octets())))
+    }
+}
+
+impl Cluster {
+    /// Starts the pods, and waits until each serves.
+    pub fn start_pods<const N: usize>(&self, specs: [PodSpec; N]) -> [Pod; N] {
+        create(
+            &json!({"apiVersion": "v1", "kind": "List", "items": specs.iter().map(|spec| &spec.0).collect::<Vec<_>>()}),
+        );
+        specs.map(|spec| {
+            let pod = self.await_pod(spec.0["metadata"]["name"].as_str().unwrap());
+            eventually("the server", || {
+                self.client.enter(|| http::get(pod.address(), "/")).is_ok()
+            });
+            pod
+        })
+    }
+
+    /// Waits for a Ready pod with the label `app`.
+    pub fn await_pod(&self, app: &str) -> Pod {
+        wait_for(app, || {
+            let pod = get(&format!("pods --selector app={app}"))?["items"][0].take();
+            let ip = pod["status"]["podIP"].as_str().filter(|_| is_ready(&pod))?.parse().ok()?;
+            Some(Pod { name: pod["metadata"]["name"].as_str()?.to_owned(), ip })
+        })
+    }
+
+    pub fn download(&self, pod: &Pod) -> Download {
+        self.download_via(pod, pod.ip.into())
+    }
+
+    /// Asks for the body, and reads only the response's head.
+    pub fn download_via(&self, pod: &Pod, ip: IpAddr) -> Download {
+        let mut stream = lab::dial(&self.client, (ip, HTTP_PORT).into());
+        http::send(&mut stream, "/body").and_then(|()| http::read_head(&mut stream)).unwrap();
+        let (unplugged, pod) = (Unplugged::default(), pod.clone());
+        let download = Download { stream, unplugged: unplugged.clone() };
+        thread::spawn(move || {
+            while pod.is_plugged() {
+                thread::sleep(std::time::Duration::from_millis(20));
+            }
+            unplugged.set();
+        });
+        download
+    }
+}

@@ -1,0 +1,17 @@
+//! The harness for the black-box tests, the demo and the benchmarks.
+//!
+//! Everything runs inside [`isolated`]: namespaces and cgroups of its own, with no route out.
+//! Failures panic, as they should in a test.
+
+pub mod agent;
+pub mod cluster;
+pub mod cni;
+pub mod http;
+pub mod instruments;
+mod isolation;
+pub mod lab;
+pub mod netns;
+pub mod shell;
+pub mod traffic;
+
+pub use isolation::{cgroup, isolated, isolated_program};

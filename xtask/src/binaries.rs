@@ -1,0 +1,92 @@
+//! Builds the programs.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde_json::Value;
+use xshell::{Cmd, Shell, cmd};
+
+pub const PRODUCT: [&str; 2] = ["cni-drain", "drain-agent"];
+
+/// A directory with both binaries, statically linked.
+pub fn product(sh: &Shell) -> anyhow::Result<PathBuf> {
+    let dir = sh.create_dir("target/static")?;
+    for name in PRODUCT {
+        // Only the last crate needs the flag, so the dependencies of a plain release build serve.
+        let build = cmd!(sh, "cargo rustc --release --locked --package {name} --bin {name}");
+        let built = executable(build, &["--", "-Ctarget-feature=+crt-static"], name)?;
+        // A copy that is running cannot be written to.
+        sh.remove_path(dir.join(name))?;
+        sh.copy_file(built, &dir)?;
+    }
+    Ok(dir)
+}
+
+pub fn dynamic_plugin(sh: &Shell) -> anyhow::Result<PathBuf> {
+    executable(cmd!(sh, "cargo build --locked --package cni-drain"), &[], "cni-drain")
+}
+
+/// The benchmarks, optimised as the product is, with their poller beside them.
+pub fn benchmarks(sh: &Shell) -> anyhow::Result<PathBuf> {
+    executable(
+        cmd!(sh, "cargo build --release --locked --package drain-tests --bin poller --bin bench"),
+        &[],
+        "bench",
+    )
+}
+
+/// `kind` is `--bin` or `--test`.
+pub fn from_harness(sh: &Shell, kind: &str, name: &str) -> anyhow::Result<PathBuf> {
+    executable(cmd!(sh, "cargo build --locked --package drain-tests {kind} {name}"), &[], name)
+}
+
+fn executable(build: Cmd<'_>, last: &[&str], name: &str) -> anyhow::Result<PathBuf> {
+    let messages = build.arg("--message-format=json-render-diagnostics").args(last).read()?;
+    let mut artifacts =
+        messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let path = artifacts.find_map(|artifact| {
+        artifact["executable"]
+            .as_str()
+            .filter(|_| artifact["target"]["name"] == name)
+            .map(PathBuf::from)
+    });
+    path.with_context(|| format!("cargo built no {name}"))
+}
+
+/// Copies a program to `root/bin`, and the libraries that it loads to where it will look for them.
+pub fn copy_with_libraries(sh: &Shell, program: &Path, root: &Path) -> anyhow::Result<()> {
+    sh.copy_file(program, sh.create_dir(root.join("bin"))?)?;
+    // ldd fails for a static program, which needs nothing.
+    let listing = cmd!(sh, "ldd {program}").ignore_status().ignore_stderr().read()?;
+    for line in listing.lines() {
+        let Some(library) = line.split_whitespace().find(|word| word.starts_with('/')) else {
+            continue;
+        };
+        // The loader is named by its path, and searches /lib for the rest.
+        let target = if line.contains("=>") {
+            Path::new("lib").join(Path::new(library).file_name().unwrap_or_default())
+        } else {
+            library[1..].into()
+        };
+        sh.create_dir(root.join(&target).parent().unwrap_or(root))?;
+        sh.copy_file(library, root.join(target))?;
+    }
+    Ok(())
+}
+
+pub fn copy_busybox(sh: &Shell, busybox: &Path, root: &Path) -> anyhow::Result<()> {
+    copy_with_libraries(sh, busybox, root)?;
+    for applet in cmd!(sh, "{busybox} --list")
+        .read()?
+        .lines()
+        .filter(|applet| !root.join("bin").join(applet).exists())
+    {
+        std::os::unix::fs::symlink("busybox", root.join("bin").join(applet))?;
+    }
+    Ok(())
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    use sha2::{Digest, Sha256};
+    format!("{:x}", Sha256::digest(bytes))
+}

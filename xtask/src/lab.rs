@@ -1,0 +1,157 @@
+//! Gets what the harness in `tests/` needs, and runs its programs as root.
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use serde_json::json;
+use xshell::{Shell, cmd};
+
+use crate::{binaries, image, tools};
+
+pub struct Lab<'a> {
+    sh: &'a Shell,
+    /// Where `cni-drain` and `drain-agent` are.
+    pub product: PathBuf,
+    pub cni_plugins: PathBuf,
+    path: Vec<PathBuf>,
+    libraries: Vec<PathBuf>,
+    variables: Vec<(&'static str, OsString)>,
+}
+
+impl<'a> Lab<'a> {
+    /// Enough for pods made of namespaces and the reference plugins.
+    pub fn namespaces(sh: &'a Shell) -> anyhow::Result<Self> {
+        tools::install(sh, &[("ip", "iproute2"), ("nft", "nftables"), ("unshare", "util-linux")])?;
+        let cni_plugins =
+            tools::unpack(sh, "cni-plugins", &["containernetworking-plugins"])?.join("usr/lib/cni");
+        Ok(Self {
+            sh,
+            product: binaries::product(sh)?,
+            cni_plugins,
+            path: tools::search_path(),
+            libraries: Vec::new(),
+            variables: Vec::new(),
+        })
+    }
+
+    /// Also the programs that some tests use as witnesses and as clients.
+    pub fn with_witnesses(mut self) -> anyhow::Result<Self> {
+        let sh = self.sh;
+        if tools::which("bpftool").is_none() {
+            tools::update_package_lists(sh)?;
+            // Ubuntu builds it for each kernel.
+            let for_kernel = format!("linux-tools-{}", cmd!(sh, "uname -r").read()?);
+            tools::install(
+                sh,
+                &[(
+                    "bpftool",
+                    if tools::has_package(sh, "bpftool") { "bpftool" } else { &for_kernel },
+                )],
+            )?;
+        }
+        tools::install(sh, &[("curl", "curl"), ("ethtool", "ethtool")])?;
+        let root = tools::unpack(
+            sh,
+            "witnesses",
+            &["libfaketime", "nghttp2-client", "nghttp2-server", "prometheus"],
+        )?;
+        self.variables.push(("CNI_DRAIN_WITNESSES", root.clone().into()));
+        self.variables.push(("CNI_DRAIN_DYNAMIC_PLUGIN", binaries::dynamic_plugin(sh)?.into()));
+        self.use_programs_in(&root);
+        Ok(self)
+    }
+
+    /// Enough for a single-node Kubernetes.
+    pub fn cluster(sh: &'a Shell) -> anyhow::Result<Self> {
+        let mut lab = Self::namespaces(sh)?.with_witnesses()?;
+        tools::install(
+            sh,
+            &[("iptables", "iptables"), ("conntrack", "conntrack"), ("openssl", "openssl")],
+        )?;
+        let daemons = tools::unpack(
+            sh,
+            "daemons",
+            &["busybox-static", "containerd", "etcd-server", "nginx", "runc"],
+        )?;
+        let helm = tools::helm(sh)?.parent().context("helm has no directory")?.to_owned();
+        lab.use_programs_in(&daemons);
+        lab.path.insert(0, tools::kubernetes(sh)?);
+        lab.path.push(helm);
+        lab.variables.push(("CNI_DRAIN_IMAGES", test_images(sh, &daemons)?.into()));
+        Ok(lab)
+    }
+
+    fn use_programs_in(&mut self, root: &Path) {
+        self.path.splice(..0, ["usr/bin", "usr/sbin"].map(|dir| root.join(dir)));
+        self.libraries.extend(tools::library_dirs(root));
+    }
+
+    pub fn run_tests(&self, name: &str, threads: usize, filter: &[String]) -> anyhow::Result<()> {
+        let args = [&[format!("--test-threads={threads}")], filter].concat();
+        self.run(&binaries::from_harness(self.sh, "--test", name)?, &args)
+    }
+
+    pub fn run(&self, program: &Path, args: &[String]) -> anyhow::Result<()> {
+        let own = [
+            ("PATH", std::env::join_paths(&self.path)?),
+            ("LD_LIBRARY_PATH", std::env::join_paths(&self.libraries)?),
+            ("CNI_DRAIN_BINARIES", self.product.clone().into()),
+            ("CNI_DRAIN_CNI_PLUGINS", self.cni_plugins.clone().into()),
+        ];
+        let passed_on = ["CNI_DRAIN_CONFLISTS", "CNI_DRAIN_SOAK"]
+            .into_iter()
+            .filter_map(|name| Some((name, std::env::var_os(name)?)));
+        let variables = own.into_iter().chain(self.variables.clone()).chain(passed_on);
+        let assignments = variables
+            .map(|(name, value)| OsString::from_iter([OsString::from(name), "=".into(), value]));
+        let command = tools::as_root(self.sh)?.args(assignments).arg(program).args(args).quiet();
+        command.run().map_err(|_| anyhow::anyhow!("{} failed", program.display()))
+    }
+}
+
+pub fn busybox(root: &Path) -> anyhow::Result<PathBuf> {
+    ["bin/busybox", "usr/bin/busybox"]
+        .into_iter()
+        .map(|path| root.join(path))
+        .find(|path| path.exists())
+        .context("no busybox")
+}
+
+/// A directory with the product's image and those of the test pods.
+fn test_images(sh: &Shell, daemons: &Path) -> anyhow::Result<PathBuf> {
+    let images = sh.create_dir("target/test-images")?;
+    sh.copy_file(image::product(sh)?, &images)?;
+
+    let root = sh.create_temp_dir()?;
+    let root = root.path();
+    let _libraries =
+        sh.push_env("LD_LIBRARY_PATH", std::env::join_paths(tools::library_dirs(daemons))?);
+    binaries::copy_busybox(sh, &busybox(daemons)?, root)?;
+    binaries::copy_with_libraries(sh, &daemons.join("usr/sbin/nginx"), root)?;
+    binaries::copy_with_libraries(sh, &binaries::from_harness(sh, "--bin", "workload")?, root)?;
+    sh.copy_file("tests/fixtures/nginx.conf", sh.create_dir(root.join("etc"))?)?;
+    let workload = root.join("bin/workload");
+    sh.write_file(root.join("www/body"), cmd!(sh, "{workload} body").quiet().output()?.stdout)?;
+    sh.write_file(root.join("www/index.html"), "ok\n")?;
+
+    for (name, run) in [
+        ("pause", json!({"Entrypoint": ["workload", "pause"]})),
+        ("workload", json!({"Cmd": ["workload", "serve"]})),
+        (
+            "nginx-graceful",
+            json!({"Cmd": ["nginx", "-e", "stderr", "-c", "/etc/nginx.conf"], "StopSignal": "SIGQUIT"}),
+        ),
+        ("nginx-abrupt", json!({"Cmd": ["nginx", "-e", "stderr", "-c", "/etc/nginx.conf"]})),
+    ] {
+        image::write(
+            root,
+            &format!("localhost/{name}:test"),
+            run,
+            &images.join(name).with_extension("tar"),
+        )?;
+    }
+    Ok(images)
+}

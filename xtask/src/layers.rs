@@ -1,0 +1,124 @@
+//! The layers of `cargo xtask test`, and the lints.
+
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use clap::ValueEnum;
+use xshell::{Shell, cmd};
+
+use crate::{
+    binaries::PRODUCT,
+    dist, ebpf,
+    lab::Lab,
+    tools::{self, Unavailable},
+    vm,
+};
+
+/// The tests that show a build doing the product's main job.
+const MAIN_JOB: [&str; 2] = ["hold::a_download_survives_del", "count::"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Layer {
+    /// Pure code and parsers.
+    Unit,
+    /// The real binaries, on namespaces with the reference plugins.
+    Node,
+    /// A real single-node Kubernetes.
+    Cluster,
+    /// The core scenarios on Debian's kernels, under QEMU.
+    Kernels,
+    /// The tarball and `cargo install`, used outside the checkout.
+    Packages,
+}
+
+pub fn test(sh: &Shell, chosen: &[Layer], filter: &[String]) -> anyhow::Result<()> {
+    let is_ci = std::env::var("CI").is_ok_and(|value| value == "true");
+    let (mut summary, mut failed) = (Vec::new(), 0);
+    for &layer in if chosen.is_empty() { Layer::value_variants() } else { chosen } {
+        eprintln!("\n=== {layer:?} ===");
+        let began = Instant::now();
+        let verdict = match run(sh, layer, filter) {
+            Ok(()) => "passed".to_owned(),
+            Err(error) if error.is::<Unavailable>() && !is_ci => {
+                format!("SKIPPED, NOT TESTED: {error:#}")
+            }
+            Err(error) => {
+                failed += 1;
+                format!("FAILED: {error:#}")
+            }
+        };
+        summary.push(format!(
+            "{:<9}{:>4} s  {verdict}",
+            format!("{layer:?}"),
+            began.elapsed().as_secs()
+        ));
+    }
+    eprintln!("\n{}", summary.join("\n"));
+    ensure!(failed == 0, "{failed} of {} layers failed", summary.len());
+    Ok(())
+}
+
+pub fn lint(sh: &Shell) -> anyhow::Result<()> {
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo check --locked --workspace").run()?;
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    Ok(ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?)
+}
+
+fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<()> {
+    match layer {
+        Layer::Unit => Ok(cmd!(sh, "cargo test --locked --quiet").run()?),
+        // These tests mostly wait, so more of them run at once than there may be cores.
+        Layer::Node => Lab::namespaces(sh)?.with_witnesses()?.run_tests("node", 4, filter),
+        Layer::Cluster => Lab::cluster(sh)?.run_tests("cluster", 2, filter),
+        Layer::Kernels => vm::test(sh),
+        Layer::Packages => packages(sh),
+    }
+}
+
+fn packages(sh: &Shell) -> anyhow::Result<()> {
+    let mut lab = Lab::namespaces(sh)?;
+    let outside = sh.create_temp_dir()?;
+    let outside = outside.path();
+    let main_job = [MAIN_JOB.as_slice(), &["--skip", "count::churn"]]
+        .concat()
+        .into_iter()
+        .map(str::to_owned)
+        .collect::<Vec<_>>();
+
+    let tarball = dist::dist(sh)?;
+    let unpacked = sh.create_dir(outside.join("tarball"))?;
+    cmd!(sh, "tar --extract --strip-components=1 --file {tarball} --directory {unpacked}").run()?;
+    for dir in [tarball.parent().context("the tarball has no directory")?, &unpacked] {
+        let _inside = sh.push_dir(dir);
+        cmd!(sh, "sha256sum --check --quiet SHA256SUMS").run()?;
+    }
+    for binary in PRODUCT.map(|name| unpacked.join(name)) {
+        ensure!(
+            !cmd!(sh, "ldd {binary}").ignore_status().ignore_stderr().read()?.contains("=>"),
+            "{} is not static",
+            binary.display()
+        );
+    }
+    lab.product = unpacked;
+    lab.run_tests("node", 4, &main_job)?;
+
+    let (clone, root, target) =
+        (outside.join("clone"), outside.join("installed"), sh.current_dir().join("target"));
+    cmd!(sh, "git clone --quiet . {clone}").run()?;
+    // With no bpf-linker to be found, nothing can build the eBPF side anew.
+    let path = std::env::join_paths(
+        tools::search_path().into_iter().filter(|dir| !dir.join("bpf-linker").exists()),
+    )?;
+    let (cargo, url) = (std::env::var("CARGO")?, format!("file://{}", clone.display()));
+    let elsewhere = sh.push_dir(outside);
+    cmd!(
+        sh,
+        "{cargo} install --locked --git {url} --root {root} --target-dir {target} {PRODUCT...}"
+    )
+    .env("PATH", path)
+    .run()?;
+    drop(elsewhere);
+    lab.product = root.join("bin");
+    lab.run_tests("node", 4, &main_job)
+}
