@@ -120,6 +120,7 @@ fn pods_go_at_half_their_toleration_and_no_others() {
         taint("recovers", Some(due - 1 - TOLERATION / 2));
         taint("ghost", Some(due - TOLERATION / 2));
         untaint("recovers");
+        kubectl("cordon recovers");
         await_deleted("terminating");
         assert!(now() >= due);
         assert_eq!(cluster.await_pod("db").name, "db-0");

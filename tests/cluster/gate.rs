@@ -317,10 +317,11 @@ fn a_pod_can_opt_out(cluster: &Cluster) {
     assert_eq!(agent::gate("opted-out")["outcome"], "opted-out");
 }
 
+/// This client is on the node itself, as kubelet is, but in another cgroup.
 fn a_gate_survives_an_upgrade(cluster: &Cluster) {
     let pod = start(cluster, server("upgraded").gate(""));
     with_traffic(
-        || drop(cluster.client.enter(|| http::get(pod.address(), "/")).unwrap()),
+        || drop(http::get(pod.address(), "/").unwrap()),
         || {
             delete_and_await_gate(&pod);
             cluster::apply_chart(&["log.level=debug"]);

@@ -183,14 +183,20 @@ fn a_hold_survives_an_upgrade_and_restarts_and_uninstall_leaves_a_working_node()
 fn the_shield_covers_a_request_that_is_pipelined_after_nginx_has_exited() {
     isolated(|| {
         let cluster = Cluster::start();
-        for shield in [false, true] {
-            cluster::install_chart(&[&format!("plugin.shield={shield}")]);
+        for (value, is_enabled, shield) in [
+            ("plugin.shield=false", true, false),
+            ("plugin.mode=observe", true, false),
+            ("plugin.shield=true", false, false),
+            ("plugin.shield=true", true, true),
+        ] {
+            cluster::install_chart(&[value]);
             // The sidecar keeps DEL away until the test lets it go.
             let waiting = json!(["sh", "-c", "until [ -e /dev/shm/go ]; do sleep 0.1; done"]);
             let spec = nginx("web")
                 .sidecar(waiting)
                 .set(&["spec", "terminationGracePeriodSeconds"], 120.into());
-            let [pod] = cluster.start_pods([spec]);
+            let annotations = json!({"cni-drain/enabled": is_enabled.to_string()});
+            let [pod] = cluster.start_pods([spec.set(&["metadata", "annotations"], annotations)]);
             let mut download = cluster.download(&pod);
             agent::await_status("web", "shielded", false);
 

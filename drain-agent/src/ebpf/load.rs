@@ -13,6 +13,7 @@ use aya::{
     programs::{CgroupAttachMode, SchedClassifier, SockOps, links::FdLink},
 };
 use aya_log::EbpfLogger;
+use drain_core::netns;
 use drain_ebpf::{KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT};
 use tracing::{info, warn};
 
@@ -65,13 +66,15 @@ pub fn load(pins: &Pins, cgroup: &Path, max_flows: u32) -> anyhow::Result<Loaded
 
 fn load_counter(pins: &Pins, max_flows: u32, offsets: &[u32]) -> anyhow::Result<Ebpf> {
     let per_sandbox = max_flows / 4;
+    let host_netns =
+        netns::current_cookie().context("the kernel has no netns cookies: it takes Linux 5.15")?;
     let mut loader = EbpfLoader::new();
     // The object has no CO-RE relocations, so the kernel's parsed BTF can be freed at once.
-    loader.btf(None).map_max_entries("drain_flows", max_flows).override_global(
-        "FLOWS_PER_SANDBOX",
-        &per_sandbox,
-        true,
-    );
+    loader
+        .btf(None)
+        .map_max_entries("drain_flows", max_flows)
+        .override_global("FLOWS_PER_SANDBOX", &per_sandbox, true)
+        .override_global("HOST_NETNS", &host_netns, true);
     for (field, offset) in KERNEL_FIELDS.iter().zip(offsets) {
         loader.override_global(field.global, offset, true);
     }

@@ -134,6 +134,22 @@ mod tests {
         history.newest_first().map(|drain| drain.key.id.as_str()).collect()
     }
 
+    /// Never edit these samples: every later release must read what this one wrote.
+    #[test]
+    fn format_1_of_the_agents_own_files_opens_whole() {
+        fn assert_whole<T: Serialize + DeserializeOwned>(name: &str) {
+            let shelf = RunDir::new("tests/format-1").shelf::<T>(name);
+            let read = serde_json::to_value(shelf.get("sample").unwrap().unwrap()).unwrap();
+            let stored: serde_json::Map<_, _> =
+                serde_json::from_slice(&std::fs::read(shelf.path("sample")).unwrap()).unwrap();
+            for (key, field) in stored.iter().filter(|(key, _)| *key != "version") {
+                assert_eq!(&read[key], field, "{name}: {key}");
+            }
+        }
+        assert_whole::<GateRun>("gates");
+        assert_whole::<crate::node::Pod>("pods");
+    }
+
     #[test]
     fn keeps_the_newest_of_each_pod_under_a_cap_for_the_node() {
         let dir = tempfile::tempdir().unwrap();

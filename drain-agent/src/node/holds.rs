@@ -202,12 +202,12 @@ impl Node {
             return;
         }
         let netns = drain.netns_cookie;
+        drain.flows_shielded = self.maps.counts(netns).shielded;
         let is_attachment = |tracked: &&Tracked| {
             tracked.record.netns_cookie == netns && tracked.record.key.ifname == drain.key.ifname
         };
         if let Some(tracked) = self.sandboxes.values().find(is_attachment) {
             drain.bytes_lost_before_hold = tracked.bytes_lost_before_hold;
-            drain.flows_shielded = self.maps.counts(netns).shielded;
             let key = tracked.record.key.clone();
             self.forget(&key);
             if key != drain.key {

@@ -1,5 +1,7 @@
 //! A sandbox's life in the agent, from ADD until it is forgotten.
 
+use std::collections::HashSet;
+
 use drain_core::{
     netns::{self, Netns},
     protocol::Fault,
@@ -23,8 +25,11 @@ impl Node {
     pub fn add(&mut self, record: Sandbox) {
         // The plugin has started the clock anew, and an earlier DEL's result must come first.
         self.take_results();
-        let key = record.key.clone();
-        if let Err(error) = self.track(record) {
+        let (key, netns) = (record.key.clone(), record.netns_cookie);
+        // An agent that was frozen reads this when the pod may have come and gone.
+        if let Err(error) = self.track(record)
+            && !self.has_drained(netns, &key.ifname)
+        {
             let problem = format!(
                 "cannot count {}: {error}; is its netns mounted where the agent runs?",
                 key.id
@@ -36,8 +41,7 @@ impl Node {
     /// Takes in what the plugin has left in the run dir.
     pub fn caught_up(&mut self) -> &mut Self {
         self.take_results();
-        let known: std::collections::HashSet<_> =
-            self.sandboxes.keys().map(Key::file_stem).collect();
+        let known: HashSet<_> = self.sandboxes.keys().map(Key::file_stem).collect();
         let records = self.run_dir.sandboxes();
         for stem in records.stems().into_iter().filter(|stem| !known.contains(stem)) {
             let Some(record) = self.read_or_discard(&records, &stem) else { continue };
@@ -98,6 +102,7 @@ impl Node {
             self.forget(&key);
         }
         self.rename_adopted(&record);
+        let is_first_in_netns = !self.counted.contains_key(&netns);
         self.count(netns).map_err(std::io::Error::other)?;
         if let Some(tracked) = self.sandboxes.get_mut(&key) {
             tracked.record = record;
@@ -112,10 +117,7 @@ impl Node {
                 directives: watch::Sender::default(),
                 bytes_lost_before_hold: None,
                 // An earlier agent may have armed it, for a hold that is about to reconnect.
-                is_shielded: self
-                    .counted
-                    .get(&netns)
-                    .is_some_and(|counted| counted.watch.shielded != 0),
+                is_shielded: is_first_in_netns && self.maps.watch(netns).shielded != 0,
                 gate: None,
             };
             self.sandboxes.insert(key.clone(), tracked);

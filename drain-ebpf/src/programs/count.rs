@@ -23,6 +23,10 @@ use crate::{
 #[unsafe(no_mangle)]
 static FLOWS_PER_SANDBOX: Global<u32> = Global::new(0);
 
+/// The cookie of the node's own netns. Only a dial from there can be kubelet's.
+#[unsafe(no_mangle)]
+static HOST_NETNS: Global<u64> = Global::new(0);
+
 const AF_INET: u32 = 2;
 const EEXIST: i32 = 17;
 pub const V4_MAPPED: u32 = 0xffff_u32.to_be();
@@ -56,7 +60,7 @@ fn connected(ctx: &SockOpsContext) {
         if leaves_the_pod(&local, &remote) {
             enter(ctx, counts, Flow { netns_cookie, origin_cgroup: 0 });
         }
-    } else if origin::gated_netns(&remote).is_some() {
+    } else if netns_cookie == HOST_NETNS.load() && origin::gated_netns(&remote).is_some() {
         let (source_port, port) = ports(ctx);
         let cgroup = tcp_sock(ctx).map_or(0, TcpSock::cgroup_id);
         origin::note(&Dial { address: remote, port, source_port }, cgroup);

@@ -52,7 +52,8 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
             for query in [
-                "get pods,events -A -o wide",
+                "get pods -A -o wide",
+                "get events -A --field-selector source=cni-drain",
                 "logs -n kube-system -l app.kubernetes.io/name=cni-drain --tail 40",
             ] {
                 eprintln!("{}", printed(&tool("kubectl").args(query.split(' ')).output().unwrap()));

@@ -4,7 +4,6 @@ use std::{
     fs,
     io::{ErrorKind, Read, Write},
     net::TcpStream,
-    os::fd::AsFd,
     process::{Child, Command},
     thread::{self, sleep},
     time::{Duration, Instant},
@@ -182,10 +181,8 @@ pub fn scale() {
 
 /// Hands the connections to a process of their own, because one process may not have them all.
 fn hold_open(connections: Vec<(TcpStream, Download)>) -> Child {
-    for (server, client) in &connections {
-        [server.as_fd(), client.stream.as_fd()]
-            .into_iter()
-            .for_each(|fd| drop(fcntl(fd, FcntlArg::F_SETFD(FdFlag::empty()))));
+    for stream in connections.iter().flat_map(|(server, client)| [server, &client.stream]) {
+        fcntl(stream, FcntlArg::F_SETFD(FdFlag::empty())).unwrap();
     }
     Command::new("sleep").arg("infinity").spawn().unwrap()
 }
