@@ -157,7 +157,9 @@ fn root_filesystem(
     let mut programs = vec![tests.clone()];
     programs.extend(PRODUCT.map(|name| lab.product.join(name)));
     programs.extend(["host-local", "ptp"].map(|name| lab.cni_plugins.join(name)));
-    programs.extend(["ip", "ss", "tc", "nft", "unshare"].into_iter().filter_map(tools::which));
+    // busybox's own shell would prefer its applets to these.
+    programs
+        .extend(["sh", "ip", "ss", "tc", "nft", "unshare"].into_iter().filter_map(tools::which));
     for program in programs {
         binaries::copy_with_libraries(sh, &program, root)?;
     }
