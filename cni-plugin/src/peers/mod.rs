@@ -50,10 +50,7 @@ pub fn reset(
         let limit = limit - limit.remaining() / 3;
         wire.provoke(&connected, Poke::Insistent, limit, |wire, flow, seen| {
             // What a failed send leaves behind is destroyed below.
-            let _ = wire.send(flow, &seen.reset_inward());
-            for reset in seen.resets_outward(flow.in_flight()) {
-                let _ = wire.send(flow, &reset);
-            }
+            seen.resets(flow.in_flight()).iter().for_each(|reset| drop(wire.send(flow, reset)));
         })
     });
     let destroyed = destroy_survivors(diag, flows);

@@ -93,19 +93,23 @@ impl Seen {
         })
     }
 
-    pub fn reset_inward(&self) -> Forged {
-        Forged::reset(Direction::Inward, self.header.acknowledgment_number)
-    }
-
+    /// The RSTs for both ends, in the order in which to send them.
+    ///
     /// A peer takes only an RST at exactly the next byte that it expects. That is after what is
     /// in flight, or before it if it was all dropped. And an empty segment may be one of the
     /// kernel's own probes, which start a byte early.
-    pub fn resets_outward(&self, in_flight: u32) -> impl Iterator<Item = Forged> {
+    pub fn resets(&self, in_flight: u32) -> Vec<Forged> {
         let after_probe =
             (self.next == self.header.sequence_number).then(|| self.next.wrapping_add(1));
         let before_flight = (in_flight > 0).then(|| self.next.wrapping_sub(in_flight));
         let guesses = [self.next].into_iter().chain(after_probe).chain(before_flight);
-        guesses.map(|seq| Forged::reset(Direction::Outward, seq))
+        let mut resets: Vec<_> =
+            guesses.map(|seq| Forged::reset(Direction::Outward, seq)).collect();
+        // With data in flight the socket must go first, so that the kernel answers the peer's next
+        // ACK with an exact RST. Otherwise it goes last: if we are killed, a retry still finds it.
+        let inward = Forged::reset(Direction::Inward, self.header.acknowledgment_number);
+        resets.insert(if in_flight > 0 { 0 } else { resets.len() }, inward);
+        resets
     }
 
     /// An empty segment just below what the peer has acknowledged, which it must answer. The
@@ -129,9 +133,13 @@ mod tests {
         let expected_by_peer = 1000;
         let probe = Forged::poke(expected_by_peer - 1, 7, &[]).packet(local, peer).unwrap();
         let seen = Seen::parse(&probe, probe.len()).unwrap();
-        assert!(
-            seen.resets_outward(0).any(|reset| reset.header.sequence_number == expected_by_peer)
-        );
+        let resets: Vec<_> = seen
+            .resets(0)
+            .iter()
+            .map(|reset| (reset.direction, reset.header.sequence_number))
+            .collect();
+        assert!(resets.contains(&(Direction::Outward, expected_by_peer)));
+        assert_eq!(resets.last(), Some(&(Direction::Inward, 7)));
     }
 
     proptest! {
