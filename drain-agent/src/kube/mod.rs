@@ -23,7 +23,7 @@ pub async fn client() -> anyhow::Result<Client> {
     Client::try_default().await.context("cannot find the cluster: run in a pod, or set KUBECONFIG")
 }
 
-/// A watch that lists from the API server's cache, retries for ever and hands errors to `failed`.
+/// A watch that retries for ever and hands errors to `failed`.
 fn follow<K>(
     api: Api<K>,
     config: watcher::Config,
@@ -32,7 +32,7 @@ fn follow<K>(
 where
     K: Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,
 {
-    let events = watcher(api, config.any_semantic()).default_backoff();
+    let events = watcher(api, config).default_backoff();
     events
         .filter_map(move |event| {
             std::future::ready(event.map_err(|error| failed(error.to_string())).ok())

@@ -55,18 +55,12 @@ pub async fn follow_node(
     let failed = |error| {
         METRICS.fault(Fault::Api, format_args!("holds go on without the API server: {error}"))
     };
-    let mut pods = follow(
-        Api::<PodObject>::all(client.clone()),
-        Config::default().fields(&format!("spec.nodeName={name}")),
-        failed,
-    );
+    // Every node lists at once after an outage, so the API server's cache must do.
+    let only = |field| Config::default().fields(&format!("{field}={name}")).any_semantic();
+    let mut pods = follow(Api::<PodObject>::all(client.clone()), only("spec.nodeName"), failed);
     let mut nodes = match options.evacuate_after {
-        Some(_) => follow(
-            Api::<NodeObject>::all(client.clone()),
-            Config::default().fields(&format!("metadata.name={name}")),
-            failed,
-        )
-        .left_stream(),
+        Some(_) => follow(Api::<NodeObject>::all(client.clone()), only("metadata.name"), failed)
+            .left_stream(),
         None => stream::pending().right_stream(),
     };
     let recorder = Recorder::new(client.clone(), Some(name));
