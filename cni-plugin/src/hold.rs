@@ -5,7 +5,7 @@ use std::{io, os::fd::AsFd, time::Duration};
 use drain_core::{
     attachment::Attachment,
     client::wait_readable,
-    diag::{Diag, Obituaries},
+    diag::{self, Diag, Obituaries},
     flow::Flow,
     netns::Netns,
     protocol::Fault,
@@ -16,8 +16,6 @@ use drain_core::{
 };
 
 use crate::{agent::Agent, clock::SharedClock, fail_open, ledger::Ledger, log, peers};
-
-const TICK: Duration = Duration::from_millis(250);
 
 /// However many wake-ups come, snapshots are at least this far apart.
 const SHORTEST_TICK: Duration = Duration::from_millis(5);
@@ -45,6 +43,7 @@ pub struct Hold<'a> {
     attachment: Attachment,
     ledger: Ledger,
     has_waited: bool,
+    tick: Duration,
 }
 
 impl<'a> Hold<'a> {
@@ -69,6 +68,7 @@ impl<'a> Hold<'a> {
             attachment,
             ledger,
             has_waited: false,
+            tick: Duration::ZERO,
         })
     }
 
@@ -85,7 +85,10 @@ impl<'a> Hold<'a> {
 
         let waited = self.clock.started().elapsed();
         let budget = Uptime::now() + RESET_BUDGET;
-        fail_open::watchdog(Uptime::now());
+        if !self.has_waited {
+            // A retry may have begun after the deadline.
+            fail_open::watchdog(Uptime::now());
+        }
         let is_exempt = matches!(end, End::Exempt(_));
         let flows_reset =
             if self.settings.reset && !is_exempt { self.tell_peers(budget) } else { 0 };
@@ -134,7 +137,7 @@ impl<'a> Hold<'a> {
         self.send_keepalives(limit);
 
         let began = Uptime::now();
-        let tick = limit.min(began + self.ledger.patience().unwrap_or(TICK).min(TICK));
+        let tick = limit.min(began + self.ledger.patience().unwrap_or(self.tick).min(self.tick));
         let mut due = tick;
         while Uptime::now() < due
             && wait_readable(self.agent.fd().into_iter().chain([self.obituaries.as_fd()]), due)?
@@ -161,7 +164,9 @@ impl<'a> Hold<'a> {
     }
 
     fn snapshot(&mut self, read_link: bool) -> io::Result<()> {
+        let began = Uptime::now();
         let flows = self.diag.snapshot(self.ledger.states_that_settle())?;
+        self.tick = diag::tick(began.elapsed());
         if read_link && flows.iter().any(Flow::is_live) {
             self.attachment = self.netns.enter(|| Attachment::read(&self.sandbox.key.ifname))?;
         }

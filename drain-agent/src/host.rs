@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use aya::util::KernelVersion;
-use drain_core::diag::Diag;
+use drain_core::{diag::Diag, flow::State};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
 pub fn kernel() -> anyhow::Result<String> {
@@ -35,7 +35,7 @@ pub fn capabilities() -> anyhow::Result<()> {
 }
 
 pub fn sock_diag() -> anyhow::Result<()> {
-    let snapshot = Diag::open().and_then(|mut diag| diag.snapshot(&[]));
+    let snapshot = Diag::open().and_then(|mut diag| diag.snapshot(&[State::TimeWait]));
     snapshot.map(drop).context("sock_diag does not list TCP sockets: run `modprobe tcp_diag`")
 }
 

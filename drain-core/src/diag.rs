@@ -17,21 +17,34 @@ use nix::libc;
 use crate::{
     flow::{Flow, State, TcpInfo},
     netlink::{NETLINK_SOCK_DIAG, Netlink},
+    sockstat::Sockstat,
 };
 
+/// How long to leave between routine snapshots, if the last one took `cost`. That grows with the
+/// whole node's sockets, and many pods may be waiting at once.
+pub fn tick(cost: Duration) -> Duration {
+    cost.saturating_mul(20).clamp(Duration::from_millis(250), Duration::from_secs(1))
+}
+
 /// Reads the netns in which it was opened.
-pub struct Diag(Netlink);
+pub struct Diag {
+    netlink: Netlink,
+    sockstat: Sockstat,
+}
 
 impl Diag {
     pub fn open() -> io::Result<Self> {
-        Netlink::open(NETLINK_SOCK_DIAG).map(Self)
+        Ok(Self { netlink: Netlink::open(NETLINK_SOCK_DIAG)?, sockstat: Sockstat::open() })
     }
 
     /// The sockets in a live state, and those in the states `also`.
     pub fn snapshot(&mut self, also: &[State]) -> io::Result<Vec<Flow>> {
+        if !also.contains(&State::TimeWait) && self.sockstat.is_empty() {
+            return Ok(Vec::new());
+        }
         let states = State::LIVE.iter().chain(also).fold(0, |mask, &state| mask | 1 << state as u8);
         let mut flows = Vec::new();
-        self.0.dump(DumpBothFamilies { states }, |payload| {
+        self.netlink.dump(DumpBothFamilies { states }, |payload| {
             flows.extend(parse_flow(payload)?);
             Ok(())
         })?;
@@ -54,7 +67,7 @@ impl Diag {
                 cookie: cookie_to_wire(flow.cookie),
             },
         };
-        self.0.execute(SockDiagDestroy::new(SockDiagMessage::InetRequest(request)))
+        self.netlink.execute(SockDiagDestroy::new(SockDiagMessage::InetRequest(request)))
     }
 }
 

@@ -14,6 +14,7 @@ pub mod netns;
 pub mod protocol;
 pub mod record;
 pub mod settings;
+mod sockstat;
 pub mod store;
 pub mod text;
 pub mod time;

@@ -61,7 +61,17 @@ pub fn load(pins: &Pins, cgroup: &Path, max_flows: u32) -> anyhow::Result<Loaded
     let shield = has_offsets
         .then(|| load_shield(&mut ebpf, pins))
         .and_then(|loaded| loaded.inspect_err(|error| warn!("the shield is off: {error:#}")).ok());
+    release_free_memory();
     Ok(Loaded { maps, events, logger, shield })
+}
+
+/// aya parses all of the kernel's BTF, and glibc would keep that much heap for good.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only gives free pages back.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
 }
 
 fn load_counter(pins: &Pins, max_flows: u32, offsets: &[u32]) -> anyhow::Result<Ebpf> {

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, io, time::Duration};
 
 use drain_core::{
-    diag::Diag,
+    diag::{self, Diag},
     flow::{Flow, State},
     gate::{Blocker, Gate, is_busy},
     netns::Netns,
@@ -28,7 +28,6 @@ use crate::{
     node::{Errand, Gated, Hook, Shared},
 };
 
-const TICK: Duration = Duration::from_millis(250);
 const API_PATIENCE: Duration = Duration::from_secs(2);
 
 struct Session<'a> {
@@ -89,6 +88,7 @@ impl<'a> Session<'a> {
             if gated.is_opted_out {
                 return (GateOutcome::OptedOut, None);
             }
+            let began = Uptime::now();
             let inbound = match self.inbound_flows(gated.record.clone()).await {
                 Ok(flows) => flows,
                 Err(error) => {
@@ -143,7 +143,7 @@ impl<'a> Session<'a> {
                     .map(Uptime::remaining)
                     .into_iter()
                     .filter(|left| !left.is_zero())
-                    .fold(TICK, Duration::min),
+                    .fold(diag::tick(began.elapsed()), Duration::min),
             )
             .await;
         }

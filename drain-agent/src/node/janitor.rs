@@ -3,7 +3,9 @@
 
 use std::{
     collections::HashSet,
-    fs, io,
+    fs,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    io,
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -25,13 +27,13 @@ use crate::{ebpf::Maps, metrics::METRICS};
 
 const TICK: Duration = Duration::from_secs(1);
 
-/// Every sandbox and file is looked at once in this many ticks.
-const ROUND: usize = 10;
+/// In this many ticks every sandbox is looked at once, and the run dir twice.
+const ROUND: usize = 16;
 
 /// A snapshot walks the whole node's socket table. So that a full node costs no more than a
 /// small one, reconciling earns this much CPU time a tick, and waits when it has spent it.
 const EARNED: Duration = Duration::from_millis(2);
-const MOST_SAVED: Duration = Duration::from_millis(500);
+const MOST_SAVED: Duration = Duration::from_millis(40);
 
 struct Janitor {
     node: Shared,
@@ -73,7 +75,7 @@ impl Janitor {
             self.count_kernel_faults();
             self.reap(step);
             self.adopt_older_pods();
-            if step == 0 {
+            if step % (ROUND / 2) == 0 {
                 self.tidy();
             }
             // A new sandbox unparks the thread, to have its first count at once.
@@ -118,7 +120,7 @@ impl Janitor {
     /// containerd never calls GC, so a sandbox whose DEL did not reach us is found here.
     fn reap(&self, step: usize) {
         let batch: Vec<_> = (self.node.lock().sandboxes.values())
-            .filter(|tracked| tracked.record.netns_cookie as usize % ROUND == step)
+            .filter(|tracked| spread(tracked.record.netns_cookie) % ROUND == step)
             .map(|tracked| {
                 (
                     tracked.record.key.clone(),
@@ -190,6 +192,11 @@ impl Janitor {
         self.maps.evict(sockets.into_iter().filter(is_abandoned));
         node.abandoned.retain(|netns| !abandoned.contains(netns));
     }
+}
+
+/// The kernel may hand out cookies in strides, which a plain remainder would put in one batch.
+fn spread(cookie: u64) -> usize {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(cookie) as usize
 }
 
 fn is_gone(path: &Path, cookie: u64) -> bool {
