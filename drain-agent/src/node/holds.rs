@@ -1,21 +1,17 @@
-//! The agent's part in a DEL: it wakes the hold, can end it, and keeps its result.
+//! The agent's part in a DEL: it wakes the hold, and can end it.
 
 use std::time::Duration;
 
 use drain_core::{
     protocol::{Directive, Release},
-    record::{Drain, Key, Outcome, Sandbox, label},
+    record::{Key, Sandbox},
     time::Uptime,
 };
 use drain_ebpf::{CUT_WINDOW_NS, Event};
 use tokio::sync::watch;
-use tracing::info;
 
-use super::{Node, Notice, Shared, Tracked};
-use crate::{
-    metrics::METRICS,
-    views::{History, Released},
-};
+use super::{Node, Shared, Tracked};
+use crate::{metrics::METRICS, views::Released};
 
 /// A running hold. Dropping it tells the node that the DEL has gone.
 pub struct HoldGuard {
@@ -78,10 +74,6 @@ impl Node {
         }
     }
 
-    pub fn finish_del(&mut self, drain: Drain, is_filed: bool) {
-        if is_filed { self.take_results() } else { self.take_result(drain) }
-    }
-
     /// Handles a batch from the ring buffer.
     pub fn on_events(&mut self, events: &[Event]) {
         let mut woken = Vec::new();
@@ -123,51 +115,10 @@ impl Node {
         }
     }
 
-    pub fn history(&self) -> History {
-        History {
-            drains: self.drains.newest_first().cloned().collect(),
-            gates: self.gate_runs.newest_first().cloned().collect(),
-        }
-    }
-
     pub(super) fn send_directive(&self, tracked: &Tracked) {
         if tracked.running_holds > 0 {
             tracked.directives.send_replace(self.directive(tracked));
         }
-    }
-
-    pub(super) fn take_results(&mut self) {
-        let results = self.run_dir.results();
-        for stem in results.stems() {
-            if let Some(drain) = self.read_or_discard(&results, &stem) {
-                self.take_result(drain);
-                self.discard(&results, &stem);
-            }
-        }
-    }
-
-    pub(super) fn has_drained(&self, netns: u64, ifname: &str) -> bool {
-        self.drains
-            .newest_first()
-            .any(|drain| drain.netns_cookie == netns && drain.key.ifname == ifname)
-    }
-
-    pub(super) fn record_drain(&mut self, drain: Drain) {
-        info!(
-            pod = %drain.name,
-            id = drain.key.id,
-            outcome = label(drain.outcome),
-            waited_ms = drain.waited_ms,
-            bytes_queued = drain.bytes_queued,
-            bytes_lost = drain.bytes_lost,
-            reason = drain.reason,
-            "sandbox finished"
-        );
-        METRICS.count_drain(&drain);
-        if let Some(notice) = notice(&drain) {
-            self.notify(notice);
-        }
-        self.drains.put(drain);
     }
 
     fn directive(&self, tracked: &Tracked) -> Directive {
@@ -191,58 +142,4 @@ impl Node {
         }
         true
     }
-
-    fn take_result(&mut self, mut drain: Drain) {
-        // An agent that was killed may have taken this one already.
-        if self
-            .drains
-            .newest_first()
-            .any(|taken| taken.key == drain.key && taken.ended == drain.ended)
-        {
-            return;
-        }
-        let netns = drain.netns_cookie;
-        drain.flows_shielded = self.maps.counts(netns).shielded;
-        let is_attachment = |tracked: &&Tracked| {
-            tracked.record.netns_cookie == netns && tracked.record.key.ifname == drain.key.ifname
-        };
-        if let Some(tracked) = self.sandboxes.values().find(is_attachment) {
-            drain.bytes_lost_before_hold = tracked.bytes_lost_before_hold;
-            let key = tracked.record.key.clone();
-            self.forget(&key);
-            if key != drain.key {
-                self.run_dir.sandboxes().remove(&key.file_stem());
-            }
-        } else if drain.outcome == Outcome::Idle && self.has_drained(netns, &drain.key.ifname) {
-            // The runtime repeated a DEL.
-            return;
-        }
-        self.record_drain(drain);
-    }
-}
-
-fn notice(drain: &Drain) -> Option<Notice> {
-    let lost_before = drain.bytes_lost_before_hold.unwrap_or(0);
-    let has_lost = drain.bytes_lost.is_some_and(|bytes| bytes > 0) || lost_before > 0;
-    if drain.waited_ms == 0 && !has_lost {
-        return None;
-    }
-    let mut message = format!(
-        "outcome {}: waited {:.1}s, {} bytes queued, {} lost",
-        label(drain.outcome),
-        drain.waited_ms as f64 / 1000.0,
-        drain.bytes_queued,
-        drain.bytes_lost.map_or("an unknown number".to_owned(), |bytes| bytes.to_string()),
-    );
-    if let Some(reason) = &drain.reason {
-        message += &format!(" ({reason})");
-    }
-    if lost_before > 0 {
-        message += &format!(
-            "; {lost_before} bytes were lost before the hold, on sockets that closed with unread input or were reset"
-        );
-    }
-    let is_warning = has_lost || drain.outcome != Outcome::Drained;
-    let reason = if is_warning { "DrainIncomplete" } else { "Drained" };
-    Some(Notice { pod: drain.name.clone(), is_warning, reason, message })
 }

@@ -2,13 +2,16 @@
 //! under that lock.
 
 mod explain;
+mod files;
 mod gates;
 mod history;
 mod holds;
 pub mod janitor;
 mod pods;
 mod reconcile;
+mod results;
 mod sandboxes;
+mod shields;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -19,11 +22,12 @@ use drain_core::{
     protocol::{Directive, Release},
     record::{Drain, Key, Sandbox},
     settings::Entry,
-    store::{self, RunDir},
+    store::RunDir,
     time::Uptime,
 };
 use drain_ebpf::Watch;
 pub use explain::explain_flows;
+pub use files::tolerate;
 pub use gates::Gated;
 pub use holds::HoldGuard;
 pub use pods::{Errand, Hook, Notice, Pod};
@@ -33,7 +37,6 @@ use self::history::History;
 use crate::{
     ebpf::{Maps, Shield},
     gate::{self, GateRun},
-    metrics::METRICS,
 };
 
 pub struct Node {
@@ -133,9 +136,4 @@ impl Shared {
         // A panic ends the process, so nobody meets the poison.
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// Goes on without a file that could not be read or written.
-pub fn tolerate<T>(result: Result<T, store::Error>) -> Option<T> {
-    result.inspect_err(|error| METRICS.fault(error.into(), error)).ok()
 }

@@ -7,10 +7,8 @@ use drain_core::{
     protocol::Fault,
     record::{Drain, Key, Sandbox},
     settings::{Policy, Settings},
-    store::{self, Shelf},
 };
 use drain_ebpf::Watch;
-use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::watch;
 use tracing::debug;
 
@@ -201,35 +199,6 @@ impl Node {
         }
     }
 
-    /// A corrupt file is removed. One from a newer release is left for that release.
-    pub(super) fn read_or_discard<T: Serialize + DeserializeOwned>(
-        &mut self,
-        shelf: &Shelf<T>,
-        stem: &str,
-    ) -> Option<T> {
-        if self.skipped_files.contains(&shelf.path(stem)) {
-            return None;
-        }
-        let result = shelf.get(stem);
-        match &result {
-            Err(store::Error::Corrupt { .. }) => self.discard(shelf, stem),
-            Err(_) => drop(self.skipped_files.insert(shelf.path(stem))),
-            Ok(_) => {}
-        }
-        super::tolerate(result).flatten()
-    }
-
-    pub(super) fn discard<T: Serialize + DeserializeOwned>(
-        &mut self,
-        shelf: &Shelf<T>,
-        stem: &str,
-    ) {
-        shelf.remove(stem);
-        if shelf.path(stem).exists() {
-            self.skipped_files.insert(shelf.path(stem));
-        }
-    }
-
     fn count(&mut self, netns: u64) -> Result<(), aya::maps::MapError> {
         if self.counted.contains_key(&netns) {
             return Ok(());
@@ -244,30 +213,6 @@ impl Node {
             janitor.unpark();
         }
         Ok(())
-    }
-
-    /// Armed as soon as the pod terminates, to cover the time between the server's close and DEL.
-    fn sync_shield(&mut self, key: &Key) {
-        let (Some(shield), Some(tracked)) = (&self.shield, self.sandboxes.get(key)) else { return };
-        let is_held = tracked.held_since.is_some();
-        let is_due = is_held
-            || tracked.is_shielded
-            || tracked.pod.as_ref().is_some_and(|pod| pod.is_terminating);
-        // A DEL that holds has judged by the keys that the runtime really gave it.
-        let is_wanted = match is_held {
-            true => tracked.record.entry.settings().0.shield,
-            false => {
-                is_due
-                    && self.settings(&tracked.record).shield
-                    && matches!(self.policy(tracked), Policy::Hold { .. })
-            }
-        };
-        match (tracked.is_shielded, is_wanted) {
-            (false, true) => shield.attach(Target::of(&tracked.record)),
-            (true, false) => shield.detach(&Target::of(&tracked.record)),
-            _ => {}
-        }
-        self.sandboxes.entry(key.clone()).and_modify(|tracked| tracked.is_shielded = is_wanted);
     }
 
     fn record_reaped(&mut self, record: &Sandbox, reason: &str) {

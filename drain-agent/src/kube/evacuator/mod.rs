@@ -1,31 +1,28 @@
 //! Force-deletes labelled pods that are due and not Ready. An unreachable node cannot do that
 //! for itself, and the agents must not have the right to, so this runs as its own Deployment.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+mod health;
+mod memory;
+mod mirror;
 
-use anyhow::Context;
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use drain_core::record::PodName;
 use futures_util::StreamExt;
 use k8s_openapi::{
-    api::core::v1::{ConfigMap, Node, Pod, Taint, Toleration},
+    api::core::v1::{Node, Pod, Taint, Toleration},
     jiff::Timestamp,
 };
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, Patch, Preconditions},
-    runtime::watcher::{Config, Event},
+    api::{DeleteParams, Preconditions},
+    runtime::watcher::Config,
 };
-use prometheus_client::{metrics::counter::Counter, registry::Registry};
-use serde_json::json;
 use tokio::time;
 use tracing::{info, warn};
 
+pub use self::health::Health;
+use self::{memory::Memory, mirror::Mirror};
 use super::{
     events::Recorder,
     follow, pod,
@@ -33,61 +30,16 @@ use super::{
     refusal,
     taints::{self, Due, Sightings},
 };
-use crate::{
-    cli,
-    http::Probes,
-    metrics::{self, Labelled},
-    node::Notice,
-};
+use crate::{cli, node::Notice};
 
 const TICK: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(10);
 const BURST: u32 = 5;
 
-/// The key in the ConfigMap. A new format gets a new key.
-const STATE_KEY: &str = "sightings.v1";
-
-pub struct Health {
-    registry: Registry,
-    evacuations: Labelled<Counter, 1>,
-    has_listed: AtomicBool,
-}
-
-impl Health {
-    pub fn new() -> Self {
-        let mut registry = metrics::new_registry();
-        let evacuations = metrics::register(
-            &mut registry,
-            "evacuations",
-            "Force deletes of pods on tainted nodes, by result",
-        );
-        let health = Self { registry, evacuations, has_listed: AtomicBool::new(false) };
-        ["deleted", "dry-run", "failed"].into_iter().for_each(|result| health.count(result, 0));
-        health
-    }
-
-    fn count(&self, result: &str, times: u64) {
-        self.evacuations.get_or_create(&[("result", result.to_owned())]).inc_by(times);
-    }
-}
-
-impl Probes for Health {
-    fn metrics(&self) -> String {
-        metrics::encode(&self.registry)
-    }
-
-    fn readiness(&self) -> Result<(), String> {
-        self.has_listed
-            .load(Ordering::Relaxed)
-            .then_some(())
-            .ok_or_else(|| "still listing nodes and pods".to_owned())
-    }
-}
-
 /// A labelled pod that is on a node and not Ready.
 #[derive(Clone)]
 struct Stranded {
-    name: drain_core::record::PodName,
+    name: PodName,
     node: String,
     tolerations: Vec<Toleration>,
     resource_version: Option<String>,
@@ -111,44 +63,6 @@ impl Stranded {
     }
 }
 
-/// What is worth keeping of the objects that a watch shows, by a key of the caller's.
-struct Mirror<T> {
-    items: BTreeMap<String, T>,
-    /// The keys that a relist has shown so far.
-    relisting: Option<HashSet<String>>,
-}
-
-impl<T> Mirror<T> {
-    fn new() -> Self {
-        Self { items: BTreeMap::new(), relisting: Some(HashSet::new()) }
-    }
-
-    fn apply<K>(
-        &mut self,
-        event: Event<K>,
-        key: fn(&K) -> String,
-        keep: impl FnOnce(&K) -> Option<T>,
-    ) {
-        match event {
-            Event::Init => self.relisting = Some(HashSet::new()),
-            Event::Apply(object) | Event::InitApply(object) => {
-                if let Some(listed) = &mut self.relisting {
-                    listed.insert(key(&object));
-                }
-                match keep(&object) {
-                    Some(item) => self.items.insert(key(&object), item),
-                    None => self.items.remove(&key(&object)),
-                };
-            }
-            Event::Delete(object) => drop(self.items.remove(&key(&object))),
-            Event::InitDone => {
-                let listed = self.relisting.take().unwrap_or_default();
-                self.items.retain(|key, _| listed.contains(key));
-            }
-        }
-    }
-}
-
 struct Evacuator {
     client: Client,
     options: cli::Evacuator,
@@ -158,7 +72,7 @@ struct Evacuator {
     tainted: Mirror<Vec<Taint>>,
     stranded: Mirror<Stranded>,
     sightings: Sightings,
-    saved: Sightings,
+    memory: Option<Memory>,
     /// UIDs that are dealt with. A finalizer or a dry run keeps such a pod in the watch.
     done: HashSet<String>,
 }
@@ -172,7 +86,10 @@ pub async fn run(
     let mut nodes = follow(Api::<Node>::all(client.clone()), Config::default(), failed);
     let mut pods =
         follow(Api::<Pod>::all(client.clone()), Config::default().labels(taints::LABEL), failed);
-    let sightings = load_sightings(&client, options.state.as_ref()).await?;
+    let memory = match options.state.clone() {
+        Some(name) => Some(Memory::load(client.clone(), name).await?),
+        None => None,
+    };
     let mut evacuator = Evacuator {
         recorder: Recorder::new(client.clone(), None),
         rate: Rate::new(
@@ -181,9 +98,9 @@ pub async fn run(
         ),
         tainted: Mirror::new(),
         stranded: Mirror::new(),
-        saved: sightings.clone(),
+        sightings: memory.as_ref().map(|memory| memory.saved.clone()).unwrap_or_default(),
         done: HashSet::new(),
-        sightings,
+        memory,
         client,
         options,
         health,
@@ -207,12 +124,14 @@ pub async fn run(
 
 impl Evacuator {
     async fn pass(&mut self) {
-        if self.tainted.relisting.is_some() || self.stranded.relisting.is_some() {
+        if !self.tainted.is_current() || !self.stranded.is_current() {
             return;
         }
-        self.health.has_listed.store(true, Ordering::Relaxed);
+        self.health.set_ready();
         self.sightings.retain_nodes(|node| self.tainted.items.contains_key(node));
-        self.save_sightings().await;
+        if let Some(memory) = &mut self.memory {
+            memory.save(&self.sightings).await;
+        }
         self.done.retain(|uid| self.stranded.items.contains_key(uid));
 
         let is_due = |pod: &&Stranded| {
@@ -283,34 +202,4 @@ impl Evacuator {
         }));
         Ok(())
     }
-
-    async fn save_sightings(&mut self) {
-        let Some(state) = self.options.state.as_ref().filter(|_| self.sightings != self.saved)
-        else {
-            return;
-        };
-        let patch = Patch::Merge(json!({"data": {STATE_KEY: json!(self.sightings).to_string()}}));
-        let api = Api::<ConfigMap>::namespaced(self.client.clone(), &state.namespace);
-        match api.patch(&state.name, &Default::default(), &patch).await {
-            Ok(_) => self.saved = self.sightings.clone(),
-            Err(error) => warn!("cannot save when taints were first seen: {error}"),
-        }
-    }
-}
-
-async fn load_sightings(
-    client: &Client,
-    state: Option<&cli::ObjectName>,
-) -> anyhow::Result<Sightings> {
-    let Some(state) = state else { return Ok(Sightings::default()) };
-    let map = Api::<ConfigMap>::namespaced(client.clone(), &state.namespace).get(&state.name).await;
-    let map =
-        map.with_context(|| format!("cannot read ConfigMap {}/{}", state.namespace, state.name))?;
-    let Some(text) = map.data.unwrap_or_default().remove(STATE_KEY) else {
-        return Ok(Sightings::default());
-    };
-    // Starting the clocks again only makes deletions later.
-    Ok(serde_json::from_str(&text)
-        .inspect_err(|error| warn!("ignoring a corrupt {STATE_KEY}: {error}"))
-        .unwrap_or_default())
 }
