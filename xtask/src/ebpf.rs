@@ -46,8 +46,9 @@ pub fn build(sh: &Shell, check: bool) -> anyhow::Result<()> {
         // DWARF has done its job once BTF is made from it.
         let stripped = if check { format!("{built}.o") } else { committed.clone() };
         cmd!(sh, "{objcopy} --strip-debug {built} {stripped}").quiet().run()?;
+        let fresh = code(sh, &stripped)?;
         ensure!(
-            code(sh, &stripped)? == code(sh, &committed)?,
+            !fresh.is_empty() && fresh == code(sh, &committed)?,
             "{committed} is stale: run `cargo xtask build-ebpf`"
         );
     }

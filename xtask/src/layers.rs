@@ -15,7 +15,12 @@ use crate::{
 };
 
 /// The tests that show a build doing the product's main job.
-const MAIN_JOB: [&str; 2] = ["hold::a_download_survives_del", "count::"];
+const MAIN_JOB: [&str; 4] = [
+    "count::flows_are_counted",
+    "hold::a_download_survives_del",
+    "install::every_sample",
+    "shield::small_writes",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Layer {
@@ -80,11 +85,7 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
     let mut lab = Lab::namespaces(sh)?;
     let outside = sh.create_temp_dir()?;
     let outside = outside.path();
-    let main_job = [MAIN_JOB.as_slice(), &["--skip", "count::churn"]]
-        .concat()
-        .into_iter()
-        .map(str::to_owned)
-        .collect::<Vec<_>>();
+    let main_job = MAIN_JOB.map(str::to_owned);
 
     let tarball = dist::dist(sh)?;
     let unpacked = sh.create_dir(outside.join("tarball"))?;
