@@ -3,7 +3,7 @@
 use std::{fs::File, time::Duration};
 
 use drain_core::{
-    netns::{self, Netns},
+    netns::Netns,
     record::{Clock, Outcome, Sandbox},
     store::{RunDir, Shelf},
     time::Uptime,
@@ -117,10 +117,7 @@ impl SharedClock {
         for stem in self.shelf.stems() {
             if let Ok(Some(clock)) = self.shelf.get(&stem)
                 && clock.expires < Uptime::now()
-                && matches!(
-                    Netns::reopen(&clock.netns, clock.netns_cookie),
-                    Err(netns::Error::Gone)
-                )
+                && Netns::is_gone(&clock.netns, clock.netns_cookie)
             {
                 self.shelf.remove(&stem);
             }

@@ -79,6 +79,11 @@ impl Netns {
         }
     }
 
+    /// Whether a netns that was seen before is surely gone. One that cannot be opened may not be.
+    pub fn is_gone(path: &Path, cookie: u64) -> bool {
+        matches!(Self::reopen(path, cookie), Err(Error::Gone))
+    }
+
     pub fn cookie(&self) -> u64 {
         self.cookie
     }

@@ -13,7 +13,7 @@ use drain_tests::{
     instruments::Instruments,
     lab::{self, FAMILIES, Family, Pod, Spec},
     netns::{Netns, sysctl},
-    shell::{eventually, sh},
+    shell::{eventually, kill, sh},
     traffic::BODY,
 };
 use socket2::{Domain, SockRef, Socket, Type};
@@ -120,12 +120,12 @@ fn churn(pod: &Pod, outside: &Netns, family: Family, count: usize) -> Vec<(TcpSt
         match (round % 1000, random.u8(..8)) {
             (0, _) => kept.push((ours, theirs)),
             (1, _) => {
-                let mut owner = Command::new("sleep")
+                let owner = Command::new("sleep")
                     .arg("60")
                     .stdin(Stdio::from(std::os::fd::OwnedFd::from(ours)))
                     .spawn()
                     .unwrap();
-                owner.kill().and_then(|()| owner.wait()).unwrap();
+                kill(owner);
             }
             (_, 0) => abort(&ours),
             (_, 1) => abort(&theirs),

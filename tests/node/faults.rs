@@ -5,7 +5,6 @@ use std::{
     io::Write,
     net::TcpListener,
     path::Path,
-    process::Child,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -16,7 +15,7 @@ use drain_tests::{
     cni::DelLog,
     lab::{self, Family, Pod},
     netns::sysctl,
-    shell::{eventually, fail, provided, sh},
+    shell::{eventually, fail, kill, provided, sh},
     traffic::{End, Received},
 };
 use nix::sys::signal::Signal;
@@ -27,10 +26,6 @@ use crate::{count::await_count, hold::assert_rescues, on_node, with_agent};
 fn attached_programs() -> usize {
     let listing = sh(format!("bpftool --json cgroup show {}", cgroup().display()));
     serde_json::from_str::<Vec<Value>>(&listing).unwrap().len()
-}
-
-fn kill(mut del: Child) {
-    del.kill().and_then(|()| del.wait()).unwrap();
 }
 
 fn clock(pod: &Pod) -> Value {

@@ -12,7 +12,7 @@ use drain_tests::{
     agent::{self, PIN_DIR},
     lab::{Del, FAMILIES, Family, Lab, Pod},
     netns::sysctl,
-    shell::{eventually, sh},
+    shell::{eventually, kill, sh},
     traffic::{BODY, BODY_BYTES, Download, End, Received},
 };
 use serde_json::json;
@@ -185,7 +185,7 @@ fn a_real_http2_client_against_a_server_that_exits() {
             let pod = lab.pod_with("web", json!({"deadline": 45, "shield": shield}));
             pod.netns.enter(|| sysctl("ipv4/tcp_wmem", "4096 4194304 4194304"));
             lab.client.enter(|| sysctl("ipv4/tcp_rmem", "4096 65536 65536"));
-            let mut server = pod
+            let server = pod
                 .netns
                 .enter(|| Command::new("nghttpd").args(["--no-tls", "--htdocs=/run", "80"]).spawn())
                 .unwrap();
@@ -204,7 +204,7 @@ fn a_real_http2_client_against_a_server_that_exits() {
                     reading.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse().ok());
                 written > Some(body.len() + body.len().div_ceil(16384) * 9)
             });
-            server.kill().and_then(|()| server.wait()).unwrap();
+            kill(server);
 
             let del = del_and_arm(&pod, shield);
             let received = client.wait_with_output().unwrap().stdout;

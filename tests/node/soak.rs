@@ -11,7 +11,7 @@ use std::{
 use drain_tests::{
     agent::{self, Agent, PIN_DIR, RUN_DIR},
     lab::{FAMILIES, Lab},
-    shell::{eventually, sh},
+    shell::{eventually, kill, sh},
     traffic::{End, Received, end_of},
 };
 use serde_json::json;
@@ -91,9 +91,9 @@ fn lifecycle(lab: &Lab, seed: usize) {
     }
 
     if random.u8(..4) == 0 {
-        let mut victim = pod.call("DEL").spawn();
+        let victim = pod.call("DEL").spawn();
         sleep(Duration::from_micros(random.u64(..100_000) >> random.u8(..6)));
-        victim.kill().and_then(|()| victim.wait()).unwrap();
+        kill(victim);
     }
     let began = Instant::now();
     let log = pod.del_only();

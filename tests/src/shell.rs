@@ -8,10 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::{sys::signal::Signal, unistd::Pid};
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -59,7 +56,12 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 }
 
 pub fn signal(child: &Child, signal: Signal) {
-    kill(Pid::from_raw(child.id().cast_signed()), signal).unwrap();
+    nix::sys::signal::kill(Pid::from_raw(child.id().cast_signed()), signal).unwrap();
+}
+
+/// Ends the process with SIGKILL, and waits until it has gone.
+pub fn kill(mut child: Child) {
+    child.kill().and_then(|()| child.wait()).unwrap();
 }
 
 /// A directory that `cargo xtask` has prepared.

@@ -2,7 +2,7 @@
 
 use drain_core::{
     netns::{self, Netns},
-    record::{Drain, Outcome},
+    record::{Drain, Outcome, Sandbox},
     settings::Annotations,
     store::RunDir,
     time::Uptime,
@@ -23,12 +23,9 @@ pub fn del(call: &Call) {
     let netns = match Netns::open(path) {
         Ok(netns) => netns,
         Err(error) => {
-            log::line(format_args!(
-                "DEL pod={} id={} outcome=unknown waitedMs=0 bytesQueued=0 bytesLost=unknown reason=\"netns {}: {error}\"",
-                call.name,
-                call.key.id,
-                path.display(),
-            ));
+            let sandbox =
+                Sandbox { key: call.key.clone(), name: call.name.clone(), ..Sandbox::default() };
+            log::drain(&Drain::unknown(&sandbox, format!("netns {}: {error}", path.display())));
             if matches!(error, netns::Error::Gone | netns::Error::NotNetns) {
                 agent.forget(&call.key);
             }

@@ -32,11 +32,8 @@ impl HoldGuard {
         let tracked = node.sandboxes.get_mut(&key)?;
         tracked.running_holds += 1;
         tracked.held_since.get_or_insert(started);
-        let mut directives = tracked.directives.subscribe();
-        directives.mark_changed();
+        let directives = tracked.directives.subscribe();
         node.sync(&key);
-        // A flow may have ended before eBPF knew to send an event.
-        node.send_directive(node.sandboxes.get(&key)?);
         Some((Self { node: shared.clone(), key, netns }, directives))
     }
 }

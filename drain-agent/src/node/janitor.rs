@@ -6,18 +6,13 @@ use std::{
     fs,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
-    path::{Path, PathBuf},
+    path::PathBuf,
     thread,
     time::Duration,
 };
 
 use drain_core::{
-    attachment,
-    netns::{self, Netns},
-    protocol::Fault,
-    record::Key,
-    store::RunDir,
-    time::Uptime,
+    attachment, netns::Netns, protocol::Fault, record::Key, store::RunDir, time::Uptime,
 };
 use drain_ebpf::Faults;
 use nix::time::{ClockId, clock_gettime};
@@ -129,7 +124,8 @@ impl Janitor {
                 )
             })
             .collect();
-        for (key, _, cookie) in batch.into_iter().filter(|(_, path, cookie)| is_gone(path, *cookie))
+        for (key, _, cookie) in
+            batch.into_iter().filter(|(_, path, cookie)| Netns::is_gone(path, *cookie))
         {
             let mut node = self.node.lock();
             if node.sandboxes.get(&key).is_some_and(|tracked| tracked.record.netns_cookie == cookie)
@@ -156,7 +152,7 @@ impl Janitor {
         let (clocks, pods) = (self.run_dir.clocks(), self.node.lock().caught_up().pod_shelf());
         for stem in clocks.stems() {
             let clock = self.node.lock().read_or_discard(&clocks, &stem);
-            if clock.is_some_and(|clock| is_gone(&clock.netns, clock.netns_cookie)) {
+            if clock.is_some_and(|clock| Netns::is_gone(&clock.netns, clock.netns_cookie)) {
                 clocks.remove(&stem);
             }
         }
@@ -197,10 +193,6 @@ impl Janitor {
 /// The kernel may hand out cookies in strides, which a plain remainder would put in one batch.
 fn spread(cookie: u64) -> usize {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(cookie) as usize
-}
-
-fn is_gone(path: &Path, cookie: u64) -> bool {
-    matches!(Netns::reopen(path, cookie), Err(netns::Error::Gone))
 }
 
 fn thread_cpu_time() -> Duration {

@@ -147,10 +147,10 @@ impl Node {
     pub(super) fn sync(&mut self, key: &Key) {
         self.sync_shield(key);
         self.sync_gate(key);
-        if let Some(tracked) = self.sandboxes.get(key) {
-            self.send_directive(tracked);
-            self.write_watch(tracked.record.netns_cookie);
-        }
+        let Some(tracked) = self.sandboxes.get(key) else { return };
+        // In this order, so that a flow which ends meanwhile is in the count or sends an event.
+        self.write_watch(tracked.record.netns_cookie);
+        self.send_directive(&self.sandboxes[key]);
     }
 
     pub(super) fn settings(&self, record: &Sandbox) -> Settings {

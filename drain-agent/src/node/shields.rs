@@ -9,18 +9,14 @@ impl Node {
     /// Armed as soon as the pod terminates, to cover the time between the server's close and DEL.
     pub(super) fn sync_shield(&mut self, key: &Key) {
         let (Some(shield), Some(tracked)) = (&self.shield, self.sandboxes.get(key)) else { return };
-        let is_held = tracked.held_since.is_some();
-        let is_due = is_held
-            || tracked.is_shielded
-            || tracked.pod.as_ref().is_some_and(|pod| pod.is_terminating);
-        // A DEL that holds has judged by the keys that the runtime really gave it.
-        let is_wanted = match is_held {
-            true => tracked.record.entry.settings().0.shield,
-            false => {
-                is_due
-                    && self.settings(&tracked.record).shield
-                    && matches!(self.policy(tracked), Policy::Hold { .. })
-            }
+        let is_wanted = if tracked.held_since.is_some() {
+            // A DEL that holds has judged by the keys that the runtime really gave it.
+            tracked.record.entry.settings().0.shield
+        } else {
+            let is_terminating = tracked.pod.as_ref().is_some_and(|pod| pod.is_terminating);
+            (tracked.is_shielded || is_terminating)
+                && self.settings(&tracked.record).shield
+                && matches!(self.policy(tracked), Policy::Hold { .. })
         };
         match (tracked.is_shielded, is_wanted) {
             (false, true) => shield.attach(Target::of(&tracked.record)),
