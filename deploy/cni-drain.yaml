@@ -7,6 +7,15 @@ metadata:
   name: cni-drain
   namespace: kube-system
 ---
+# Source: cni-drain/templates/agent.yaml
+# It never changes. An agent that sees it go knows that it is being uninstalled.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cni-drain
+  namespace: kube-system
+
+---
 # Source: cni-drain/templates/agent-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -15,6 +24,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
 ---
 # Source: cni-drain/templates/agent-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -33,6 +43,7 @@ metadata:
   namespace: kube-system
 rules:
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [cni-drain], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cni-drain], verbs: [list, watch]}
 
 ---
 # Source: cni-drain/templates/agent-rbac.yaml
@@ -100,10 +111,16 @@ spec:
             - {name: CNI_DRAIN_RUN_DIR, value: "/run/cni-drain"}
             - {name: CNI_DRAIN_CNI_CONF_DIR, value: "/etc/cni/net.d"}
             - {name: CNI_DRAIN_CNI_BIN_DIR, value: "/opt/cni/bin"}
+            - {name: CNI_DRAIN_TRUST_BIN_DIR, value: "false"}
+            - {name: CNI_DRAIN_CONVERT_SINGLE_CONFIG, value: "false"}
             - {name: CNI_DRAIN_CGROUP, value: /host/cgroup}
             - {name: CNI_DRAIN_PIN_DIR, value: /host/bpf/cni-drain}
           ports:
             - {name: metrics, containerPort: 9754}
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 600
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             timeoutSeconds: 5
@@ -117,7 +134,7 @@ spec:
               memory: 64Mi
           securityContext:
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN]}
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, DAC_OVERRIDE, CHOWN]}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: run, mountPath: "/run/cni-drain"}

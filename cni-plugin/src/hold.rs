@@ -35,7 +35,7 @@ enum End {
 pub struct Hold<'a> {
     netns: &'a Netns,
     sandbox: &'a Sandbox,
-    settings: &'a Settings,
+    settings: Settings,
     agent: &'a mut Agent,
     clock: &'a mut SharedClock,
     diag: Diag,
@@ -50,7 +50,7 @@ impl<'a> Hold<'a> {
     pub fn open(
         netns: &'a Netns,
         sandbox: &'a Sandbox,
-        settings: &'a Settings,
+        settings: Settings,
         agent: &'a mut Agent,
         clock: &'a mut SharedClock,
     ) -> io::Result<Self> {
@@ -75,6 +75,7 @@ impl<'a> Hold<'a> {
     pub fn run(mut self) -> io::Result<Drain> {
         self.snapshot(true)?;
         self.agent.await_first_directive();
+        self.take_agents_settings()?;
         let end = loop {
             match self.decide() {
                 Ok(limit) => self.wait(limit)?,
@@ -94,6 +95,17 @@ impl<'a> Hold<'a> {
             if self.settings.reset && !is_exempt { self.tell_peers(budget) } else { 0 };
         self.clock.await_turn(budget);
         Ok(Drain { flows_reset, ..self.account(end, waited) })
+    }
+
+    /// Only now, and never in mid-hold: a change to `observe` would drop the peers unwarned.
+    fn take_agents_settings(&mut self) -> io::Result<()> {
+        let Some(entry) = &self.agent.directive().entry else { return Ok(()) };
+        let newer = Settings { run_dir: self.settings.run_dir.clone(), ..entry.settings().0 };
+        if newer != self.settings {
+            self.settings = newer;
+            self.snapshot(false)?;
+        }
+        Ok(())
     }
 
     /// The time until which to wait, or the reason not to.
@@ -170,14 +182,14 @@ impl<'a> Hold<'a> {
         if read_link && flows.iter().any(Flow::is_live) {
             self.attachment = self.netns.enter(|| Attachment::read(&self.sandbox.key.ifname))?;
         }
-        self.ledger.update(flows, &self.attachment, self.settings, Uptime::now());
+        self.ledger.update(flows, &self.attachment, &self.settings, Uptime::now());
         self.ledger.bury(self.obituaries.read()?);
         Ok(())
     }
 
     fn send_keepalives(&mut self, limit: Uptime) {
         let now = Uptime::now();
-        let quiet = self.ledger.due_for_keepalive(self.settings, now);
+        let quiet = self.ledger.due_for_keepalive(&self.settings, now);
         if !quiet.is_empty() {
             // Without them the kernel's own probes still tell, only later.
             let sent = peers::keep_alive(self.netns, &quiet, limit).unwrap_or_default();

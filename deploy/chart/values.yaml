@@ -19,11 +19,15 @@ plugin:
   shield: true
   runDir: /run/cni-drain
 
-# GKE: binDir /home/kubernetes/bin
-# k3s: confDir /var/lib/rancher/k3s/agent/etc/cni/net.d, binDir /var/lib/rancher/k3s/data/cni
+# These must be the runtime's own directories. docs/installing.md lists them by platform.
 cni:
   confDir: /etc/cni/net.d
   binDir: /opt/cni/bin
+  # For a runtime that searches several directories: binDir is one of them, though the chain's
+  # other plugins are not all in it. If that is not so, no pod can start.
+  trustBinDir: false
+  # Replace a single .conf by a .conflist, even if a daemon owns the file.
+  convertSingleConfig: false
   # Where the runtime mounts the pods' network namespaces.
   netnsDir: /var/run/netns
 
@@ -51,7 +55,7 @@ evacuation:
       cpu: 5m
       memory: 32Mi
 
-# For hosts whose SELinux policy or file owners stop a container with two capabilities.
+# For hosts whose SELinux policy stops a container that is not privileged.
 privileged: false
 maxFlows: 262144
 nodeSelector: {}

@@ -7,10 +7,11 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use drain_core::{
     settings::{DEFAULT_RUN_DIR, Entry},
     store::RunDir,
+    value,
 };
 use tracing::level_filters::LevelFilter;
 
-use crate::kube::EvacuateAfter;
+use crate::{install::Installer, kube::EvacuateAfter};
 
 /// Counts each pod's TCP flows, so that CNI DEL can wait for them.
 #[derive(Parser)]
@@ -56,7 +57,7 @@ pub enum Command {
         #[arg(long, value_name = "DIR")]
         pin_dir: Option<PathBuf>,
     },
-    /// Check the node, or one pod's gate, and say how to mend what is wrong.
+    /// Check the node, and one pod if it is named, and say how to mend what is wrong.
     Doctor {
         /// NAME, NAMESPACE/NAME, or the start of a sandbox id.
         pod: Option<String>,
@@ -95,7 +96,7 @@ pub struct Report {
 
 #[derive(Args)]
 pub struct Kernel {
-    /// Where the programs and maps are pinned, on a bpffs.
+    /// Where the programs and maps are pinned, on a bpffs. With none, they are not pinned.
     #[arg(
         long,
         env = "CNI_DRAIN_PIN_DIR",
@@ -124,8 +125,27 @@ pub struct Cni {
     /// The plugin's keys, as a JSON object [default: keep those in the conflist]
     #[arg(long, env = "CNI_DRAIN_PLUGIN_CONFIG", value_name = "JSON", value_parser = entry)]
     pub plugin_config: Option<Entry>,
+    /// The runtime searches --cni-bin-dir, though the chain's other plugins are not all in it.
+    #[arg(long, env = "CNI_DRAIN_TRUST_BIN_DIR", value_parser = value::boolean)]
+    pub trust_bin_dir: bool,
+    /// Replace a single .conf by a .conflist, whichever plugin it is for.
+    #[arg(long, env = "CNI_DRAIN_CONVERT_SINGLE_CONFIG", value_parser = value::boolean)]
+    pub convert_single_config: bool,
     #[command(flatten)]
     pub run_dir: RunDirArg,
+}
+
+impl Cni {
+    pub fn installer(&self) -> Installer {
+        Installer {
+            conf_dir: self.cni_conf_dir.clone(),
+            bin_dir: self.cni_bin_dir.clone(),
+            run_dir: self.run_dir.get(),
+            entry: self.plugin_config.clone(),
+            trusts_bin_dir: self.trust_bin_dir,
+            converts_any_single: self.convert_single_config,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -143,6 +163,9 @@ pub struct Run {
     /// Install the plugin, and keep it installed.
     #[arg(long)]
     pub install: bool,
+    /// The container runtime, such as containerd://2.1.4 [default: what the Node object says]
+    #[arg(long, value_name = "NAME://VERSION")]
+    pub runtime: Option<String>,
     #[command(flatten)]
     pub log: Log,
     #[command(flatten)]

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use aya::util::KernelVersion;
-use drain_core::{diag::Diag, flow::State};
+use drain_core::{diag::Diag, flow::State, netns};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
 pub fn kernel() -> anyhow::Result<String> {
@@ -36,7 +36,27 @@ pub fn capabilities() -> anyhow::Result<()> {
 
 pub fn sock_diag() -> anyhow::Result<()> {
     let snapshot = Diag::open().and_then(|mut diag| diag.snapshot(&[State::TimeWait]));
-    snapshot.map(drop).context("sock_diag does not list TCP sockets: run `modprobe tcp_diag`")
+    snapshot.map(drop).context(
+        "the kernel does not list TCP sockets, so DEL can hold nothing: run `modprobe tcp_diag`, \
+         or use a kernel built with CONFIG_INET_DIAG",
+    )
+}
+
+pub fn sock_destroy() -> anyhow::Result<()> {
+    let can_destroy = Diag::open().and_then(|mut diag| diag.can_destroy());
+    ensure!(
+        can_destroy.context("cannot try SOCK_DESTROY")?,
+        "the kernel lacks CONFIG_INET_DIAG_DESTROY: a pod whose firewall drops our resets leaves \
+         its clients hanging. Holds work as usual"
+    );
+    Ok(())
+}
+
+/// What the plugin's DEL needs of the kernel. With less it would let every pod go at once.
+pub fn plugin_can_hold() -> anyhow::Result<()> {
+    netns::current_cookie()
+        .context("the kernel has no netns cookies, so DEL can hold nothing: it takes Linux 5.14")?;
+    sock_diag()
 }
 
 /// The cgroup v2 at `given`, or beneath it on a hybrid host. By default, the host's root.
@@ -64,7 +84,9 @@ pub fn cgroup(given: Option<&Path>) -> anyhow::Result<PathBuf> {
 pub fn bpffs(pin_dir: &Path) -> anyhow::Result<()> {
     ensure!(
         pin_dir.ancestors().find(|dir| dir.exists()).is_some_and(|dir| is_on(dir, BPF_FS_MAGIC)),
-        "{} is not on a bpffs: run `mount -t bpf bpf /sys/fs/bpf` on the host, or pass another --pin-dir",
+        "{} is not on a bpffs, so the eBPF programs are not pinned: while the agent restarts, \
+         nothing counts flows or shields pods. Holds go on. To pin them, run \
+         `mount -t bpf bpf /sys/fs/bpf` on the host, or pass another --pin-dir",
         pin_dir.display()
     );
     Ok(())

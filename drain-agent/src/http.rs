@@ -9,12 +9,11 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, sync::Semaphore, time};
 
+use crate::listen::{self, ACCEPT_PAUSE};
+
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
-
-/// How long to back off when `accept` fails, as it does with no descriptors left.
-pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub trait Probes: Send + Sync + 'static {
     fn metrics(&self) -> String;
@@ -23,9 +22,9 @@ pub trait Probes: Send + Sync + 'static {
     fn readiness(&self) -> Result<(), String>;
 }
 
-pub async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address)
-        .await
+pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    listen::bind(address)
+        .and_then(TcpListener::from_std)
         .with_context(|| format!("cannot listen on {address}: pass another --listen"))
 }
 

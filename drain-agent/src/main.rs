@@ -8,6 +8,7 @@ mod host;
 mod http;
 mod install;
 mod kube;
+mod listen;
 mod metrics;
 mod node;
 mod readable;

@@ -23,9 +23,10 @@ use tokio::{
 };
 
 use crate::{
-    http::ACCEPT_PAUSE,
+    listen::ACCEPT_PAUSE,
     metrics::METRICS,
     node::{self, HoldGuard, Shared},
+    views::Info,
 };
 
 pub const MAX_CONNECTIONS: usize = 1024;
@@ -63,7 +64,7 @@ pub fn bind(run_dir: &RunDir) -> anyhow::Result<UnixListener> {
     })
 }
 
-pub async fn serve(listener: UnixListener, node: Shared) {
+pub async fn serve(listener: UnixListener, node: Shared, info: impl Fn() -> Info) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -78,6 +79,7 @@ pub async fn serve(listener: UnixListener, node: Shared) {
             stream: BufReader::with_capacity(1024, stream),
             line: Vec::new(),
             node: node.clone(),
+            info: info(),
             deleting: None,
             hold: None,
         };
@@ -96,6 +98,7 @@ struct Session {
     stream: BufReader<UnixStream>,
     line: Vec<u8>,
     node: Shared,
+    info: Info,
     deleting: Option<Sandbox>,
     /// The hold ends with the connection, because the runtime cancels a DEL by killing it.
     hold: Option<(HoldGuard, watch::Receiver<Directive>)>,
@@ -161,6 +164,7 @@ impl Session {
             Request::Fault { fault, detail } => {
                 METRICS.fault(fault, format_args!("the plugin reports: {detail}"))
             }
+            Request::Info => self.reply(Ok(self.info.clone())).await,
             Request::Status => {
                 let status = node.lock().caught_up().status();
                 self.reply(Ok(status)).await;

@@ -32,6 +32,20 @@ pub struct SandboxStatus {
     pub shielded: bool,
     pub gate: GateState,
     pub gate_problems: Vec<String>,
+    /// The pod is older than the install, so the plugin got no ADD for it.
+    #[serde(default)]
+    pub adopted: bool,
+}
+
+/// What the agent found out about its node, for `doctor`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Info {
+    pub is_pinned: bool,
+    pub has_shield: bool,
+    pub watches_pods: bool,
+    /// The container runtime's name and version. Empty if it is not known.
+    pub runtime: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -51,6 +51,16 @@ impl Diag {
         Ok(flows)
     }
 
+    /// Whether the kernel has `SOCK_DESTROY`. This asks for a socket that cannot exist.
+    pub fn can_destroy(&mut self) -> io::Result<bool> {
+        let nowhere = SocketAddr::from(([0, 0, 0, 0], 0));
+        match self.destroy(&Flow { local: nowhere, peer: nowhere, cookie: 0, ..Flow::example() }) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(false),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(true),
+        }
+    }
+
     /// Aborts the socket. It sends an RST from most states, but not from all.
     pub fn destroy(&mut self, flow: &Flow) -> io::Result<()> {
         let request = InetRequest {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     record::{Drain, Key, Sandbox},
-    settings::Annotations,
+    settings::{Annotations, Entry},
     store,
     time::Uptime,
 };
@@ -43,6 +43,8 @@ pub enum Request {
         fault: Fault,
         detail: String,
     },
+    /// What the agent found out about its node.
+    Info,
     Status,
     History,
     Flows {
@@ -72,6 +74,8 @@ pub struct Directive {
     /// When the sandbox was first held, for a retry that cannot use the run dir.
     pub held_since: Option<Uptime>,
     pub release: Option<Release>,
+    /// The plugin's keys, if the agent was given them. A runtime may pass DEL an older copy.
+    pub entry: Option<Entry>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

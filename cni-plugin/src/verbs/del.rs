@@ -46,7 +46,7 @@ pub fn del(call: &Call) {
 
     agent.del(&sandbox);
     let mut clock = SharedClock::join(&run_dir, &sandbox, started, &agent);
-    let mut drain = Hold::open(&netns, &sandbox, &settings, &mut agent, &mut clock)
+    let mut drain = Hold::open(&netns, &sandbox, settings, &mut agent, &mut clock)
         .and_then(Hold::run)
         .unwrap_or_else(|error| {
             Drain::unknown(&sandbox, format!("cannot read the pod's sockets: {error}"))

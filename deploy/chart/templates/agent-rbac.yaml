@@ -8,12 +8,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  {{- if $evacuates }}
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-  {{- end }}
-  {{- if .Values.nodeSelector }}
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
-  {{- end }}
+  - {apiGroups: [""], resources: [nodes], verbs: [get{{ if $evacuates }}, list, watch{{ end }}]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -22,3 +17,4 @@ metadata:
   namespace: {{ .Release.Namespace }}
 rules:
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ .Release.Name }}], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ .Release.Name }}], verbs: [list, watch]}

@@ -57,10 +57,16 @@ spec:
             - {name: CNI_DRAIN_RUN_DIR, value: {{ quote .Values.plugin.runDir }}}
             - {name: CNI_DRAIN_CNI_CONF_DIR, value: {{ quote .Values.cni.confDir }}}
             - {name: CNI_DRAIN_CNI_BIN_DIR, value: {{ quote .Values.cni.binDir }}}
+            - {name: CNI_DRAIN_TRUST_BIN_DIR, value: {{ .Values.cni.trustBinDir | default false | quote }}}
+            - {name: CNI_DRAIN_CONVERT_SINGLE_CONFIG, value: {{ .Values.cni.convertSingleConfig | default false | quote }}}
             - {name: CNI_DRAIN_CGROUP, value: /host/cgroup}
             - {name: CNI_DRAIN_PIN_DIR, value: /host/bpf/cni-drain}
           ports:
             - {name: metrics, containerPort: {{ int .Values.metrics.port }}}
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 600
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             timeoutSeconds: 5
@@ -75,7 +81,7 @@ spec:
             {{- if .Values.privileged }}
             privileged: true
             {{- else }}
-            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN]}
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, DAC_OVERRIDE, CHOWN]}
             seccompProfile: {type: RuntimeDefault}
             {{- end }}
           volumeMounts:
@@ -92,3 +98,10 @@ spec:
         - {name: cni-bin, hostPath: {path: {{ quote .Values.cni.binDir }}, type: DirectoryOrCreate}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
+---
+# It never changes. An agent that sees it go knows that it is being uninstalled.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}

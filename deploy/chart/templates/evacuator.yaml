@@ -71,6 +71,10 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: 9756}
+          startupProbe:
+            httpGet: {port: metrics, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 600
           livenessProbe:
             httpGet: {port: metrics, path: /healthz}
             timeoutSeconds: 5

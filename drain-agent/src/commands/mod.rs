@@ -15,7 +15,7 @@ use self::ask::{ask, report};
 use crate::{
     cli::{Cli, Cni, Command},
     ebpf::Pins,
-    install::Installer,
+    install::Pass,
     socket,
     views::Released,
 };
@@ -51,18 +51,26 @@ fn install(cni: &Cni) -> anyhow::Result<()> {
     for warning in cni.plugin_config.iter().flat_map(|entry| entry.settings().1) {
         eprintln!("drain-agent: warning: {warning}");
     }
-    let installed = Installer::new(cni).install()?;
-    let verb = if installed.was_written { "installed in" } else { "already in" };
-    say(format_args!("{verb} {}", installed.conflist.display()))
+    let Pass { written, removed, result } = cni.installer().install();
+    let in_use = result.as_ref().ok().map(|chain| &chain.path);
+    for path in written.iter().filter(|&path| Some(path) != in_use) {
+        say(format_args!("wrote {}", path.display()))?;
+    }
+    removed.iter().try_for_each(|path| say(format_args!("removed {}", path.display())))?;
+    let path = result?.path;
+    let verb = if written.contains(&path) { "installed in" } else { "already in" };
+    say(format_args!("{verb} {}", path.display()))
 }
 
 fn uninstall(cni: &Cni, pins: Option<Pins>) -> anyhow::Result<()> {
     let _no_agent = pins.as_ref().map(|_| socket::lock(&cni.run_dir.get())).transpose()?;
-    let changed = Installer::new(cni).uninstall()?;
-    if changed.is_empty() {
+    let Pass { written, removed, result } = cni.installer().uninstall();
+    written.iter().try_for_each(|path| say(format_args!("restored {}", path.display())))?;
+    removed.iter().try_for_each(|path| say(format_args!("removed {}", path.display())))?;
+    result?;
+    if written.is_empty() && removed.is_empty() {
         say(format_args!("no conflist in {} has our entry", cni.cni_conf_dir.display()))?;
     }
-    changed.iter().try_for_each(|path| say(format_args!("restored {}", path.display())))?;
     pins.map_or(Ok(()), |pins| pins.remove_all())
 }
 

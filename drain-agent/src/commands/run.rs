@@ -12,15 +12,16 @@ use tracing::{info, warn};
 use super::service::{Stop, block_on, start_logging};
 use crate::{
     cli::{Evacuator, Run},
-    ebpf::{self, Loaded, Maps, Pins},
+    ebpf::{self, Loaded, Pins},
     gate, host,
     http::{self, Probes},
-    install::{Installer, keeper},
+    install::{guard::Guard, keeper},
     kube,
     metrics::METRICS,
     node::{Parts, Shared, janitor},
     readable::Readable,
     socket,
+    views::Info,
 };
 
 const MAX_ERRANDS: usize = 1024;
@@ -35,7 +36,6 @@ pub fn agent(options: Run) -> anyhow::Result<()> {
     host::capabilities()?;
     let _run_dir_lock = socket::lock(&options.cni.run_dir.get())?;
     let cgroup = host::cgroup(options.kernel.cgroup.as_deref())?;
-    host::bpffs(&options.kernel.pin_dir)?;
     host::sock_diag()?;
     // Each hold and each gate takes a descriptor.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
@@ -45,7 +45,9 @@ pub fn agent(options: Run) -> anyhow::Result<()> {
 
 async fn serve(options: Run, cgroup: std::path::PathBuf) -> anyhow::Result<()> {
     let Run { kernel, cni, cluster, .. } = &options;
-    let (run_dir, pins) = (cni.run_dir.get(), Pins::new(&kernel.pin_dir));
+    let run_dir = cni.run_dir.get();
+    let has_bpffs = host::bpffs(&kernel.pin_dir).inspect_err(|cost| warn!("{cost}")).is_ok();
+    let pins = has_bpffs.then(|| Pins::new(&kernel.pin_dir));
     let mut stop = Stop::listen()?;
     let (defaults, gate_warnings) = Parameters::default().with_query(&cluster.gate_defaults);
     for warning in gate_warnings
@@ -54,11 +56,20 @@ async fn serve(options: Run, cgroup: std::path::PathBuf) -> anyhow::Result<()> {
     {
         warn!("{warning}");
     }
-    let web = http::bind(options.listen).await?;
-    let Loaded { maps, events, logger, shield } = ebpf::load(&pins, &cgroup, options.max_flows)?;
+    let web = http::bind(options.listen)?;
+    let Loaded { programs, events, logger, shield } =
+        ebpf::load(pins.as_ref(), &cgroup, options.max_flows)?;
     let api = match &cluster.node_name {
         Some(name) => Some((kube::client().await?, name.clone())),
         None => None,
+    };
+
+    let (set_runtime, runtime) = watch::channel(options.runtime.clone().unwrap_or_default());
+    let info = Info {
+        is_pinned: pins.is_some(),
+        has_shield: shield.is_some(),
+        watches_pods: api.is_some(),
+        runtime: String::new(),
     };
 
     // Bound before the records are read, so that no ADD falls between the two.
@@ -66,17 +77,27 @@ async fn serve(options: Run, cgroup: std::path::PathBuf) -> anyhow::Result<()> {
     let (errands, errand_queue) = mpsc::channel(MAX_ERRANDS);
     let node = Shared::restore(Parts {
         run_dir: run_dir.clone(),
-        maps,
+        maps: programs.maps()?,
         shield,
         entry: cni.plugin_config.clone(),
         gate_config: gate::Config { port: cluster.gate_port, defaults },
         errands: api.is_some().then_some(errands),
     });
-    janitor::spawn(&node, Maps::open(&pins)?, cluster.netns_dir.clone())?;
+    janitor::spawn(&node, programs.maps()?, cluster.netns_dir.clone())?;
     let events_node = node.clone();
     tokio::spawn(on_readable(events, move |ring| forward_events(ring, &events_node)));
     tokio::spawn(on_readable(logger, aya_log::EbpfLogger::flush));
-    tokio::spawn(socket::serve(plugin_socket, node.clone()));
+    let known_runtime = runtime.clone();
+    let info = move || Info { runtime: known_runtime.borrow().clone(), ..info.clone() };
+    tokio::spawn(socket::serve(plugin_socket, node.clone(), info));
+    if let Some((client, name)) = api.clone().filter(|_| options.runtime.is_none()) {
+        tokio::spawn(kube::follow_runtime(client, name, set_runtime));
+    }
+    let installation = api.clone().zip(cluster.daemon_set.clone()).map(|((client, node), name)| {
+        let (installation, follow) = kube::Installation::follow(client, name, node);
+        tokio::spawn(follow);
+        installation
+    });
     if let Some((client, name)) = api.clone() {
         tokio::spawn(kube::follow_node(
             client,
@@ -89,42 +110,40 @@ async fn serve(options: Run, cgroup: std::path::PathBuf) -> anyhow::Result<()> {
     }
 
     let conf_changed = Arc::new(Notify::new());
-    tokio::spawn(keeper::watch_conf_dir(
-        cni.cni_conf_dir.clone(),
-        node.clone(),
-        conf_changed.clone(),
-    ));
-    let (health, installation) = watch::channel(Err("the plugin is not installed yet".to_owned()));
+    let guard = Guard {
+        conf_dir: cni.cni_conf_dir.clone(),
+        bin_dir: cni.cni_bin_dir.clone(),
+        runtime,
+        changed: conf_changed.clone(),
+    };
+    let guarded = node.clone();
+    tokio::spawn(guard.run(move |end| guarded.lock().end_all_holds(end.at, &end.reason)));
+    let (health, installed) = watch::channel(Err("the plugin is not installed yet".to_owned()));
     let (stop_keeper, keeper_stopped) = oneshot::channel::<()>();
     let keeper = options.install.then(|| {
-        tokio::spawn(keeper::keep_installed(
-            Installer::new(cni),
-            conf_changed,
-            health,
-            keeper_stopped,
-        ))
+        tokio::spawn(keeper::keep_installed(cni.installer(), conf_changed, health, keeper_stopped))
     });
     let probes = Arc::new(AgentProbes {
         node: node.clone(),
-        installation: options.install.then_some(installation),
+        installation: options.install.then_some(installed),
     });
     tokio::spawn(http::serve(web, probes));
     info!(version = env!("CARGO_PKG_VERSION"), ?cgroup, "counting");
 
     stop.requested().await;
     // Asked first, while an uninstall may still have left us the right to.
-    let is_uninstall = match (api, &cluster.daemon_set) {
-        (Some((client, name)), Some(daemon_set)) => {
-            kube::is_leaving_for_good(client, daemon_set, &name).await
-        }
-        _ => false,
+    let is_uninstall = match installation {
+        Some(installation) => installation.has_ended().await,
+        None => false,
     };
     info!(is_uninstall, gates = node.lock().running_gates(), "stopping");
     if is_uninstall && let Some(keeper) = keeper {
         drop(stop_keeper);
         keeper.await?;
-        let installer = Installer::new(cni);
-        if let Err(error) = tokio::task::spawn_blocking(move || installer.uninstall()).await? {
+        let installer = cni.installer();
+        if let Err(error) =
+            tokio::task::spawn_blocking(move || installer.uninstall().result).await?
+        {
             warn!("{error:#}");
         }
     }
@@ -132,7 +151,7 @@ async fn serve(options: Run, cgroup: std::path::PathBuf) -> anyhow::Result<()> {
         () = finish_gates(&node) => {}
         () = stop.requested() => {}
     }
-    if is_uninstall {
+    if let Some(pins) = pins.filter(|_| is_uninstall) {
         pins.remove_all()?;
     }
     let _ = std::fs::remove_file(run_dir.socket());
@@ -144,7 +163,7 @@ pub fn evacuator(options: Evacuator) -> anyhow::Result<()> {
     block_on(async {
         let mut stop = Stop::listen()?;
         let health = Arc::new(kube::evacuator::Health::new());
-        tokio::spawn(http::serve(http::bind(options.listen).await?, health.clone()));
+        tokio::spawn(http::serve(http::bind(options.listen)?, health.clone()));
         tokio::select! {
             result = kube::evacuator::run(kube::client().await?, options, health) => result,
             () = stop.requested() => Ok(()),

@@ -6,10 +6,10 @@ use std::{
     path::Path,
 };
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{MapData, RingBuf},
+    maps::{Map, MapData, RingBuf},
     programs::{CgroupAttachMode, SchedClassifier, SockOps, links::FdLink},
 };
 use aya_log::EbpfLogger;
@@ -24,45 +24,63 @@ use super::{
 };
 
 pub struct Loaded {
-    pub maps: Maps,
+    pub programs: Programs,
     pub events: RingBuf<MapData>,
     pub logger: EbpfLogger<&'static dyn log::Log>,
     /// `None` on a kernel that cannot load it.
     pub shield: Option<Shield>,
 }
 
-pub fn load(pins: &Pins, cgroup: &Path, max_flows: u32) -> anyhow::Result<Loaded> {
+/// Programs that are not pinned stay attached for as long as this lives.
+pub struct Programs(Ebpf);
+
+impl Programs {
+    pub fn maps(&self) -> anyhow::Result<Maps> {
+        Maps::open(&|name| match self.0.map(name) {
+            Some(Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data)) => {
+                Ok(MapData::from_fd(data.fd().as_fd().try_clone_to_owned()?)?)
+            }
+            _ => bail!("the object has no such map"),
+        })
+    }
+}
+
+/// `pins` is `None` on a host with no bpffs.
+pub fn load(pins: Option<&Pins>, cgroup: &Path, max_flows: u32) -> anyhow::Result<Loaded> {
     let cgroup = File::open(cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
     let cgroup_id = cgroup.metadata()?.ino();
-    if !pins.names().is_empty() && !pins.fit(cgroup_id, max_flows) {
-        info!("replacing pins of another layout; counts will be rebuilt from sock_diag");
-        pins.remove_all()?;
+    if let Some(pins) = pins {
+        if !pins.names().is_empty() && !pins.fit(cgroup_id, max_flows) {
+            info!("replacing pins of another layout; counts will be rebuilt from sock_diag");
+            pins.remove_all()?;
+        }
+        fs::create_dir_all(pins.dir())
+            .with_context(|| format!("cannot create {}", pins.dir().display()))?;
+        pins.remove(SHIELD_PROGRAM)?;
     }
-    fs::create_dir_all(pins.dir())
-        .with_context(|| format!("cannot create {}", pins.dir().display()))?;
 
     let with_offsets = kernel_offsets().and_then(|offsets| load_counter(pins, max_flows, &offsets));
-    let (mut ebpf, has_offsets) = match with_offsets {
+    let (ebpf, has_offsets) = match with_offsets {
         Ok(ebpf) => (ebpf, true),
         Err(error) => {
             warn!("the shield is off, and gates will take probes for traffic: {error:#}");
             (load_counter(pins, max_flows, &[])?, false)
         }
     };
-    let mut maps = Maps::open(pins)?;
-    maps.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
-    attach_counter(program(&mut ebpf, COUNT_PROGRAM)?, pins, &cgroup)
+    let mut programs = Programs(ebpf);
+    programs.maps()?.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
+    let ebpf = &mut programs.0;
+    attach_counter(program(ebpf, COUNT_PROGRAM)?, pins, &cgroup)
         .context("cannot attach to the cgroup: another sock_ops program may be attached without the multi flag")?;
 
     let events =
         ebpf.take_map("drain_events").context("the object has no event ring")?.try_into()?;
-    let logger = EbpfLogger::init(&mut ebpf)?;
-    pins.remove(SHIELD_PROGRAM)?;
+    let logger = EbpfLogger::init(ebpf)?;
     let shield = has_offsets
-        .then(|| load_shield(&mut ebpf, pins))
+        .then(|| load_shield(ebpf, pins))
         .and_then(|loaded| loaded.inspect_err(|error| warn!("the shield is off: {error:#}")).ok());
     release_free_memory();
-    Ok(Loaded { maps, events, logger, shield })
+    Ok(Loaded { programs, events, logger, shield })
 }
 
 /// aya parses all of the kernel's BTF, and glibc would keep that much heap for good.
@@ -74,7 +92,7 @@ fn release_free_memory() {
     }
 }
 
-fn load_counter(pins: &Pins, max_flows: u32, offsets: &[u32]) -> anyhow::Result<Ebpf> {
+fn load_counter(pins: Option<&Pins>, max_flows: u32, offsets: &[u32]) -> anyhow::Result<Ebpf> {
     let per_sandbox = max_flows / 4;
     let host_netns =
         netns::current_cookie().context("the kernel has no netns cookies: it takes Linux 5.15")?;
@@ -88,8 +106,10 @@ fn load_counter(pins: &Pins, max_flows: u32, offsets: &[u32]) -> anyhow::Result<
     for (field, offset) in KERNEL_FIELDS.iter().zip(offsets) {
         loader.override_global(field.global, offset, true);
     }
-    for (name, ..) in MAPS {
-        loader.map_pin_path(name, pins.path(name));
+    if let Some(pins) = pins {
+        for (name, ..) in MAPS {
+            loader.map_pin_path(name, pins.path(name));
+        }
     }
     let mut ebpf = loader.load(OBJECT).context("cannot create the eBPF maps")?;
     program::<SockOps>(&mut ebpf, COUNT_PROGRAM)?.load().context(
@@ -98,26 +118,31 @@ fn load_counter(pins: &Pins, max_flows: u32, offsets: &[u32]) -> anyhow::Result<
     Ok(ebpf)
 }
 
-fn attach_counter(counter: &mut SockOps, pins: &Pins, cgroup: &File) -> anyhow::Result<()> {
+fn attach_counter(counter: &mut SockOps, pins: Option<&Pins>, cgroup: &File) -> anyhow::Result<()> {
+    // A link always lives beside other programs, and takes no flag to say so.
+    const MODE: CgroupAttachMode = CgroupAttachMode::Single;
+
+    let Some(pins) = pins else { return Ok(counter.attach(cgroup, MODE).map(drop)?) };
     let program = counter.fd()?.as_fd();
     if PinnedLink::open(&pins.path(COUNT_LINK))
         .and_then(|link| link.replace_program(program))
         .is_err()
     {
         pins.remove(COUNT_LINK)?;
-        // A link always lives beside other programs, and takes no flag to say so.
-        let id = counter.attach(cgroup, CgroupAttachMode::Single)?;
+        let id = counter.attach(cgroup, MODE)?;
         FdLink::try_from(counter.take_link(id)?)?.pin(pins.path(COUNT_LINK))?;
     }
     pins.remove(COUNT_PROGRAM)?;
     Ok(counter.pin(pins.path(COUNT_PROGRAM))?)
 }
 
-fn load_shield(ebpf: &mut Ebpf, pins: &Pins) -> anyhow::Result<Shield> {
+fn load_shield(ebpf: &mut Ebpf, pins: Option<&Pins>) -> anyhow::Result<Shield> {
     let shield: &mut SchedClassifier = program(ebpf, SHIELD_PROGRAM)?;
     shield.load()?;
-    shield.pin(pins.path(SHIELD_PROGRAM))?;
-    Shield::open(pins)
+    if let Some(pins) = pins {
+        shield.pin(pins.path(SHIELD_PROGRAM))?;
+    }
+    Shield::open(SchedClassifier::from_program_info(shield.info()?, SHIELD_PROGRAM.into())?, pins)
 }
 
 fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>

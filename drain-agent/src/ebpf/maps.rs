@@ -1,4 +1,4 @@
-//! Typed access to the pinned maps.
+//! Typed access to the maps.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -11,6 +11,8 @@ use super::Pins;
 const BPF_ANY: u64 = 0;
 const BPF_NOEXIST: u64 = 1;
 
+type Find<'a> = dyn Fn(&str) -> anyhow::Result<MapData> + 'a;
+
 pub struct Maps {
     counts: HashMap<MapData, u64, Counts>,
     faults: Array<MapData, Faults>,
@@ -22,21 +24,27 @@ pub struct Maps {
 }
 
 impl Maps {
-    pub fn open(pins: &Pins) -> anyhow::Result<Self> {
-        fn open<T: TryFrom<Map, Error = MapError>>(pins: &Pins, name: &str) -> anyhow::Result<T> {
-            let map = MapData::from_pin(pins.path(name))
-                .and_then(Map::from_map_data)
-                .and_then(T::try_from);
-            map.with_context(|| format!("cannot open {}", pins.path(name).display()))
+    pub fn pinned(pins: &Pins) -> anyhow::Result<Self> {
+        Self::open(&|name| Ok(MapData::from_pin(pins.path(name))?))
+    }
+
+    /// `find` gives the map that has a name.
+    pub fn open(find: &Find<'_>) -> anyhow::Result<Self> {
+        fn open<T: TryFrom<Map, Error = MapError>>(
+            find: &Find<'_>,
+            name: &str,
+        ) -> anyhow::Result<T> {
+            let map = find(name).and_then(|data| Ok(Map::from_map_data(data)?.try_into()?));
+            map.with_context(|| format!("cannot open the map {name}"))
         }
         Ok(Self {
-            counts: open(pins, "drain_counts")?,
-            faults: open(pins, "drain_faults")?,
-            flows: open(pins, "drain_flows")?,
-            gated: open(pins, "drain_gated")?,
-            layout: open(pins, "drain_layout")?,
-            origins: open(pins, "drain_origins")?,
-            watches: open(pins, "drain_watches")?,
+            counts: open(find, "drain_counts")?,
+            faults: open(find, "drain_faults")?,
+            flows: open(find, "drain_flows")?,
+            gated: open(find, "drain_gated")?,
+            layout: open(find, "drain_layout")?,
+            origins: open(find, "drain_origins")?,
+            watches: open(find, "drain_watches")?,
         })
     }
 

@@ -1,4 +1,4 @@
-//! The user side of `drain-ebpf`. All of it is pinned, so it counts on while the agent restarts.
+//! The user side of `drain-ebpf`. Where there is a bpffs it is pinned, and counts on while the agent restarts.
 
 mod btf;
 mod link;

@@ -62,7 +62,7 @@ impl Pins {
             })
         };
         let wanted = Layout { version: LAYOUT_VERSION, cgroup_id };
-        MAPS.iter().all(fits) && Maps::open(self).is_ok_and(|maps| maps.layout() == wanted)
+        MAPS.iter().all(fits) && Maps::pinned(self).is_ok_and(|maps| maps.layout() == wanted)
     }
 
     /// For `doctor`: that the counter is attached, and whether the shield is loaded.
@@ -71,7 +71,7 @@ impl Pins {
             || format!("no program is pinned in {}: start `drain-agent run`", self.0.display());
         ProgramInfo::from_pin(self.path(COUNT_PROGRAM)).with_context(remedy)?;
         PinnedLink::open(&self.path(COUNT_LINK)).with_context(remedy)?;
-        let version = Maps::open(self)?.layout().version;
+        let version = Maps::pinned(self)?.layout().version;
         ensure!(
             version == LAYOUT_VERSION,
             "the pins have layout {version}: restart the agent to replace them"

@@ -1,7 +1,11 @@
 //! Attaches the shield to a pod's interface. An attach waits for an RCU grace period, so a
 //! thread of its own does it, and nobody waits for that thread.
 
-use std::{collections::HashSet, path::PathBuf, sync::mpsc};
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    sync::mpsc,
+};
 
 use aya::programs::{
     LinkOrder, SchedClassifier, TcAttachType,
@@ -47,22 +51,52 @@ enum Job {
     Detach(String),
 }
 
+/// What keeps tcx links attached, by name.
+enum Links {
+    Pinned(Pins),
+    Owned(HashMap<String, FdLink>),
+}
+
+impl Links {
+    fn has(&self, name: &str) -> bool {
+        match self {
+            Self::Pinned(pins) => pins.path(name).exists(),
+            Self::Owned(links) => links.contains_key(name),
+        }
+    }
+
+    fn keep(&mut self, name: String, link: FdLink) -> anyhow::Result<()> {
+        match self {
+            Self::Pinned(pins) => drop(link.pin(pins.path(&name))?),
+            Self::Owned(links) => drop(links.insert(name, link)),
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, name: &str) -> anyhow::Result<()> {
+        match self {
+            Self::Pinned(pins) => pins.remove(name)?,
+            Self::Owned(links) => drop(links.remove(name)),
+        }
+        Ok(())
+    }
+}
+
 pub struct Shield {
     jobs: mpsc::Sender<Job>,
-    pins: Pins,
+    pins: Option<Pins>,
 }
 
 impl Shield {
-    pub fn open(pins: &Pins) -> anyhow::Result<Self> {
-        let mut program = SchedClassifier::from_pin(pins.path(SHIELD_PROGRAM))?;
+    pub fn open(mut program: SchedClassifier, pins: Option<&Pins>) -> anyhow::Result<Self> {
         let (jobs, queue) = mpsc::channel();
-        let shield = Self { jobs, pins: pins.clone() };
-        let pins = pins.clone();
+        let shield = Self { jobs, pins: pins.cloned() };
+        let mut links = pins.cloned().map_or_else(|| Links::Owned(HashMap::new()), Links::Pinned);
         std::thread::Builder::new().name("shield".to_owned()).spawn(move || {
             for job in queue {
                 let result = match job {
-                    Job::Attach(target) => attach(&mut program, &pins, &target),
-                    Job::Detach(name) => pins.remove(&name).map_err(Into::into),
+                    Job::Attach(target) => attach(&mut program, &mut links, &target),
+                    Job::Detach(name) => links.remove(&name),
                 };
                 if let Err(error) = result {
                     METRICS.fault(Fault::Shield, format_args!("a pod goes unshielded: {error:#}"));
@@ -85,8 +119,8 @@ impl Shield {
         let kept: HashSet<_> = kept.map(|target| target.pin_name()).collect();
         for name in self
             .pins
-            .names()
-            .into_iter()
+            .iter()
+            .flat_map(Pins::names)
             .filter(|name| name.starts_with(LINK_PREFIX) && !kept.contains(name))
         {
             let _ = self.jobs.send(Job::Detach(name));
@@ -94,9 +128,8 @@ impl Shield {
     }
 }
 
-fn attach(program: &mut SchedClassifier, pins: &Pins, target: &Target) -> anyhow::Result<()> {
-    let pin = pins.path(&target.pin_name());
-    if pin.exists() {
+fn attach(program: &mut SchedClassifier, links: &mut Links, target: &Target) -> anyhow::Result<()> {
+    if links.has(&target.pin_name()) {
         return Ok(());
     }
     let netns = match Netns::reopen(&target.netns, target.netns_cookie) {
@@ -104,7 +137,8 @@ fn attach(program: &mut SchedClassifier, pins: &Pins, target: &Target) -> anyhow
         result => result?,
     };
     netns.enter(|| {
-        let attached = attach_here(program, &target.ifname, pin);
+        let attached = attach_here(program, &target.ifname)
+            .and_then(|link| link.map_or(Ok(()), |link| links.keep(target.pin_name(), link)));
         // The main plugin's DEL may have won the race for the interface.
         Ok(if nix::net::if_::if_nametoindex(target.ifname.as_str()).is_ok() {
             attached
@@ -114,14 +148,14 @@ fn attach(program: &mut SchedClassifier, pins: &Pins, target: &Target) -> anyhow
     })?
 }
 
-fn attach_here(program: &mut SchedClassifier, ifname: &str, pin: PathBuf) -> anyhow::Result<()> {
+/// Gives the tcx link, or `None` for a clsact filter.
+fn attach_here(program: &mut SchedClassifier, ifname: &str) -> anyhow::Result<Option<FdLink>> {
     let ingress = TcAttachType::Ingress;
     // First in line, because a program that accepts a packet hides it from those behind it.
     if let Ok(id) =
         program.attach_with_options(ifname, ingress, TcAttachOptions::TcxOrder(LinkOrder::first()))
     {
-        FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
-        return Ok(());
+        return Ok(Some(program.take_link(id)?.try_into()?));
     }
     // tcx came with Linux 6.6. The qdisc, and an earlier agent's filter, may be there already.
     let _ = tc::qdisc_add_clsact(ifname);
@@ -133,5 +167,5 @@ fn attach_here(program: &mut SchedClassifier, ifname: &str, pin: PathBuf) -> any
     )?;
     // Dropping the link would detach by interface index, in whatever netns the thread is in then.
     std::mem::forget(program.take_link(id)?);
-    Ok(())
+    Ok(None)
 }

@@ -1,14 +1,12 @@
 //! One sandbox's listener. The socket lives in the pod's netns, so it tells which pod is asking.
 
 use std::{
-    io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
 };
 
 use drain_core::{attachment, netns::Netns, record::Sandbox, time::Uptime};
-use socket2::{Domain, Socket, Type};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
@@ -22,7 +20,10 @@ use super::{
     request::Request,
     session,
 };
-use crate::{http::ACCEPT_PAUSE, node::Shared};
+use crate::{
+    listen::{self, ACCEPT_PAUSE},
+    node::Shared,
+};
 
 /// Counted apart, so that no crowd from outside can keep kubelet out.
 const MAX_FROM_NODE: usize = 64;
@@ -53,10 +54,11 @@ impl Listener {
     /// Also gives the pod's addresses, at which kubelet may call.
     pub fn open(node: Shared, record: &Sandbox, port: u16) -> anyhow::Result<(Self, Vec<IpAddr>)> {
         let netns = Netns::reopen(&record.netns, record.netns_cookie)?;
-        let (socket, addresses) = netns.enter(|| Ok((bind(port)?, attachment::addresses()?)))?;
-        let task =
-            tokio::spawn(accept(TcpListener::from_std(socket.into())?, node, record.netns_cookie))
-                .abort_handle();
+        let (socket, addresses) = netns.enter(|| {
+            Ok((listen::bind((Ipv4Addr::UNSPECIFIED, port).into())?, attachment::addresses()?))
+        })?;
+        let task = tokio::spawn(accept(TcpListener::from_std(socket)?, node, record.netns_cookie))
+            .abort_handle();
         let listener = Self {
             task,
             running: 0,
@@ -93,18 +95,6 @@ impl Drop for Listener {
     fn drop(&mut self) {
         self.task.abort();
     }
-}
-
-fn bind(port: u16) -> io::Result<Socket> {
-    let stream = Type::STREAM.nonblocking();
-    let (socket, any): (_, IpAddr) = match Socket::new(Domain::IPV6, stream, None) {
-        Ok(socket) => socket.set_only_v6(false).map(|()| (socket, Ipv6Addr::UNSPECIFIED.into()))?,
-        Err(_) => (Socket::new(Domain::IPV4, stream, None)?, Ipv4Addr::UNSPECIFIED.into()),
-    };
-    socket.set_reuse_address(true)?;
-    socket.bind(&SocketAddr::new(any, port).into())?;
-    socket.listen(128)?;
-    Ok(socket)
 }
 
 async fn accept(listener: TcpListener, node: Shared, netns: u64) {

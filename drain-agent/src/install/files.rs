@@ -10,28 +10,78 @@ use std::{
 use anyhow::{Context, ensure};
 use drain_core::MAX_CONFIG_BYTES;
 
-pub const LIST_EXTENSION: &str = "conflist";
+use super::configs::{Configs, Edit, LIST_EXTENSION};
 
 /// No runtime takes this for a config, and there is only ever one, however often we crash.
 const DRAFT_NAME: &str = ".cni-drain.draft";
 
-/// The configs in the order in which the runtime tries them.
-pub fn configs(dir: &Path) -> anyhow::Result<Vec<PathBuf>> {
+/// The files in `dir` that a runtime takes for configs.
+pub fn read_configs(dir: &Path) -> anyhow::Result<Configs> {
+    let mut configs = Configs { dir: dir.to_owned(), ..Configs::default() };
     let entries = match fs::read_dir(dir) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        result => result.with_context(|| format!("cannot read {}", dir.display()))?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(configs),
+        result => result
+            .map_err(|error| explain(error, dir))
+            .with_context(|| format!("cannot read {}", dir.display()))?,
     };
     let is_config = |path: &PathBuf| {
         path.extension().is_some_and(|found| {
             ["conf", LIST_EXTENSION, "json"].iter().any(|known| found == *known)
         }) && !path.is_dir()
     };
-    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(is_config).collect();
-    paths.sort();
-    Ok(paths)
+    for path in entries.flatten().map(|entry| entry.path()).filter(is_config) {
+        if path.is_symlink() {
+            configs.symlinks.insert(path.clone());
+        }
+        configs.files.insert(path.clone(), read(&path).map_err(|error| format!("{error:#}")));
+    }
+    Ok(configs)
 }
 
-pub fn read(path: &Path) -> anyhow::Result<String> {
+pub fn apply(edit: &Edit) -> anyhow::Result<()> {
+    let path = edit.path.display();
+    let write =
+        |text: &String| Draft::write(&edit.path, text.as_bytes(), Owner::of(&edit.replaces)?);
+    let draft = edit.text.as_ref().map(write).transpose()?;
+    // The file's owner takes no lock. Looking again just before the change is the best there is.
+    let found = read(&edit.path).ok();
+    if found == edit.text {
+        // A symlink to a file that was edited before it.
+        return Ok(());
+    }
+    ensure!(found == edit.was, "{path} changed while it was being edited");
+    match draft {
+        Some(draft) => draft.publish(),
+        None => fs::remove_file(&edit.path)
+            .map_err(|error| explain(error, &edit.path))
+            .with_context(|| format!("cannot remove {path}")),
+    }
+}
+
+/// Keeps the agent and a `drain-agent install` from sharing a draft.
+pub fn lock(dir: &Path) -> anyhow::Result<File> {
+    let file = fs::create_dir_all(dir).and_then(|()| File::open(dir));
+    file.and_then(|file| file.lock().map(|()| file))
+        .map_err(|error| explain(error, dir))
+        .with_context(|| format!("cannot use {}", dir.display()))
+}
+
+/// Adds the remedy to a "Permission denied" that comes of who owns `path`, or its directory.
+fn explain(error: io::Error, path: &Path) -> anyhow::Error {
+    let owner_of = |part: &Path| Some((part.to_owned(), fs::metadata(part).ok()?.uid()));
+    let nearest: Vec<_> = path.ancestors().filter_map(owner_of).take(2).collect();
+    let remedy = match nearest.iter().find(|(_, user)| *user != 0) {
+        _ if error.kind() != io::ErrorKind::PermissionDenied => return error.into(),
+        _ if !nix::unistd::geteuid().is_root() => "run this as root".to_owned(),
+        Some((part, user)) => {
+            format!("{} belongs to user {user}, so give the agent CAP_DAC_OVERRIDE", part.display())
+        }
+        None => "if SELinux or AppArmor forbids it, set the chart's `privileged`".to_owned(),
+    };
+    anyhow::anyhow!("{error}: {remedy}")
+}
+
+fn read(path: &Path) -> anyhow::Result<String> {
     let metadata = fs::metadata(path).with_context(|| match fs::read_link(path) {
         Ok(target) => {
             format!("it is a symlink to {}, which cannot be reached from here", target.display())
@@ -42,6 +92,7 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_CONFIG_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| explain(error, path))
         .context("it cannot be read")?;
     ensure!(bytes.len() <= MAX_CONFIG_BYTES, "it is over the limit of {MAX_CONFIG_BYTES} bytes");
     String::from_utf8(bytes).context("it is not UTF-8")
@@ -60,7 +111,7 @@ pub struct Owner {
 impl Owner {
     pub const EXECUTABLE: Self = Self { mode: 0o755, ids: None };
 
-    pub fn of(path: &Path) -> anyhow::Result<Self> {
+    fn of(path: &Path) -> anyhow::Result<Self> {
         let metadata =
             fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
         Ok(Self { mode: metadata.mode() & 0o7777, ids: Some((metadata.uid(), metadata.gid())) })
@@ -72,7 +123,7 @@ pub fn replace(path: &Path, bytes: &[u8], owner: Owner) -> anyhow::Result<()> {
 }
 
 /// A whole new file beside the one that it will replace. It is removed unless it is published.
-pub struct Draft {
+struct Draft {
     draft: PathBuf,
     path: PathBuf,
     /// What `path` resolves to. A symlink stays a symlink.
@@ -80,7 +131,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn write(path: &Path, bytes: &[u8], owner: Owner) -> anyhow::Result<Self> {
+    fn write(path: &Path, bytes: &[u8], owner: Owner) -> anyhow::Result<Self> {
         let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         let this = Self { draft: target.with_file_name(DRAFT_NAME), path: path.to_owned(), target };
         let write = || {
@@ -94,11 +145,13 @@ impl Draft {
             file.write_all(bytes)?;
             file.sync_all()
         };
-        write().with_context(|| format!("cannot write {}", this.draft.display()))?;
+        write()
+            .map_err(|error| explain(error, &this.draft))
+            .with_context(|| format!("cannot write {}", path.display()))?;
         Ok(this)
     }
 
-    pub fn publish(self) -> anyhow::Result<()> {
+    fn publish(self) -> anyhow::Result<()> {
         let publish = || {
             fs::rename(&self.draft, &self.target)?;
             // The runtime watches only its own directory, so the link is renewed to wake it.
@@ -110,7 +163,9 @@ impl Draft {
             }
             io::Result::Ok(())
         };
-        publish().with_context(|| format!("cannot replace {}", self.path.display()))
+        publish()
+            .map_err(|error| explain(error, &self.path))
+            .with_context(|| format!("cannot replace {}", self.path.display()))
     }
 }
 

@@ -1,11 +1,21 @@
 //! Puts the plugin into the node's CNI chain, and takes it out again.
+//!
+//! `plan.rs` decides what the config directory should hold. This file makes it so.
 
+mod chain;
+mod configs;
 mod conflist;
 mod files;
+pub mod guard;
+mod json;
 pub mod keeper;
+mod loadable;
+mod multus;
+mod plan;
+mod runtime;
 
 use std::{
-    fs::{self, File},
+    fs, io,
     path::{Path, PathBuf},
     thread::sleep,
     time::Duration,
@@ -20,82 +30,68 @@ use drain_core::{
 };
 use serde_json::{Value, json};
 
-use self::conflist::Conflist;
-use crate::cli::Cni;
+pub use self::{chain::Chain, runtime::Runtime};
+use self::{
+    configs::Configs,
+    json::Object,
+    plan::{Plan, Wanted},
+};
+use crate::host;
 
 #[derive(Clone)]
 pub struct Installer {
-    conf_dir: PathBuf,
-    bin_dir: PathBuf,
-    run_dir: RunDir,
+    pub conf_dir: PathBuf,
+    pub bin_dir: PathBuf,
+    pub run_dir: RunDir,
     /// `None` accepts an entry that is already there, whatever its keys.
-    entry: Option<Entry>,
+    pub entry: Option<Entry>,
+    /// The runtime searches `bin_dir`, even if the chain's other plugins are elsewhere.
+    pub trusts_bin_dir: bool,
+    pub converts_any_single: bool,
 }
 
-pub struct Installed {
-    pub conflist: PathBuf,
-    pub was_written: bool,
-}
-
-/// One file's new content, under its own name or another.
-struct Edit {
-    from: PathBuf,
-    was: String,
-    to: PathBuf,
-    text: String,
+/// What one install or uninstall did. Even one that fails may have taken entries out.
+pub struct Pass<T> {
+    pub written: Vec<PathBuf>,
+    pub removed: Vec<PathBuf>,
+    pub result: anyhow::Result<T>,
 }
 
 impl Installer {
-    pub fn new(cni: &Cni) -> Self {
-        let (conf_dir, bin_dir) = (cni.cni_conf_dir.clone(), cni.cni_bin_dir.clone());
-        Self { conf_dir, bin_dir, run_dir: cni.run_dir.get(), entry: cni.plugin_config.clone() }
-    }
-
     /// The binary goes first: an entry without it would block every pod on the node.
-    pub fn install(&self) -> anyhow::Result<Installed> {
+    pub fn install(&self) -> Pass<Chain> {
         let patience = self.patience();
-        if let Some(binary) = self.missing_binary()? {
-            // CRI-O reloads on a change in this directory too.
-            self.await_holds(patience);
-            fs::create_dir_all(&self.bin_dir)
-                .with_context(|| format!("cannot create {}", self.bin_dir.display()))?;
-            let _lock = lock(&self.bin_dir)?;
-            files::replace(&self.bin_dir.join(PLUGIN_NAME), &binary, files::Owner::EXECUTABLE)?;
+        let mut binary = host::plugin_can_hold();
+        let is_bin_dir_wrong = || {
+            files::read_configs(&self.conf_dir).is_ok_and(|now| self.plan(&now).is_bin_dir_wrong)
+        };
+        if binary.is_ok() && !is_bin_dir_wrong() {
+            binary = self.place_binary(patience);
         }
-        let (conflist, edit) = self.plan()?;
-        if edit.is_none() {
-            return Ok(Installed { conflist, was_written: false });
-        }
-        self.await_holds(patience);
-        let _lock = lock(&self.conf_dir)?;
-        // The file may have changed during the wait.
-        let (conflist, edit) = self.plan()?;
-        Ok(Installed { conflist, was_written: edit.map(Edit::apply).transpose()?.is_some() })
+        let mut pass = self.edit(patience, |configs| {
+            let Plan { configs: after, chain, .. } = self.plan(configs);
+            // An older binary still serves an entry that is there, but gets no new one.
+            match (files::is_executable(&self.binary()), &binary) {
+                (true, Ok(())) => (after, chain),
+                (true, Err(_)) => (configs.clone(), chain),
+                (false, _) => (plan::uninstall(configs), chain.and_then(|_| self.binary_went())),
+            }
+        });
+        pass.result = binary.and(pass.result);
+        pass
     }
 
-    /// Gives the files that it changed. One that cannot be read does not stop the others.
-    pub fn uninstall(&self) -> anyhow::Result<Vec<PathBuf>> {
-        let patience = self.patience();
-        let (mut changed, mut failure) = (Vec::new(), None);
-        for path in files::configs(&self.conf_dir)? {
-            let undone = plan_removal(&path).and_then(|edit| {
-                if edit.is_none() {
-                    return Ok(None);
-                }
-                self.await_holds(patience);
-                let _lock = lock(&self.conf_dir)?;
-                plan_removal(&path)?.map(Edit::apply).transpose()
-            });
-            match undone {
-                Ok(path) => changed.extend(path),
-                Err(error) => failure = Some(error),
-            }
-        }
-        failure.map_or(Ok(changed), Err)
+    /// A file that cannot be read does not stop the others.
+    pub fn uninstall(&self) -> Pass<()> {
+        self.edit(self.patience(), |configs| {
+            let after = plan::uninstall(configs);
+            let result = plan::uncleaned(&after).pop().map_or(Ok(()), Err);
+            (after, result)
+        })
     }
 
     pub fn check_binary(&self) -> anyhow::Result<PathBuf> {
-        let path = self.bin_dir.join(PLUGIN_NAME);
+        let path = self.binary();
         let remedy = "run `drain-agent install`, and check --cni-bin-dir";
         ensure!(
             files::is_executable(&path),
@@ -111,14 +107,101 @@ impl Installer {
         Ok(path)
     }
 
-    pub fn check_entry(&self) -> anyhow::Result<PathBuf> {
-        match self.plan()? {
-            (conflist, None) => Ok(conflist),
-            (_, Some(edit)) => bail!(
+    /// The chain in use, if an install would change nothing.
+    pub fn check_entry(&self) -> anyhow::Result<Chain> {
+        let configs = files::read_configs(&self.conf_dir)?;
+        let plan = self.plan(&configs);
+        let chain = plan.chain?;
+        match configs.edits_to(&plan.configs).first() {
+            None => Ok(chain),
+            Some(edit) => bail!(
                 "{} lacks our entry, or has another: run `drain-agent install`",
-                edit.from.display()
+                edit.replaces.display()
             ),
         }
+    }
+
+    /// The plugins that containerd 2.1 and later append from the network's own directory.
+    pub fn drop_ins(&self, chain: &Chain) -> Vec<String> {
+        let first = &chain.multus.as_deref().unwrap_or(chain).path;
+        let list = fs::read_to_string(first).unwrap_or_default();
+        let dir = Object::parse(&list)
+            .ok()
+            .filter(|list| list.get("loadOnlyInlinedPlugins") != Some(true))
+            .and_then(|list| list.get::<String>("name"));
+        let configs = dir.and_then(|dir| files::read_configs(&self.conf_dir.join(dir)).ok());
+        let type_of = |(_, text)| Object::parse(text).ok()?.plugin_key("type");
+        configs.iter().flat_map(Configs::readable).filter_map(type_of).collect()
+    }
+
+    fn plan(&self, configs: &Configs) -> Plan {
+        // A link counts even if it dangles: k3s's and MicroK8s's lead out of the agent's pod.
+        let is_in_bin_dir = |plugin: &str| {
+            let found = fs::symlink_metadata(self.bin_dir.join(plugin));
+            self.trusts_bin_dir
+                || !found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        };
+        let wanted = Wanted {
+            entry: self.our_entry(),
+            keeps_keys: self.entry.is_none(),
+            converts_any_single: self.converts_any_single,
+            bin_dir: &self.bin_dir,
+            is_in_bin_dir: &is_in_bin_dir,
+        };
+        plan::install(configs, &wanted)
+    }
+
+    /// Makes the config directory what `decide` says, and writes nothing if it is that already.
+    fn edit<T>(
+        &self,
+        patience: Uptime,
+        decide: impl Fn(&Configs) -> (Configs, anyhow::Result<T>),
+    ) -> Pass<T> {
+        let (mut written, mut removed) = (Vec::new(), Vec::new());
+        let look = || {
+            let before = files::read_configs(&self.conf_dir)?;
+            let (after, result) = decide(&before);
+            anyhow::Ok((before.edits_to(&after), result))
+        };
+        let result = look().and_then(|(edits, result)| {
+            if edits.is_empty() {
+                return result;
+            }
+            self.await_holds(patience);
+            let _lock = files::lock(&self.conf_dir)?;
+            // The files may have changed during the wait.
+            let (edits, result) = look()?;
+            let mut failure = None;
+            for edit in edits {
+                // A file goes only once the one that takes its place is surely there.
+                if edit.text.is_none() && failure.is_some() {
+                    break;
+                }
+                match files::apply(&edit) {
+                    Ok(()) if edit.text.is_some() => written.push(edit.path),
+                    Ok(()) => removed.push(edit.path),
+                    Err(error) => failure = Some(error),
+                }
+            }
+            failure.map_or(result, Err)
+        });
+        Pass { written, removed, result }
+    }
+
+    fn binary(&self) -> PathBuf {
+        self.bin_dir.join(PLUGIN_NAME)
+    }
+
+    fn binary_went<T>(&self) -> anyhow::Result<T> {
+        bail!("{} is not there: run the install again", self.binary().display())
+    }
+
+    fn place_binary(&self, patience: Uptime) -> anyhow::Result<()> {
+        let Some(binary) = self.missing_binary()? else { return Ok(()) };
+        // CRI-O reloads on a change in this directory too.
+        self.await_holds(patience);
+        let _lock = files::lock(&self.bin_dir)?;
+        files::replace(&self.binary(), &binary, files::Owner::EXECUTABLE)
     }
 
     /// The plugin's bytes, unless they are in place already.
@@ -129,33 +212,10 @@ impl Installer {
         let binary = fs::read(&source).with_context(|| {
             format!("cannot read {}: put the plugin beside the agent", source.display())
         })?;
-        let target = self.bin_dir.join(PLUGIN_NAME);
+        let target = self.binary();
         let is_in_place =
             files::is_executable(&target) && fs::read(&target).is_ok_and(|found| found == binary);
         Ok((!is_in_place).then_some(binary))
-    }
-
-    /// The list that the runtime will use, and the edit that it needs.
-    fn plan(&self) -> anyhow::Result<(PathBuf, Option<Edit>)> {
-        let configs = files::configs(&self.conf_dir)?;
-        let Some(from) = configs.first().cloned() else {
-            bail!(
-                "{} has no CNI config yet: install the main CNI, or check --cni-conf-dir",
-                self.conf_dir.display()
-            );
-        };
-        let left_alone = || format!("{} is left alone", from.display());
-        let was = files::read(&from).with_context(left_alone)?;
-        let to = from.with_extension(files::LIST_EXTENSION);
-        let list = if to == from {
-            was.clone()
-        } else {
-            wrap(&from, &to, &was, &configs).with_context(left_alone)?
-        };
-        let text = Conflist::parse(&list)
-            .and_then(|list| list.with_entry(&self.our_entry(), self.entry.is_some()))
-            .with_context(left_alone)?;
-        Ok((to.clone(), (text != was).then_some(Edit { from, was, to, text })))
     }
 
     fn our_entry(&self) -> Value {
@@ -173,77 +233,10 @@ impl Installer {
         Uptime::now() + self.entry.clone().unwrap_or_default().settings().0.max_deadline
     }
 
-    /// From containerd 2.0.1, a reload during a hold blocks every ADD until the hold ends.
+    /// On some runtimes, a reload during a hold blocks every ADD until the hold ends.
     fn await_holds(&self, limit: Uptime) {
         while self.run_dir.has_running_hold() && Uptime::now() < limit {
             sleep(Duration::from_millis(50));
         }
     }
-}
-
-impl Edit {
-    /// Gives the path of the file that now holds the config.
-    fn apply(self) -> anyhow::Result<PathBuf> {
-        let owner = files::Owner::of(&self.from)?;
-        let draft = files::Draft::write(&self.to, self.text.as_bytes(), owner)?;
-        // The file's owner takes no lock. Looking again just before the rename is the best there is.
-        ensure!(
-            files::read(&self.from)? == self.was,
-            "{} changed while it was being edited",
-            self.from.display()
-        );
-        draft.publish()?;
-        if self.from != self.to {
-            fs::remove_file(&self.from)
-                .with_context(|| format!("cannot remove {}", self.from.display()))?;
-        }
-        Ok(self.to)
-    }
-}
-
-/// A single config as a list, if that list can take its place.
-fn wrap(from: &Path, to: &Path, text: &str, configs: &[PathBuf]) -> anyhow::Result<String> {
-    const REMEDY: &str = "have its owner write a .conflist";
-
-    ensure!(
-        !from.is_symlink(),
-        "it is a symlink to a single config, which cannot become a list; {REMEDY}"
-    );
-    if let Some(next) = configs.get(1).filter(|next| next.as_path() < to) {
-        bail!("as a list it would sort after {}; {REMEDY}", next.display());
-    }
-    let is_ours =
-        |text: String| Conflist::parse(&text).is_ok_and(|list| list.converted_from().is_some());
-    ensure!(
-        !to.exists() || files::read(to).is_ok_and(is_ours),
-        "as a list it would overwrite {}; remove one of the two",
-        to.display()
-    );
-    conflist::wrap(text, &from.file_name().unwrap_or_default().to_string_lossy())
-}
-
-fn plan_removal(path: &Path) -> anyhow::Result<Option<Edit>> {
-    let left_alone = || format!("{} is left alone", path.display());
-    let was = files::read(path).with_context(left_alone)?;
-    if !was.contains(PLUGIN_NAME)
-        || path.extension().is_none_or(|extension| extension != files::LIST_EXTENSION)
-    {
-        return Ok(None);
-    }
-    let mut text = Conflist::parse(&was).with_context(left_alone)?.without_entry();
-    let mut to = path.to_owned();
-    if let Some((name, single)) = Conflist::parse(&text).ok().and_then(|list| list.unwrap_single())
-    {
-        // Only the extension is taken from the file, so it cannot name another directory.
-        to.set_extension(if name.ends_with(".json") { "json" } else { "conf" });
-        // The owner may have written its config again since.
-        text = if to.exists() { files::read(&to)? } else { single };
-    }
-    Ok((text != was).then(|| Edit { from: path.to_owned(), was, to, text }))
-}
-
-/// Keeps the agent and a `drain-agent install` from sharing a draft.
-fn lock(dir: &Path) -> anyhow::Result<File> {
-    let file = File::open(dir).and_then(|file| file.lock().map(|()| file));
-    file.with_context(|| format!("cannot lock {}", dir.display()))
 }

@@ -1,20 +1,22 @@
 //! All that knows of Kubernetes. The rest of the agent works without it.
 
-mod daemon_set;
 pub mod evacuator;
 mod events;
+mod installation;
 mod pod;
 mod rate;
+mod runtime;
 mod taints;
 mod watch;
 
 use anyhow::Context;
-pub use daemon_set::is_leaving_for_good;
 use futures_util::{Stream, StreamExt};
+pub use installation::Installation;
 use kube::{
     Api, Client, Resource,
     runtime::{WatchStreamExt, watcher},
 };
+pub use runtime::follow_runtime;
 pub use taints::EvacuateAfter;
 pub use watch::follow_node;
 

@@ -67,7 +67,10 @@ impl Node {
                 });
                 self.directive(&self.sandboxes[&sandbox.key])
             }
-            None => self.pod_named(&sandbox.name).map(super::Pod::directive).unwrap_or_default(),
+            None => Directive {
+                entry: self.entry.clone(),
+                ..self.pod_named(&sandbox.name).map(super::Pod::directive).unwrap_or_default()
+            },
         }
     }
 
@@ -124,6 +127,7 @@ impl Node {
             flows: Some(self.live_flows(tracked.record.netns_cookie)),
             held_since: tracked.held_since,
             release: from_pod.release.or_else(|| tracked.release.clone()),
+            entry: self.entry.clone(),
             ..from_pod
         }
     }

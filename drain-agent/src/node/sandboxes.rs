@@ -71,6 +71,7 @@ impl Node {
             let Sandbox { key, name, netns, netns_cookie, .. } = tracked.record.clone();
             let (gate, gate_problems) = self.gate_status(tracked);
             SandboxStatus {
+                adopted: key.id == name.uid,
                 key,
                 name,
                 netns,

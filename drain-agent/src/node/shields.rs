@@ -10,8 +10,7 @@ impl Node {
     pub(super) fn sync_shield(&mut self, key: &Key) {
         let (Some(shield), Some(tracked)) = (&self.shield, self.sandboxes.get(key)) else { return };
         let is_wanted = if tracked.held_since.is_some() {
-            // A DEL that holds has judged by the keys that the runtime really gave it.
-            tracked.record.entry.settings().0.shield
+            self.settings(&tracked.record).shield
         } else {
             let is_terminating = tracked.pod.as_ref().is_some_and(|pod| pod.is_terminating);
             (tracked.is_shielded || is_terminating)
