@@ -33,11 +33,16 @@ fn values_are_taken_as_people_type_them_and_mistakes_are_named() {
         "gate.ports={80,443}",
         "gate.min=1m30s",
         "privileged=true",
+        "cni.trustBinDir=true",
     ];
     let rendered = succeed(&mut template(&typed));
-    for expected in
-        [r#"\"deadline\":15"#, r#"\"reset\":false"#, "min=1m30s&ports=80,443", "privileged: true"]
-    {
+    for expected in [
+        r#"\"deadline\":15"#,
+        r#"\"reset\":false"#,
+        "min=1m30s&ports=80,443",
+        "privileged: true",
+        r#"TRUST_BIN_DIR, value: "true""#,
+    ] {
         assert!(rendered.contains(expected), "{expected}");
     }
     for (value, named) in [

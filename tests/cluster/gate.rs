@@ -3,7 +3,6 @@
 use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
-    os::unix::net::UnixStream,
     sync::atomic::{AtomicBool, Ordering},
     thread::{self, sleep},
     time::Duration,
@@ -16,13 +15,7 @@ use drain_tests::{
     shell::{eventually, fail, sh, succeed},
     traffic::{End, Received},
 };
-use nix::{
-    sys::{
-        signal::{Signal, kill},
-        socket::{getsockopt, sockopt},
-    },
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::side_by_side;
@@ -92,6 +85,18 @@ fn the_gate_waits_for_clients_and_for_nothing_else() {
             &|| until_idle_awaits_it_up_to_the_timeout(cluster),
             &|| connections_that_come_too_late_are_reported(cluster),
             &|| each_container_has_its_own_hook(cluster),
+        ]);
+    });
+}
+
+#[test]
+fn the_gate_works_on_the_distributions_containerd() {
+    isolated(|| {
+        let cluster = &Cluster::start_on(cluster::Runtime::Distribution);
+        cluster::install_chart(&[]);
+        side_by_side(&[
+            &|| a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster),
+            &|| probes_and_idle_keep_alives_do_not_hold(cluster),
         ]);
     });
 }
@@ -341,12 +346,7 @@ fn listeners_come_back_with_the_api_server_away(cluster: &Cluster) {
     let listens =
         || cluster.client.enter(|| http::get((pod.ip, 9755).into(), "/cni-drain")).is_ok();
     cluster.daemons.kill("kube-apiserver");
-    let socket = UnixStream::connect(format!("{}/agent.sock", agent::RUN_DIR)).unwrap();
-    kill(
-        Pid::from_raw(getsockopt(&socket, sockopt::PeerCredentials).unwrap().pid()),
-        Signal::SIGKILL,
-    )
-    .unwrap();
+    agent::signal(Signal::SIGKILL);
     eventually("the listener to close", || !listens());
     eventually("kubelet to restart the agent", listens);
 }

@@ -4,22 +4,14 @@ use std::{fs, path::Path};
 
 use drain_tests::{
     agent::{self, Agent, PIN_DIR},
-    cluster::{self, CONF_DIR, CONFLIST, Cluster, PodSpec, kubectl},
+    cluster::{self, CONF_DIR, CONFLIST, Cluster, PodSpec, Runtime, kubectl},
     http, isolated,
     shell::{eventually, project, sh, succeed},
     traffic::{BODY_BYTES, End, Received},
 };
 use serde_json::json;
 
-use crate::{assert_rescued, await_hold, side_by_side};
-
-fn nginx(name: &str) -> PodSpec {
-    PodSpec::new(name, "nginx-graceful")
-}
-
-fn has_entry() -> bool {
-    fs::read_to_string(CONFLIST).unwrap().contains("cni-drain")
-}
+use crate::{assert_rescued, await_hold, has_entry, nginx, side_by_side};
 
 #[test]
 fn nginx_stops_gracefully_in_a_slow_download_with_the_agent_on_the_host() {
@@ -60,8 +52,17 @@ fn nginx_stops_gracefully_in_a_slow_download_with_the_agent_on_the_host() {
 
 #[test]
 fn the_chart_protects_pods_that_are_older_than_the_install() {
+    protects_older_pods(Runtime::Newest);
+}
+
+#[test]
+fn it_protects_them_on_the_distributions_containerd_too() {
+    protects_older_pods(Runtime::Distribution);
+}
+
+fn protects_older_pods(runtime: Runtime) {
     isolated(|| {
-        let cluster = Cluster::start();
+        let cluster = Cluster::start_on(runtime);
         let [by_ip, by_service, forced, annotated] =
             cluster.start_pods(["by-ip", "by-service", "forced", "annotated"].map(nginx));
         let job = PodSpec::new("job", "workload")
@@ -78,7 +79,9 @@ fn the_chart_protects_pods_that_are_older_than_the_install() {
         cluster::install_chart(&[]);
         agent::await_status("by-ip", "flows", 1);
         assert_eq!(agent::metric(r#"flows{namespace="default",pod="by-ip"}"#), Some(1.0));
-        assert!(!succeed(&mut cluster::exec_agent(&["doctor"])).contains("FAIL"));
+        let report = succeed(&mut cluster::exec_agent(&["doctor", "by-ip"]));
+        assert!(report.lines().all(|line| line.starts_with("ok ")), "{report}");
+        assert!(report.contains("runs the current chain") && report.contains("has no hook"));
         by_ip.delete();
         assert_rescued(&by_ip, oldest);
         let message = cluster::event("by-ip", "Drained");
@@ -151,7 +154,12 @@ fn a_hold_survives_an_upgrade_and_restarts_and_uninstall_leaves_a_working_node()
             assert!(has_entry());
             assert_rescued(pod, download);
         }
+        let log = || sh("cat /var/log/pods/kube-system_cni-drain-*/agent/*.log");
+        let watches = || log().matches("watching for an uninstall").count();
+        eventually("the agent to miss the API server", || log().contains("until this mends"));
+        let before = watches();
         cluster.daemons.run("kube-apiserver");
+        eventually("the agent's watch", || watches() > before);
         eventually("the API server", || cluster::get("pod/survivor").is_some());
         assert_eq!(agent::drains().len(), 4);
 

@@ -6,18 +6,28 @@ mod chart;
 mod evacuation;
 mod gate;
 mod holds;
+mod install;
+mod two_nodes;
 
-use std::thread;
+use std::{fs, thread};
 
 use drain_tests::{
     agent,
-    cluster::Pod,
+    cluster::{CONFLIST, Pod, PodSpec},
     traffic::{Download, Received},
 };
 
 /// Plays scenarios that have nothing to do with each other at the same time.
 fn side_by_side(scenarios: &[&(dyn Fn() + Sync)]) {
     thread::scope(|scope| scenarios.iter().for_each(|scenario| drop(scope.spawn(scenario))));
+}
+
+fn nginx(name: &str) -> PodSpec {
+    PodSpec::new(name, "nginx-graceful")
+}
+
+fn has_entry() -> bool {
+    fs::read_to_string(CONFLIST).unwrap().contains("cni-drain")
 }
 
 fn await_hold(pod: &Pod) {

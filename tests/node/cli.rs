@@ -1,9 +1,9 @@
 //! What an operator sees.
 
-use std::{fs, io::Write, process::Command};
+use std::{fs, io::Write};
 
 use drain_tests::{
-    agent::{self, Agent, CONF_DIR},
+    agent::{self, Agent},
     http, isolated,
     lab::{Family, Spec},
     shell::{eventually, fail, project, sh, succeed},
@@ -124,64 +124,14 @@ fn an_agent_that_cannot_start_says_what_is_missing() {
     isolated(|| {
         let refusal = |args: &[&str]| fail(agent::command(&["run"]).args(args));
         assert!(refusal(&["--cgroup", "/run"]).contains("mount -t cgroup2"));
-        assert!(refusal(&["--pin-dir", "/run/pins"]).contains("mount -t bpf"));
         assert!(refusal(&["--listen", "192.0.2.9:1"]).contains("another --listen"));
         // This machine has a cgroup namespace of its own, as a pod does.
         assert!(
             fail(agent::command(&["run"]).env_remove("CNI_DRAIN_CGROUP"))
                 .contains("only this container's cgroup")
         );
-        let mut powerless = Command::new("setpriv");
-        powerless
-            .arg("--bounding-set=-sys_admin")
-            .arg(agent::command(&[]).get_program())
-            .args(["run", "--cgroup", "/run"]);
+        let mut powerless = agent::through(&["setpriv", "--bounding-set=-sys_admin"], &["run"]);
         assert!(fail(&mut powerless).contains("CAP_SYS_ADMIN is missing"));
-    });
-}
-
-#[test]
-fn doctor_gives_a_remedy_for_each_failure_until_there_is_none() {
-    isolated(|| {
-        let report = fail(&mut agent::command(&["doctor"]));
-        for (check, remedy) in [
-            ("programs", "drain-agent run"),
-            ("agent", "drain-agent run"),
-            ("binary", "drain-agent install"),
-            ("chain entry", "main CNI"),
-        ] {
-            assert!(
-                report.lines().any(
-                    |line| line.starts_with(&format!("FAIL  {check}")) && line.contains(remedy)
-                ),
-                "{report}"
-            );
-        }
-        sh(format!(
-            "mkdir {CONF_DIR}; cp {} {CONF_DIR}",
-            project("tests").join("fixtures/conflists/10-tabs.conflist").display()
-        ));
-        let running = Agent::start_with(&["--install"]);
-        eventually("readiness", || agent::get("/readyz").unwrap().status == 200);
-        assert_eq!(
-            succeed(&mut agent::command(&["doctor"]))
-                .lines()
-                .filter(|line| line.starts_with("ok"))
-                .count(),
-            9
-        );
-
-        let uninstall = || agent::command(&["uninstall", "--pin-dir", agent::PIN_DIR]);
-        assert!(fail(&mut uninstall()).contains("stop it first"));
-        running.stop();
-        succeed(&mut uninstall());
-        let report = fail(&mut agent::command(&["doctor"]));
-        assert!(
-            report.contains("FAIL  programs")
-                && report.contains("FAIL  chain entry")
-                && report.contains("ok    binary"),
-            "{report}"
-        );
     });
 }
 
@@ -198,5 +148,18 @@ fn it_has_a_version_and_completions() {
             r#"bash -c '. /run/completions; COMP_WORDS=(drain-agent hi); COMP_CWORD=1; $(complete -p drain-agent | grep -o "_drain[^ ]*") drain-agent hi; echo $COMPREPLY'"#,
         );
         assert_eq!(offered, "history\n");
+    });
+}
+
+#[test]
+fn listening_on_every_address_covers_both_families() {
+    on_node(|lab| {
+        for any in ["0.0.0.0:9754", "[::]:9754"] {
+            let _agent = Agent::start_with(&["--listen", any]);
+            for node in ["192.0.2.1:9754", "[fd00:c::1]:9754"] {
+                let page = lab.client.enter(|| http::get(node.parse().unwrap(), "/metrics"));
+                assert_eq!(page.unwrap().status, 200);
+            }
+        }
     });
 }

@@ -2,10 +2,13 @@
 
 mod cli;
 mod count;
+mod doctor;
 mod faults;
+mod guard;
 mod hold;
 mod install;
 mod limits;
+mod owners;
 mod reap;
 mod reset;
 mod shield;

@@ -3,12 +3,20 @@
 use std::{
     fs::{self, File},
     net::SocketAddr,
+    os::unix::net::UnixStream,
     path::PathBuf,
     process::{Child, Command},
     time::Duration,
 };
 
-use nix::{sys::signal::Signal, time::clock_getcpuclockid, unistd::Pid};
+use nix::{
+    sys::{
+        signal::{Signal, kill},
+        socket::{getsockopt, sockopt},
+    },
+    time::clock_getcpuclockid,
+    unistd::Pid,
+};
 use serde_json::Value;
 
 use crate::{
@@ -91,8 +99,15 @@ impl Drop for Agent {
 
 /// `drain-agent`, pointed at this machine's cgroup and at CNI directories that no runtime uses.
 pub fn command(args: &[&str]) -> Command {
-    let mut command = Command::new(product("drain-agent"));
+    through(&["env"], args)
+}
+
+/// The same, started by a program such as `setpriv` or `strace`.
+pub fn through(wrapper: &[&str], args: &[&str]) -> Command {
+    let mut command = Command::new(wrapper[0]);
     command
+        .args(&wrapper[1..])
+        .arg(product("drain-agent"))
         .args(args)
         .env("CNI_DRAIN_CGROUP", cgroup())
         .env("CNI_DRAIN_CNI_CONF_DIR", CONF_DIR)
@@ -144,6 +159,21 @@ pub fn gate(pod: &str) -> Value {
     wait_for(&format!("{pod}'s gate in history"), || {
         list(&["history"], "gates").into_iter().find(|gate| gate["pod"] == pod)
     })
+}
+
+/// The process that listens on the agent's socket, in a pod or not.
+pub fn pid() -> Pid {
+    let socket = UnixStream::connect(format!("{RUN_DIR}/agent.sock")).unwrap();
+    Pid::from_raw(getsockopt(&socket, sockopt::PeerCredentials).unwrap().pid())
+}
+
+pub fn signal(signal: Signal) {
+    kill(pid(), signal).unwrap();
+}
+
+/// Makes it look as if the runtime finds these plugins in `BIN_DIR`.
+pub fn provide_plugins(names: &str) {
+    shell::sh(format!("mkdir -p {BIN_DIR}; cd {BIN_DIR}; touch {names}"));
 }
 
 pub fn get(path: &str) -> Option<http::Response> {

@@ -38,7 +38,11 @@ pub fn isolated(scenario: impl FnOnce()) {
     }
     let name = thread::current().name().expect("a test's thread has its name").to_owned();
     let cgroups = Cgroups::create();
-    let output = cgroups.rerun().args(["--exact", &name, "--nocapture"]).output().unwrap();
+    let output = cgroups
+        .rerun()
+        .args(["--exact", &name, "--nocapture", "--include-ignored"])
+        .output()
+        .unwrap();
     let (stdout, stderr) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     println!("{stdout}{stderr}");

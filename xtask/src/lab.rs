@@ -9,13 +9,18 @@ use anyhow::Context;
 use serde_json::json;
 use xshell::{Shell, cmd};
 
-use crate::{binaries, image, tools};
+use crate::{binaries, image, suite, tools};
+
+/// The Debian suite that has containerd 2 and CNI plugins that speak spec 1.1.0.
+const NEWEST_SUITE: &str = "forky";
 
 pub struct Lab<'a> {
     sh: &'a Shell,
     /// Where `cni-drain` and `drain-agent` are.
     pub product: PathBuf,
     pub cni_plugins: PathBuf,
+    /// How this lab falls short of the usual one.
+    pub caveat: Option<String>,
     path: Vec<PathBuf>,
     libraries: Vec<PathBuf>,
     variables: Vec<(&'static str, OsString)>,
@@ -31,6 +36,7 @@ impl<'a> Lab<'a> {
             sh,
             product: binaries::product(sh)?,
             cni_plugins,
+            caveat: None,
             path: tools::search_path(),
             libraries: Vec::new(),
             variables: Vec::new(),
@@ -52,7 +58,7 @@ impl<'a> Lab<'a> {
                 )],
             )?;
         }
-        tools::install(sh, &[("curl", "curl"), ("ethtool", "ethtool")])?;
+        tools::install(sh, &[("curl", "curl"), ("ethtool", "ethtool"), ("strace", "strace")])?;
         let root = tools::unpack(
             sh,
             "witnesses",
@@ -64,7 +70,7 @@ impl<'a> Lab<'a> {
         Ok(self)
     }
 
-    /// Enough for a single-node Kubernetes.
+    /// Enough for a Kubernetes of one or two nodes.
     pub fn cluster(sh: &'a Shell) -> anyhow::Result<Self> {
         let mut lab = Self::namespaces(sh)?.with_witnesses()?;
         tools::install(
@@ -81,6 +87,16 @@ impl<'a> Lab<'a> {
         lab.path.insert(0, tools::kubernetes(sh)?);
         lab.path.push(helm);
         lab.variables.push(("CNI_DRAIN_IMAGES", test_images(sh, &daemons)?.into()));
+        match newest_runtime(sh) {
+            Ok(root) => lab.variables.push(("CNI_DRAIN_NEWEST_RUNTIME", root.into())),
+            Err(error) => {
+                let caveat = format!(
+                    "only on this machine's own containerd, as {NEWEST_SUITE}'s cannot be had: {error:#}"
+                );
+                eprintln!("xtask: the tests run {caveat}");
+                lab.caveat = Some(caveat);
+            }
+        }
         Ok(lab)
     }
 
@@ -110,6 +126,16 @@ impl<'a> Lab<'a> {
         let command = tools::as_root(self.sh)?.args(assignments).arg(program).args(args).quiet();
         command.run().map_err(|_| anyhow::anyhow!("{} failed", program.display()))
     }
+}
+
+fn newest_runtime(sh: &Shell) -> anyhow::Result<PathBuf> {
+    let packages = ["containerd", "containernetworking-plugins"];
+    let root = suite::unpack(sh, "newest-runtime", NEWEST_SUITE, &packages)?;
+    // They may need a newer C library than this machine has.
+    for (program, args) in [("usr/bin/containerd", &["--version"][..]), ("usr/lib/cni/ptp", &[])] {
+        sh.cmd(root.join(program)).args(args).quiet().output()?;
+    }
+    Ok(root)
 }
 
 pub fn busybox(root: &Path) -> anyhow::Result<PathBuf> {

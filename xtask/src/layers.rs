@@ -28,7 +28,7 @@ pub enum Layer {
     Unit,
     /// The real binaries, on namespaces with the reference plugins.
     Node,
-    /// A real single-node Kubernetes.
+    /// A real Kubernetes.
     Cluster,
     /// The core scenarios on Debian's kernels, under QEMU.
     Kernels,
@@ -43,7 +43,8 @@ pub fn test(sh: &Shell, chosen: &[Layer], filter: &[String]) -> anyhow::Result<(
         eprintln!("\n=== {layer:?} ===");
         let began = Instant::now();
         let verdict = match run(sh, layer, filter) {
-            Ok(()) => "passed".to_owned(),
+            Ok(None) => "passed".to_owned(),
+            Ok(Some(caveat)) => format!("passed, but {caveat}"),
             Err(error) if error.is::<Unavailable>() && !is_ci => {
                 format!("SKIPPED, NOT TESTED: {error:#}")
             }
@@ -70,15 +71,21 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
     Ok(ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?)
 }
 
-fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<()> {
+/// Gives a caveat, if the layer could test less than it should.
+fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<String>> {
     match layer {
-        Layer::Unit => Ok(cmd!(sh, "cargo test --locked --quiet").run()?),
+        Layer::Unit => cmd!(sh, "cargo test --locked --quiet").run()?,
         // These tests mostly wait, so more of them run at once than there may be cores.
-        Layer::Node => Lab::namespaces(sh)?.with_witnesses()?.run_tests("node", 4, filter),
-        Layer::Cluster => Lab::cluster(sh)?.run_tests("cluster", 2, filter),
-        Layer::Kernels => vm::test(sh),
-        Layer::Packages => packages(sh),
+        Layer::Node => Lab::namespaces(sh)?.with_witnesses()?.run_tests("node", 4, filter)?,
+        Layer::Cluster => {
+            let lab = Lab::cluster(sh)?;
+            lab.run_tests("cluster", 2, filter)?;
+            return Ok(lab.caveat);
+        }
+        Layer::Kernels => vm::test(sh)?,
+        Layer::Packages => packages(sh)?,
     }
+    Ok(None)
 }
 
 fn packages(sh: &Shell) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@ mod ebpf;
 mod image;
 mod lab;
 mod layers;
+mod suite;
 mod tools;
 mod vm;
 

@@ -96,11 +96,17 @@ pub fn unpack(sh: &Shell, name: &str, packages: &[&str]) -> anyhow::Result<PathB
         cmd!(sh, "apt-get download -qq -o APT::Sandbox::User=root {packages...} {libraries...}")
             .quiet()
             .run()?;
-        sh.create_dir(root)?;
-        sh.read_dir(".")?
-            .iter()
-            .try_for_each(|deb| Ok(cmd!(sh, "dpkg-deb --extract {deb} {root}").quiet().run()?))
+        extract_all(sh, root)
     })
+}
+
+/// Unpacks each `.deb` in the shell's directory.
+pub fn extract_all(sh: &Shell, root: &Path) -> anyhow::Result<()> {
+    sh.create_dir(root)?;
+    for deb in sh.read_dir(".")?.iter().filter(|path| path.extension() == Some("deb".as_ref())) {
+        cmd!(sh, "dpkg-deb --extract {deb} {root}").quiet().run()?;
+    }
+    Ok(())
 }
 
 /// Makes a conda-forge environment, for what Debian does not package.

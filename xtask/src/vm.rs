@@ -29,6 +29,9 @@ const SCENARIOS: [&str; 7] = [
     "shield::a_half_closed_server",
 ];
 
+/// It runs before the modules are loaded, on a kernel that then has no sock_diag for TCP.
+const WITHOUT_MODULES: &str = "doctor::a_kernel_without_tcp_diag";
+
 const MODULES: [&str; 9] = [
     "crc32c_generic",
     "tcp_diag",
@@ -107,7 +110,10 @@ pub fn test(sh: &Shell) -> anyhow::Result<()> {
         println!("{console}");
         // A filter that matches nothing would pass too.
         if !console.contains(PASSED)
-            || !SCENARIOS.iter().all(|name| console.contains(&format!("test {name}")))
+            || !SCENARIOS
+                .iter()
+                .chain([&WITHOUT_MODULES])
+                .all(|name| console.contains(&format!("test {name}")))
         {
             failed.push(series);
         }
@@ -172,6 +178,7 @@ fn root_filesystem(
         export PATH=/bin CNI_DRAIN_BINARIES=/bin CNI_DRAIN_CNI_PLUGINS=/bin
         mkdir -p /dev /proc /run /sys /tmp /var && ln -s ../run /var/run
         mount -t devtmpfs none /dev; mount -t proc none /proc; mount -t sysfs none /sys; mount -t cgroup2 none /sys/fs/cgroup
+        {tests} --color=never --ignored {WITHOUT_MODULES} || poweroff -f
         for module in {modules}; do insmod /modules/$module.ko; done
         uname -sr
         {tests} --test-threads=1 --color=never {scenarios} && echo '{PASSED}'

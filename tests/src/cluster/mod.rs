@@ -1,18 +1,19 @@
-//! A real single-node Kubernetes inside the isolated machine, with a client outside it.
+//! A real Kubernetes inside the isolated machine, with a client outside it.
 
 mod node;
 mod pods;
+mod second;
 
 use std::{
     io::Write,
     process::{Command, Stdio},
 };
 
-pub use node::{CONF_DIR, CONFLIST, NODE_IP};
+pub use node::{CONF_DIR, CONFLIST, NODE_IP, Runtime};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
 use serde_json::{Value, json};
 
-use self::node::Daemons;
+use self::{node::Daemons, second::SecondNode};
 use crate::{
     agent, lab,
     netns::Netns,
@@ -20,24 +21,48 @@ use crate::{
 };
 
 pub const NODE: &str = "node1";
+pub const SECOND_NODE: &str = node::SECOND.name;
 
 pub struct Cluster {
     pub client: Netns,
     pub daemons: Daemons,
+    second: Option<(SecondNode, Daemons)>,
 }
 
 impl Cluster {
     pub fn start() -> Self {
-        let cluster = Self { client: lab::outside(), daemons: Daemons::start() };
-        eventually("the node", || {
-            get(&format!("node/{NODE}"))
-                .is_some_and(|node| node["spec"]["taints"].is_null() && is_ready(&node))
-        });
+        Self::start_on(Runtime::Newest)
+    }
+
+    pub fn start_on(runtime: Runtime) -> Self {
+        let client = lab::outside();
+        Self { client, daemons: Daemons::start(runtime), second: None }.ready()
+    }
+
+    pub fn of_two_nodes() -> Self {
+        let (client, second) = (lab::outside(), SecondNode::create());
+        let daemons = Daemons::start(Runtime::Newest);
+        let joined = second.join(Runtime::Newest);
+        Self { client, daemons, second: Some((second, joined)) }.ready()
+    }
+
+    /// Runs `work` on the second node.
+    pub fn on_second_node<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.second.as_ref().unwrap().0.enter(work)
+    }
+
+    fn ready(self) -> Self {
+        for name in [NODE].into_iter().chain(self.second.as_ref().map(|_| SECOND_NODE)) {
+            eventually(name, || {
+                get(&format!("node/{name}"))
+                    .is_some_and(|node| node["spec"]["taints"].is_null() && is_ready(&node))
+            });
+        }
         eventually("the namespace", || {
             get("serviceaccount/default").and(get("configmap/kube-root-ca.crt")).is_some()
         });
         kubectl("label namespace default pod-security.kubernetes.io/enforce=restricted");
-        cluster
+        self
     }
 
     /// With the chart installed. The deadline is long, so that a slow machine cannot reach it.
@@ -59,6 +84,9 @@ impl Drop for Cluster {
                 eprintln!("{}", printed(&tool("kubectl").args(query.split(' ')).output().unwrap()));
             }
             self.daemons.print_logs();
+            if let Some((node, daemons)) = &self.second {
+                node.enter(|| daemons.print_logs());
+            }
         }
     }
 }
@@ -156,6 +184,13 @@ pub fn await_agent() {
     eventually("the agent", || {
         agent::get("/readyz").is_some_and(|response| response.status == 200)
     });
+}
+
+/// The first node's runtime, such as `containerd://2.1.9`.
+pub fn runtime_version() -> String {
+    kubectl(&format!(
+        "get node {NODE} --output=jsonpath={{.status.nodeInfo.containerRuntimeVersion}}"
+    ))
 }
 
 /// Runs `drain-agent` inside its pod, as the docs say to.

@@ -1,9 +1,12 @@
-//! The daemons of the node, and the traps in running them on somebody's own machine.
+//! The daemons of a node, and the traps in running them on somebody's own machine.
 
 use std::{
     collections::BTreeMap,
+    env,
+    ffi::OsString,
     fs::{self, File},
     net::Ipv4Addr,
+    path::PathBuf,
     process::{Child, Command},
     sync::Mutex,
 };
@@ -14,7 +17,7 @@ use serde_json::json;
 use super::{NODE, tool};
 use crate::{
     cgroup,
-    shell::{self, eventually, provided, sh},
+    shell::{self, eventually, provided, sh, succeed},
 };
 
 pub const STATE: &str = "/run/cluster";
@@ -23,27 +26,62 @@ pub const NODE_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub const CONF_DIR: &str = "/etc/cni/net.d";
 pub const CONFLIST: &str = "/etc/cni/net.d/10-lab.conflist";
 
-const POD_RANGE: &str = "10.244.0.0/22";
+const POD_RANGE: &str = "10.244.0.0/21";
 const SERVICE_RANGE: &str = "10.96.0.0/16";
 
 /// kubelet writes these, and they belong to the whole machine.
 const MACHINE_WIDE_SYSCTLS: &str = "vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_maxkeys kernel/keys/root_maxbytes";
 
-pub struct Daemons(Mutex<BTreeMap<&'static str, Child>>);
+pub const FIRST: NodeSpec =
+    NodeSpec { name: NODE, ip: NODE_IP, pods: Ipv4Addr::new(10, 244, 0, 0) };
+pub const SECOND: NodeSpec = NodeSpec {
+    name: "node2",
+    ip: Ipv4Addr::new(198, 51, 100, 2),
+    pods: Ipv4Addr::new(10, 244, 4, 0),
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct NodeSpec {
+    pub name: &'static str,
+    pub ip: Ipv4Addr,
+    /// The start of its pods' /22.
+    pub pods: Ipv4Addr,
+}
+
+/// Which containerd and CNI plugins the nodes have.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Runtime {
+    /// containerd 2 and spec 1.1.0. The same as `Distribution` on a machine that cannot get them.
+    #[default]
+    Newest,
+    /// This machine's own packages: containerd 1.6 and spec 1.0.0 on Debian 12.
+    Distribution,
+}
+
+impl Runtime {
+    fn root(self) -> Option<PathBuf> {
+        env::var_os("CNI_DRAIN_NEWEST_RUNTIME").filter(|_| self == Self::Newest).map(PathBuf::from)
+    }
+
+    fn search_path(self) -> OsString {
+        let own = self.root().map(|root| root.join("usr/bin"));
+        env::join_paths(own.into_iter().chain(env::split_paths(&provided("PATH")))).unwrap()
+    }
+}
+
+pub struct Daemons {
+    node: NodeSpec,
+    runtime: Runtime,
+    running: Mutex<BTreeMap<&'static str, Child>>,
+}
 
 impl Daemons {
-    pub fn start() -> Self {
-        prepare_filesystem();
+    /// The control plane, and the first node.
+    pub fn start(runtime: Runtime) -> Self {
+        let daemons = Self::prepare(FIRST, runtime);
         write_credentials();
-        write_configs();
-        let daemons = Self(Mutex::default());
-        ["etcd", "containerd", "kube-apiserver"].into_iter().for_each(|name| daemons.run(name));
-        let succeeds = |command: &mut Command| command.output().unwrap().status.success();
-        eventually("containerd", || succeeds(Command::new("ctr").arg("version")));
-        sh(format!(
-            "for image in {}/*.tar; do ctr --namespace k8s.io images import $image; done",
-            provided("CNI_DRAIN_IMAGES").display()
-        ));
+        ["etcd", "kube-apiserver"].into_iter().for_each(|name| daemons.run(name));
+        daemons.start_containerd();
         eventually("the API server", || {
             succeeds(tool("kubectl").args(["get", "--raw", "/readyz"]))
         });
@@ -53,15 +91,46 @@ impl Daemons {
         daemons
     }
 
+    /// The second node, from inside its namespaces. `credentials` are files of the first.
+    pub fn join(runtime: Runtime, credentials: &[(PathBuf, Vec<u8>)]) -> Self {
+        let daemons = Self::prepare(SECOND, runtime);
+        credentials.iter().for_each(|(path, content)| fs::write(path, content).unwrap());
+        daemons.start_containerd();
+        ["kubelet", "kube-proxy"].into_iter().for_each(|name| daemons.run(name));
+        daemons
+    }
+
+    fn prepare(node: NodeSpec, runtime: Runtime) -> Self {
+        prepare_filesystem(node, runtime);
+        write_configs(node, runtime);
+        Self { node, runtime, running: Mutex::default() }
+    }
+
+    fn start_containerd(&self) {
+        self.run("containerd");
+        let ctr = || {
+            let mut ctr = Command::new("ctr");
+            ctr.env("PATH", self.runtime.search_path()).arg("--namespace=k8s.io");
+            ctr
+        };
+        eventually("containerd", || succeeds(ctr().arg("version")));
+        // From 2.0 an import goes through a service that would unpack for no platform.
+        let has_local = succeed(ctr().args(["images", "import", "--help"])).contains("--local");
+        for image in fs::read_dir(provided("CNI_DRAIN_IMAGES")).unwrap() {
+            let local = has_local.then_some("--local");
+            succeed(ctr().args(["images", "import"]).args(local).arg(image.unwrap().path()));
+        }
+    }
+
     pub fn run(&self, name: &'static str) {
         // As on a real node, kubelet has a cgroup of its own: that is how a gate knows its probes.
-        let own_cgroup =
-            cgroup().join(if name == "kubelet" { "kubelet.service" } else { "daemons" });
+        let kubelets = format!("kubelet-{}.service", self.node.name);
+        let own_cgroup = cgroup().join(if name == "kubelet" { &kubelets } else { "daemons" });
         fs::create_dir_all(&own_cgroup).unwrap();
         let script = format!(
             "echo $$ >{}/cgroup.procs; exec {name} {}",
             own_cgroup.display(),
-            arguments(name).replace('\n', " ")
+            arguments(name, self.node).replace('\n', " ")
         );
         let log =
             File::options().create(true).append(true).open(format!("{STATE}/{name}.log")).unwrap();
@@ -72,14 +141,15 @@ impl Daemons {
             .stdout(log.try_clone().unwrap())
             .stderr(log);
         // The caller's HTTP proxy, for one, must play no part.
-        command.env_clear().envs(
-            std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"),
-        );
-        self.0.lock().unwrap().insert(name, command.spawn().unwrap());
+        command
+            .env_clear()
+            .env("PATH", self.runtime.search_path())
+            .env("LD_LIBRARY_PATH", provided("LD_LIBRARY_PATH"));
+        self.running.lock().unwrap().insert(name, command.spawn().unwrap());
     }
 
     pub fn kill(&self, name: &str) {
-        let mut child = self.0.lock().unwrap().remove(name).unwrap();
+        let mut child = self.running.lock().unwrap().remove(name).unwrap();
         shell::signal(&child, Signal::SIGKILL);
         child.wait().unwrap();
     }
@@ -92,7 +162,11 @@ impl Daemons {
     }
 }
 
-fn arguments(daemon: &str) -> String {
+fn succeeds(command: &mut Command) -> bool {
+    command.output().unwrap().status.success()
+}
+
+fn arguments(daemon: &str, NodeSpec { name, ip, .. }: NodeSpec) -> String {
     let controller = "--kubeconfig admin.conf --leader-elect=false --secure-port 0";
     match daemon {
         "etcd" => "--data-dir etcd".to_owned(),
@@ -110,16 +184,17 @@ fn arguments(daemon: &str) -> String {
              --node-monitor-grace-period 1h --node-startup-grace-period 1h --node-monitor-period 1s"
         ),
         "kube-scheduler" => controller.to_owned(),
-        "kubelet" => format!("--config kubelet.json --kubeconfig kubelet.conf --node-ip {NODE_IP}"),
+        "kubelet" => format!("--config kubelet.json --kubeconfig {name}.conf --node-ip {ip}"),
         _ => "--config proxy.json".to_owned(),
     }
 }
 
 /// Whatever the daemons write lands in this machine's own memory.
-fn prepare_filesystem() {
-    let plugins = provided("CNI_DRAIN_CNI_PLUGINS");
+fn prepare_filesystem(NodeSpec { name: node, .. }: NodeSpec, runtime: Runtime) {
+    let newest = runtime.root().map(|root| root.join("usr/lib/cni"));
+    let plugins = newest.unwrap_or_else(|| provided("CNI_DRAIN_CNI_PLUGINS"));
     sh(format!(
-        "mkdir {STATE}; cd {STATE}; hostname {NODE}
+        "mkdir {STATE}; cd {STATE}; hostname {node}
         for dir in etc opt var/lib var/log; do
             mkdir -p upper/$dir work/$dir
             mount -t overlay -o lowerdir=/$dir,upperdir={STATE}/upper/$dir,workdir={STATE}/work/$dir overlay /$dir
@@ -140,6 +215,17 @@ fn prepare_filesystem() {
             "cd /sys/fs/cgroup; mkdir daemons; for pid in $(cat cgroup.procs); do echo $pid >daemons/cgroup.procs || true; done",
         );
     }
+    // Each kubelet keeps its pods in a subtree of its own. A new cpuset starts with no CPU.
+    sh(format!(
+        "cd /sys/fs/cgroup
+        if [ -e cgroup.procs ]; then
+            for name in $(cat cgroup.controllers); do echo +$name >cgroup.subtree_control; done
+            mkdir {node}
+        else
+            for hierarchy in *; do mkdir $hierarchy/{node}; done
+            for file in cpuset.cpus cpuset.mems; do cat cpuset/$file >cpuset/{node}/$file; done
+        fi"
+    ));
 }
 
 fn write_credentials() {
@@ -150,10 +236,11 @@ fn write_credentials() {
         openssl req $key -keyout node.key -subj /CN=node | openssl x509 -req -CA ca.crt -CAkey ca.key -extfile names -out node.crt"
     ));
     let mut tokens = String::new();
-    for (file, user, group) in [
-        ("admin", "admin".to_owned(), "system:masters"),
-        ("kubelet", format!("system:node:{NODE}"), "system:nodes"),
-    ] {
+    let kubelet =
+        |node: NodeSpec| (node.name, format!("system:node:{}", node.name), "system:nodes");
+    for (file, user, group) in
+        [("admin", "admin".to_owned(), "system:masters"), kubelet(FIRST), kubelet(SECOND)]
+    {
         let token = format!("{:x}", fastrand::u128(..));
         tokens += &format!("{token},{user},{user},{group}\n");
         let cluster = json!({"server": format!("https://{NODE_IP}:6443"), "certificate-authority": format!("{STATE}/ca.crt")});
@@ -168,11 +255,12 @@ fn write_credentials() {
     fs::write(format!("{STATE}/tokens.csv"), tokens).unwrap();
 }
 
-fn write_configs() {
-    let ipam = json!({"type": "host-local", "ranges": [[{"subnet": POD_RANGE}]], "routes": [{"dst": "0.0.0.0/0"}]});
+fn write_configs(node: NodeSpec, runtime: Runtime) {
+    let version = if runtime.root().is_some() { "1.1.0" } else { "1.0.0" };
+    let ipam = json!({"type": "host-local", "ranges": [[{"subnet": format!("{}/22", node.pods)}]], "routes": [{"dst": "0.0.0.0/0"}]});
     fs::write(
         CONFLIST,
-        json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp", "ipam": ipam}]})
+        json!({"cniVersion": version, "name": "lab", "plugins": [{"type": "ptp", "ipam": ipam}]})
             .to_string(),
     )
     .unwrap();
@@ -187,6 +275,7 @@ fn write_configs() {
     let kubelet = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "cgroupRoot": format!("/{}", node.name),
         "cgroupDriver": "cgroupfs", "oomScoreAdj": 0, "maxOpenFiles": 4096, "failSwapOn": false, "resolvConf": "",
         "volumePluginDir": "/var/lib/kubelet/volume-plugins", "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "100Mi"},

@@ -8,9 +8,10 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Cluster, create, get, is_ready, kubectl};
+use super::{Cluster, create, get, is_ready, kubectl, node::SECOND};
 use crate::{
     http, lab,
+    netns::Netns,
     shell::{eventually, wait_for},
     traffic::{Download, Unplugged},
 };
@@ -64,6 +65,10 @@ impl PodSpec {
         )
     }
 
+    pub fn on_node(self, name: &str) -> Self {
+        self.set(&["spec", "nodeName"], name.into())
+    }
+
     pub fn readiness_probe(self) -> Self {
         self.container(
             "readinessProbe",
@@ -111,8 +116,14 @@ impl Pod {
 
     /// The main plugin's DEL takes the pod's route away with its link.
     fn is_plugged(&self) -> bool {
-        fs::read_to_string("/proc/1/net/route")
-            .unwrap()
+        let is_on_second = self.ip >= SECOND.pods;
+        let node = if is_on_second {
+            format!("/run/netns/{}", SECOND.name)
+        } else {
+            "/proc/1/ns/net".into()
+        };
+        Netns::at(node)
+            .enter(|| fs::read_to_string("/proc/thread-self/net/route").unwrap())
             .contains(&format!("\t{:08X}\t", u32::from_ne_bytes(self.ip.octets())))
     }
 }

@@ -1,0 +1,51 @@
+//! Unpacks packages from another Debian suite than the machine's own. Nothing is installed.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use xshell::{Shell, cmd};
+
+use crate::tools;
+
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// It uses the machine's own Debian mirror. apt checks the suite's signature against `KEYRING`,
+/// and each package against the signed index.
+pub fn unpack(sh: &Shell, name: &str, suite: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
+    let contents: Vec<_> = packages.iter().map(|package| format!("{package}/{suite}")).collect();
+    let contents: Vec<_> = contents.iter().map(String::as_str).collect();
+    tools::once(sh, name, &contents, |root| {
+        ensure!(Path::new(KEYRING).exists(), "there is no {KEYRING} to check signatures with");
+        let scratch = sh.create_temp_dir()?;
+        let dir = scratch.path().display();
+        let _inside = sh.push_dir(scratch.path());
+        sh.create_dir("lists/partial")?;
+        sh.write_file(
+            "sources.list",
+            format!("deb [signed-by={KEYRING}] {} {suite} main\n", mirror(sh)?),
+        )?;
+        let options = [
+            format!("Dir::Etc::SourceList={dir}/sources.list"),
+            "Dir::Etc::SourceParts=-".to_owned(),
+            format!("Dir::State::Lists={dir}/lists"),
+            "Dir::State::Status=/dev/null".to_owned(),
+            format!("Dir::Cache={dir}"),
+            "APT::Sandbox::User=root".to_owned(),
+            // Whatever the machine's own configuration allows.
+            "Acquire::AllowInsecureRepositories=false".to_owned(),
+            "APT::Get::AllowUnauthenticated=false".to_owned(),
+        ]
+        .map(|option| format!("--option={option}"));
+        let options = &options;
+        cmd!(sh, "apt-get -qq {options...} update --error-on=any").quiet().run()?;
+        cmd!(sh, "apt-get -qq {options...} download {packages...}").quiet().run()?;
+        tools::extract_all(sh, root)
+    })
+}
+
+fn mirror(sh: &Shell) -> anyhow::Result<String> {
+    tools::update_package_lists(sh)?;
+    let format = "$(REPO_URI)";
+    let mirrors = cmd!(sh, "apt-get indextargets --format {format} 'Label: Debian'").read()?;
+    mirrors.lines().next().map(str::to_owned).context("apt has no Debian mirror")
+}
