@@ -15,22 +15,21 @@ use drain_core::{
     value::Warning,
 };
 
-use crate::{agent::Agent, clock::SharedClock, fail_open, ledger::Ledger, log, peers};
+use crate::{
+    agent::Agent,
+    clock::SharedClock,
+    fail_open,
+    ledger::Ledger,
+    log,
+    outcome::{Attempts, Conclusion, End, conclude},
+    peers,
+};
 
 /// However many wake-ups come, snapshots are at least this far apart.
 const SHORTEST_TICK: Duration = Duration::from_millis(5);
 
 /// The time for telling the peers, out of the 1 s by which a DEL may pass its deadline.
 const RESET_BUDGET: Duration = Duration::from_millis(750);
-
-/// Why the loop stopped waiting.
-enum End {
-    NothingHolds,
-    Deadline,
-    Released(String),
-    /// The pod is not ours to hold, and this is the outcome.
-    Exempt(Outcome),
-}
 
 pub struct Hold<'a> {
     netns: &'a Netns,
@@ -214,26 +213,14 @@ impl<'a> Hold<'a> {
         let totals = self.ledger.totals();
         let seen = self.ledger.owed_at_start();
         let first = self.clock.inherited().unwrap_or(seen);
-        let missed_flows = seen.flows < first.flows;
-        let has_waited = self.has_waited || self.clock.inherited().is_some();
-        let mut bytes_lost = totals.bytes_lost.filter(|_| !missed_flows);
-
-        let (outcome, reason) = match end {
-            End::Exempt(outcome) => (outcome, None),
-            End::Released(reason) => (Outcome::Released, Some(reason)),
-            End::Deadline => (Outcome::Deadline, None),
-            End::NothingHolds if totals.was_reset => (Outcome::PeerReset, None),
-            End::NothingHolds if !has_waited => (Outcome::Idle, None),
-            End::NothingHolds if totals.was_silent => (Outcome::PeerSilent, None),
-            End::NothingHolds if bytes_lost.is_some() => (Outcome::Drained, None),
-            End::NothingHolds => (Outcome::Unknown, Some("a flow ended unseen".to_owned())),
+        let attempts = Attempts {
+            have_waited: self.has_waited || self.clock.inherited().is_some(),
+            missed_a_flow: seen.flows < first.flows,
         };
-        if outcome == Outcome::OptedOut {
-            bytes_lost = None;
-        }
+        let Conclusion { outcome, reason, bytes_lost } = conclude(end, &totals, attempts);
         Drain {
             reason,
-            waited_ms: if has_waited { millis(waited) } else { 0 },
+            waited_ms: if attempts.have_waited { millis(waited) } else { 0 },
             bytes_queued: first.bytes,
             bytes_lost,
             flows: totals.flows,

@@ -7,6 +7,7 @@ mod fail_open;
 mod hold;
 mod ledger;
 mod log;
+mod outcome;
 mod peers;
 mod verbs;
 

@@ -1,28 +1,31 @@
 //! The node agent, and the command line that talks to it.
 
+// Imports point one way, down this list. `tests/imports.rs` holds them to it.
 mod cli;
-mod commands;
-mod ebpf;
-mod gate;
-mod host;
-mod http;
+
+mod app;
+
 mod install;
 mod kube;
-mod listen;
-mod metrics;
+mod serve;
+
 mod node;
+
+mod gate;
+
+mod journal;
+
+mod ebpf;
+mod model;
+
+mod host;
+mod listen;
 mod readable;
-mod socket;
-mod views;
 
 use std::{io, process::ExitCode};
 
-use clap::Parser;
-
 fn main() -> ExitCode {
-    let Err(error) = commands::dispatch(cli::Cli::parse().command) else {
-        return ExitCode::SUCCESS;
-    };
+    let Err(error) = cli::run() else { return ExitCode::SUCCESS };
     // `drain-agent history | head` is no failure.
     if error
         .downcast_ref::<io::Error>()

@@ -23,6 +23,7 @@ impl Attachment {
     }
 }
 
+#[derive(Clone, Debug)]
 pub struct InterfaceAddress {
     pub ifname: String,
     pub ip: IpAddr,

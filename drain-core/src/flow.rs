@@ -5,49 +5,7 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
-
-/// A TCP state, with the kernel's number for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub enum State {
-    Established = 1,
-    SynSent = 2,
-    SynRecv = 3,
-    FinWait1 = 4,
-    FinWait2 = 5,
-    TimeWait = 6,
-    Close = 7,
-    CloseWait = 8,
-    LastAck = 9,
-    Listen = 10,
-    Closing = 11,
-}
-
-impl State {
-    pub const LIVE: [Self; 6] = [
-        Self::SynSent,
-        Self::Established,
-        Self::CloseWait,
-        Self::FinWait1,
-        Self::Closing,
-        Self::LastAck,
-    ];
-    pub const NOT_LIVE: [Self; 5] =
-        [Self::SynRecv, Self::FinWait2, Self::TimeWait, Self::Close, Self::Listen];
-
-    pub fn from_kernel(number: u8) -> Option<Self> {
-        Self::LIVE.into_iter().chain(Self::NOT_LIVE).find(|&state| state as u8 == number)
-    }
-
-    pub fn is_live(self) -> bool {
-        Self::LIVE.contains(&self)
-    }
-
-    pub fn owes_fin(self) -> bool {
-        matches!(self, Self::FinWait1 | Self::Closing | Self::LastAck)
-    }
-}
+pub use drain_api::flow::State;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flow {

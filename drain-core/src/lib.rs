@@ -1,7 +1,7 @@
 //! What cni-drain's plugin and agent share.
 //!
-//! [`verdict`] and [`gate`] decide, and are pure. The other modules read the kernel, the
-//! settings and the run dir for them.
+//! [`verdict`] and [`gate`] decide, and are pure. The other modules read the kernel and
+//! the run dir for them.
 
 pub mod attachment;
 pub mod client;
@@ -12,14 +12,11 @@ pub mod hook;
 pub mod netlink;
 pub mod netns;
 pub mod protocol;
-pub mod record;
-pub mod settings;
 mod sockstat;
 pub mod store;
-pub mod text;
-pub mod time;
-pub mod value;
 pub mod verdict;
+
+pub use drain_api::{record, settings, text, time, value};
 
 /// The plugin's `type` in a conflist, and the name of its binary.
 pub const PLUGIN_NAME: &str = "cni-drain";

@@ -2,42 +2,13 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+pub use drain_api::flow::Verdict;
 
 use crate::{
     attachment::Attachment,
     flow::{Flow, State},
     settings::{IdleAfter, Settings},
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Verdict {
-    /// Bytes or a FIN are not yet acknowledged.
-    Unacknowledged,
-    /// As `Unacknowledged`, and the peer has stopped reading for now.
-    ZeroWindow,
-    /// Nothing is queued, but data moved within `idleAfter`.
-    Active,
-    Idle,
-    PeerSilent,
-    /// Both ends are inside the pod.
-    Internal,
-    OtherInterface,
-    LinkDown,
-    NothingOwed,
-}
-
-impl Verdict {
-    pub fn holds(self) -> bool {
-        matches!(self, Self::Unacknowledged | Self::ZeroWindow | Self::Active)
-    }
-
-    /// Whether this DEL cuts the flow. No other flow is ever counted as lost, or reset.
-    pub fn is_ours(self) -> bool {
-        self.holds() || matches!(self, Self::Idle | Self::PeerSilent)
-    }
-}
 
 /// The transmissions that a peer has left unanswered in a row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

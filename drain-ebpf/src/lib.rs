@@ -35,13 +35,23 @@ pub struct Counts {
     pub live: i64,
     pub opened: u64,
     pub shielded: u64,
-    /// Bytes dropped since `cut_since_ns` because a closed socket was reset.
+    /// Not written any more. They keep the size that pins of layout 1 have.
     pub cut_bytes: u64,
     pub cut_since_ns: u64,
 }
 
-/// `Counts::cut_bytes` starts again from zero after this long.
+/// The window of the two fields that `Counts` no longer uses.
+#[deprecated = "cuts are summed by the second, in `drain_cuts`"]
 pub const CUT_WINDOW_NS: u64 = 5_000_000_000;
+
+/// The key of `drain_cuts`, whose value is the bytes that closed sockets dropped in that second.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct CutSecond {
+    pub netns_cookie: u64,
+    /// By the monotonic clock.
+    pub second: u64,
+}
 
 /// The value of `drain_watches`, keyed by netns cookie. Only the agent changes it.
 #[repr(C)]
@@ -53,7 +63,7 @@ pub struct Watch {
     pub held: u8,
     /// Note the origin of inbound flows.
     pub has_gate: u8,
-    /// Send an event when a connection arrives.
+    /// Count connections in `drain_arrivals`.
     pub gating: u8,
     pub shielded: u8,
 }
@@ -81,6 +91,28 @@ pub struct Origin {
     pub dialled_ns: u64,
 }
 
+/// The key of `drain_arrivals`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ArrivalKind {
+    pub netns_cookie: u64,
+    pub origin_cgroup: u64,
+    pub port: u64,
+}
+
+impl ArrivalKind {
+    /// Stands for every arrival that found the map full. The agent makes this entry.
+    pub const LOST: Self = Self { netns_cookie: 0, origin_cgroup: 0, port: 0 };
+}
+
+/// The value of `drain_arrivals`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arrivals {
+    pub connections: u64,
+    pub last_ns: u64,
+}
+
 /// An entry of the ring buffer `drain_events`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +125,7 @@ pub struct Event {
 
 impl Event {
     pub const FLOW_ENDED: u32 = 0;
+    /// Only a shield that version 0.1.0 attached sends this.
     pub const ARRIVAL: u32 = 1;
 }
 

@@ -1,6 +1,9 @@
 //! What a loader needs.
 
-use crate::{Counts, Dial, Event, Faults, Flow, Layout, Origin, Stopwatch, Watch};
+use crate::{
+    ArrivalKind, Arrivals, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Origin, Stopwatch,
+    Watch,
+};
 
 #[cfg(target_endian = "big")]
 compile_error!("the committed eBPF objects are little-endian");
@@ -20,7 +23,19 @@ macro_rules! plain_data {
     )*};
 }
 
-plain_data!(Counts, Dial, Faults, Flow, Layout, Origin, Stopwatch, Watch);
+plain_data!(
+    ArrivalKind,
+    Arrivals,
+    Counts,
+    CutSecond,
+    Dial,
+    Faults,
+    Flow,
+    Layout,
+    Origin,
+    Stopwatch,
+    Watch
+);
 
 impl Event {
     /// Reads an entry of the ring buffer.

@@ -71,6 +71,11 @@ fn the_alerts_pass_promtool_and_name_real_metrics() {
             && rendered.contains("--listen=0.0.0.0:9754")
     );
 
+    let tested = fs::read_to_string(project("tests").join("fixtures/alerts-test.yaml")).unwrap();
+    for alert in rendered.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
+        assert!(tested.contains(&format!("alertname: {alert}\n")), "{alert} never fires in a test");
+    }
+
     // Another test holds the docs to what the agent serves.
     let docs = fs::read_to_string(project("docs").join("operating.md")).unwrap();
     for rest in fs::read_to_string(alerts).unwrap().split("cni_drain_").skip(1) {

@@ -10,15 +10,13 @@ use std::{
 
 use drain_tests::{
     agent,
-    cluster::{self, Cluster, NODE_IP, Pod, PodSpec, kubectl},
+    cluster::{self, Cluster, NODE_IP, Pod, PodSpec, Runtime, kubectl},
     http, isolated,
     shell::{eventually, fail, sh, succeed},
     traffic::{End, Received},
 };
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-
-use crate::side_by_side;
 
 /// The grace period is long, so that only a gate that means to time out does.
 fn server(name: &str) -> PodSpec {
@@ -70,50 +68,48 @@ fn with_traffic(mut request: impl FnMut() + Send, scenario: impl FnOnce()) {
     });
 }
 
-#[test]
-fn the_gate_waits_for_clients_and_for_nothing_else() {
+/// Makes each scenario a test, on a cluster of its own.
+macro_rules! tests {
+    ($module:ident on $runtime:ident: $($scenario:ident,)*) => {
+        mod $module {$(
+            #[test]
+            fn $scenario() {
+                super::play(super::Runtime::$runtime, super::$scenario);
+            }
+        )*}
+    };
+}
+
+fn play(runtime: Runtime, scenario: fn(&Cluster)) {
     isolated(|| {
-        let cluster = &Cluster::with_chart(&[]);
-        side_by_side(&[
-            &|| a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster),
-            &|| a_request_that_computes_silently_is_answered(cluster),
-            &|| probes_and_idle_keep_alives_do_not_hold(cluster),
-            &|| node_port_traffic_holds(cluster),
-        ]);
-        side_by_side(&[
-            &|| a_busy_keep_alive_is_reported_and_not_awaited(cluster),
-            &|| until_idle_awaits_it_up_to_the_timeout(cluster),
-            &|| connections_that_come_too_late_are_reported(cluster),
-            &|| each_container_has_its_own_hook(cluster),
-        ]);
+        let cluster = Cluster::start_on(runtime);
+        cluster::install_chart(&["gate.min=1s"]);
+        scenario(&cluster);
     });
 }
 
-#[test]
-fn the_gate_works_on_the_distributions_containerd() {
-    isolated(|| {
-        let cluster = &Cluster::start_on(cluster::Runtime::Distribution);
-        cluster::install_chart(&[]);
-        side_by_side(&[
-            &|| a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster),
-            &|| probes_and_idle_keep_alives_do_not_hold(cluster),
-        ]);
-    });
+tests! { newest on Newest:
+    a_server_that_exits_at_sigterm_delivers_a_slow_download,
+    a_request_that_computes_silently_is_answered,
+    probes_and_idle_keep_alives_do_not_hold,
+    node_port_traffic_holds,
+    a_busy_keep_alive_is_reported_and_not_awaited,
+    until_idle_awaits_it_up_to_the_timeout,
+    connections_that_come_too_late_are_reported,
+    each_container_has_its_own_hook,
+    a_liveness_restart_is_answered_at_once,
+    mistakes_in_a_hook_leave_an_event,
+    strangers_learn_nothing_and_change_nothing,
+    a_pod_can_opt_out,
+    a_gate_survives_an_upgrade,
+    listeners_come_back_with_the_api_server_away,
+    a_release_during_a_restart_leaves_the_pod_its_real_gate,
+    a_port_that_is_busy_at_first_is_tried_again,
 }
 
-#[test]
-fn the_gate_is_safe_to_operate() {
-    isolated(|| {
-        let cluster = &Cluster::with_chart(&["gate.min=1s"]);
-        side_by_side(&[
-            &a_liveness_restart_is_answered_at_once,
-            &|| mistakes_in_a_hook_leave_an_event(cluster),
-            &|| strangers_learn_nothing_and_change_nothing(cluster),
-            &|| a_pod_can_opt_out(cluster),
-        ]);
-        a_gate_survives_an_upgrade(cluster);
-        listeners_come_back_with_the_api_server_away(cluster);
-    });
+tests! { distribution on Distribution:
+    a_server_that_exits_at_sigterm_delivers_a_slow_download,
+    probes_and_idle_keep_alives_do_not_hold,
 }
 
 fn a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster: &Cluster) {
@@ -247,7 +243,7 @@ fn each_container_has_its_own_hook(cluster: &Cluster) {
     eventually("the other hook", || gates() == 2);
 }
 
-fn a_liveness_restart_is_answered_at_once() {
+fn a_liveness_restart_is_answered_at_once(_: &Cluster) {
     let failing = json!({"tcpSocket": {"port": 1}, "initialDelaySeconds": 5, "periodSeconds": 1, "failureThreshold": 1});
     cluster::create(&server("sick").gate("?min=80s").container("livenessProbe", failing).0);
     assert_eq!(agent::gate("sick")["outcome"], "not-deleting");
@@ -291,12 +287,13 @@ fn strangers_learn_nothing_and_change_nothing(cluster: &Cluster) {
 
     let mut crowd = Vec::new();
     with_traffic(
-        || crowd.extend((0..3).flat_map(|_| cluster.client.enter(|| http::connect(gate)))),
+        || crowd.extend((0..3).map(|_| connect(cluster, gate))),
         || {
             sleep(Duration::from_secs(1));
             delete_and_await_gate(&pod);
         },
     );
+    assert!(crowd.len() > 8, "too few to fill the listener's slots");
     // Each of them was turned away, or dropped for saying nothing.
     assert!(crowd.iter().all(|mut stream| matches!(stream.read(&mut [0]), Ok(0))));
     assert_eq!(answers(), while_running);
@@ -349,4 +346,41 @@ fn listeners_come_back_with_the_api_server_away(cluster: &Cluster) {
     agent::signal(Signal::SIGKILL);
     eventually("the listener to close", || !listens());
     eventually("kubelet to restart the agent", listens);
+}
+
+fn a_release_during_a_restart_leaves_the_pod_its_real_gate(cluster: &Cluster) {
+    // If the agent cannot ask whether a pod is being deleted, a restart's hook holds too.
+    let rules = json!([{"apiGroups": [""], "resources": ["pods", "events"], "verbs": ["list", "watch", "create"]}]);
+    cluster::patch("clusterrole cni-drain", &json!({"rules": rules}));
+    let probe = json!({"exec": {"command": ["sh", "-c", "! rm /dev/shm/sick"]}, "periodSeconds": 1, "failureThreshold": 1});
+    let pod = start(cluster, server("restarted").gate("?min=6s").container("livenessProbe", probe));
+    kubectl("exec restarted -- touch /dev/shm/sick");
+    agent::await_status("restarted", "gate", "holding");
+    succeed(&mut cluster::exec_agent(&["release", "restarted"]));
+    assert_eq!(agent::gate("restarted")["outcome"], "released");
+    eventually("the restart", || {
+        cluster::get("pod/restarted").unwrap()["status"]["containerStatuses"][0]["restartCount"]
+            == 1
+    });
+    for _ in 0..30 {
+        eventually("an answer", || cluster.client.enter(|| http::get(pod.address(), "/")).is_ok());
+    }
+
+    pod.delete();
+    pod.await_gone();
+    assert_gate(&pod, "drained", "min");
+    assert_eq!(agent::metric("gate_late_connections_total"), Some(0.0));
+}
+
+fn a_port_that_is_busy_at_first_is_tried_again(cluster: &Cluster) {
+    agent::signal(Signal::SIGSTOP);
+    let [pod] = cluster.start_pods([server("contested").gate("")]);
+    let squatter = pod.netns().enter(|| std::net::TcpListener::bind("0.0.0.0:9755")).unwrap();
+    agent::signal(Signal::SIGCONT);
+    agent::await_status("contested", "gate", "failed");
+    assert!(cluster::event("contested", "GateFailed").contains("Address already in use"));
+    drop(squatter);
+    agent::await_status("contested", "gate", "listening");
+    pod.delete();
+    assert_gate(&pod, "drained", "arrivals");
 }

@@ -112,7 +112,8 @@ fn protects_older_pods(runtime: Runtime) {
                 kubectl("annotate pod annotated cni-drain/deadline=1s");
                 annotated.delete();
                 assert_eq!(agent::drain("annotated")["outcome"], "deadline");
-                assert!(agent::drain("annotated")["waitedMs"].as_u64() < Some(45_000));
+                let waited = agent::drain("annotated")["waitedMs"].as_u64().unwrap();
+                assert!((1000..45_000).contains(&waited));
                 let lost = download.read().lost();
                 assert!(
                     cluster::event("annotated", "DrainIncomplete")

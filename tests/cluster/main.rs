@@ -1,7 +1,6 @@
 //! A real kubelet and containerd. Run with `cargo xtask test --layer cluster`.
-//!
-//! A cluster takes a while to start, so each test plays several scenarios on one.
 
+mod api;
 mod chart;
 mod evacuation;
 mod gate;

@@ -69,11 +69,16 @@ fn the_docs_name_every_metric() {
         let page = agent::get("/metrics").unwrap().body;
         let names: Vec<_> = page
             .lines()
-            .filter_map(|line| line.strip_prefix("# TYPE cni_drain_")?.split(' ').next())
+            .filter_map(|line| line.strip_prefix("# TYPE cni_drain_")?.split_once(' '))
+            .map(
+                |(name, kind)| {
+                    if kind == "counter" { format!("{name}_total") } else { name.to_owned() }
+                },
+            )
             .collect();
         assert!(names.len() > 10);
         for name in names {
-            assert!(docs.contains(&format!("`{name}")), "{name}");
+            assert!(docs.contains(&format!("`{name}`")), "{name}");
         }
     });
 }

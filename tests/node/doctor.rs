@@ -130,10 +130,7 @@ fn with_no_bpffs_the_agent_counts_and_shields_and_says_what_that_costs() {
         let _next = Agent::start();
         crate::count::await_count(&pod, 1, 1);
         let del = pod.del();
-        eventually("the shield", || {
-            sh("cat /proc/[0-9]*/fdinfo/* 2>/dev/null || true").contains("link_type:\ttcx")
-                || pod.netns.sh("tc filter show dev eth0 ingress").contains("drain_shield")
-        });
+        agent::await_status("web", "shielded", true);
         download.chatter(b"ping".to_vec(), std::time::Duration::from_millis(30));
         assert_eq!(download.read_in_background(4 << 20).join().bytes, BODY_BYTES);
         assert_eq!(del.finish().outcome(), "drained");

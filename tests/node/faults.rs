@@ -322,3 +322,42 @@ fn corrupt_files_are_reported_and_those_of_a_newer_release_are_kept() {
         assert_eq!(sh(format!("find {RUN_DIR} -name newer.json")).lines().count(), 4);
     });
 }
+
+/// So a message that the agent drops shows in every test that asks right after a call.
+#[test]
+fn asking_repairs_nothing_and_the_janitor_finds_a_lost_add() {
+    with_agent(|lab, _| {
+        let socket = Path::new(RUN_DIR).join("agent.sock");
+        let mut unseen = Vec::new();
+        for name in ["a", "b", "c"] {
+            fs::rename(&socket, "/run/cni-drain/hidden").unwrap();
+            lab.pod(name);
+            fs::rename("/run/cni-drain/hidden", &socket).unwrap();
+            unseen.extend(agent::sandbox(name).is_none().then_some(name));
+        }
+        // The janitor's pass may fall on one of the three by chance.
+        assert!(!unseen.is_empty());
+        eventually("the janitor", || agent::sandboxes().len() == 3);
+    });
+}
+
+#[test]
+fn healthz_fails_while_the_janitor_is_stuck() {
+    with_agent(|_, running| {
+        let mut threads =
+            fs::read_dir(running.proc().join("task")).unwrap().map(|task| task.unwrap());
+        let janitor =
+            threads.find(|task| fs::read(task.path().join("comm")).unwrap() == b"janitor\n");
+        let tracer = std::process::Command::new("strace")
+            .args(["--output=/dev/null", "--inject=futex:delay_exit=100s", "--attach"])
+            .arg(janitor.unwrap().file_name())
+            .spawn()
+            .unwrap();
+        eventually("the failure", || {
+            agent::get("/healthz").unwrap().body.contains("janitor has been stuck")
+        });
+        assert_eq!(["/healthz", "/readyz"].map(|path| agent::get(path).unwrap().status), [503; 2]);
+        kill(tracer);
+        eventually("the recovery", || agent::get("/healthz").unwrap().status == 200);
+    });
+}

@@ -14,6 +14,7 @@ mod reset;
 mod shield;
 mod soak;
 mod table;
+mod unreachable;
 mod verbs;
 
 use drain_tests::{agent::Agent, isolated, lab::Lab};

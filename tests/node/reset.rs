@@ -183,6 +183,29 @@ fn a_close_with_unread_input_is_reported() {
     });
 }
 
+/// No tumbling window of 5 s has all three cuts.
+#[test]
+fn every_such_close_of_the_last_seconds_is_reported() {
+    with_agent(|lab, _| {
+        let pod = lab.pod("web");
+        let mut downloads = Vec::new();
+        let mut flows = pod.connect_many(Family::V4, 3);
+        for (server, download) in &mut flows {
+            server.write_all(&BODY).and_then(|()| download.stream.write_all(b"unread")).unwrap();
+            server.peek(&mut [0]).unwrap();
+        }
+        eventually("zero windows", || pod.netns.sh("ss -tnoH").matches("persist").count() == 3);
+        for ((server, download), pause) in flows.into_iter().zip([0, 4, 2]) {
+            std::thread::sleep(std::time::Duration::from_secs(pause));
+            drop(server);
+            downloads.push(download);
+        }
+        pod.del().finish();
+        let lost: usize = downloads.into_iter().map(|download| download.read().lost()).sum();
+        assert_eq!(agent::drain("web")["bytesLostBeforeHold"], lost);
+    });
+}
+
 #[test]
 fn release_ends_holds_by_hand() {
     with_agent(|lab, _| {

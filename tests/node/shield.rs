@@ -29,8 +29,8 @@ fn del_and_arm(pod: &Pod, shield: bool) -> Del {
     eventually("the last pod's shield to go", || !is_attached(pod));
     let del = pod.del();
     agent::await_status(&pod.name, "held", true);
-    assert_eq!(agent::sandbox(&pod.name).unwrap()["shielded"], shield);
-    eventually("the shield", || is_attached(pod) == shield);
+    agent::await_status(&pod.name, "shielded", shield);
+    assert_eq!(is_attached(pod), shield);
     del
 }
 

@@ -38,8 +38,12 @@ impl Agent {
     }
 
     pub fn start_with(args: &[&str]) -> Self {
+        Self::spawn(command(&["run"]).args(args))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
         let log = File::options().create(true).append(true).open(LOG).unwrap();
-        let mut agent = Self(command(&["run"]).args(args).stderr(log).spawn().unwrap());
+        let mut agent = Self(command.stderr(log).spawn().unwrap());
         eventually("the agent", || {
             assert!(agent.0.try_wait().unwrap().is_none(), "the agent exited");
             get("/healthz").is_some()
@@ -105,10 +109,12 @@ pub fn command(args: &[&str]) -> Command {
 /// The same, started by a program such as `setpriv` or `strace`.
 pub fn through(wrapper: &[&str], args: &[&str]) -> Command {
     let mut command = Command::new(wrapper[0]);
+    command.args(&wrapper[1..]).arg(product("drain-agent")).args(args);
+    with_test_paths(command)
+}
+
+pub fn with_test_paths(mut command: Command) -> Command {
     command
-        .args(&wrapper[1..])
-        .arg(product("drain-agent"))
-        .args(args)
         .env("CNI_DRAIN_CGROUP", cgroup())
         .env("CNI_DRAIN_CNI_CONF_DIR", CONF_DIR)
         .env("CNI_DRAIN_CNI_BIN_DIR", BIN_DIR);

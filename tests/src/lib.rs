@@ -6,6 +6,7 @@
 pub mod agent;
 pub mod cluster;
 pub mod cni;
+pub mod crowd;
 pub mod http;
 pub mod instruments;
 mod isolation;

@@ -71,7 +71,14 @@ pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> anyhow::Result<Cmd<'a>> {
         "--target-dir",
         "target/bpf",
     ];
-    let command = cmd!(sh, "cargo {subcommand} --locked -Z build-std=core {options...}");
+    with_standard_library(
+        sh,
+        cmd!(sh, "cargo {subcommand} --locked -Z build-std=core {options...}"),
+    )
+}
+
+/// Lets `-Z build-std` work on the stable toolchain, for a target that is not installed.
+pub fn with_standard_library<'a>(sh: &Shell, command: Cmd<'a>) -> anyhow::Result<Cmd<'a>> {
     Ok(command
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", standard_library(sh)?))

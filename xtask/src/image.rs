@@ -22,9 +22,7 @@ pub fn product(sh: &Shell) -> anyhow::Result<PathBuf> {
     for name in PRODUCT {
         sh.copy_file(built.join(name), sh.create_dir(root.join("bin"))?)?;
     }
-    // Runtimes name a netns by either path.
-    sh.create_dir(root.join("run"))?;
-    symlink("../run", sh.create_dir(root.join("var"))?.join("run"))?;
+    link_var_run(sh, root)?;
     let archive = sh.create_dir("target/image")?.join("cni-drain.tar");
     write(
         root,
@@ -33,6 +31,12 @@ pub fn product(sh: &Shell) -> anyhow::Result<PathBuf> {
         &archive,
     )?;
     Ok(archive)
+}
+
+/// Runtimes name a netns by either path.
+pub fn link_var_run(sh: &Shell, root: &Path) -> anyhow::Result<()> {
+    sh.create_dir(root.join("run"))?;
+    Ok(symlink("../run", sh.create_dir(root.join("var"))?.join("run"))?)
 }
 
 /// An image of one layer, with the files under `root`.

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde_json::json;
 use xshell::{Shell, cmd};
 
@@ -100,14 +100,24 @@ impl<'a> Lab<'a> {
         Ok(lab)
     }
 
+    pub fn with_release(mut self, release: PathBuf) -> Self {
+        self.variables.push(("CNI_DRAIN_RELEASE", release.into()));
+        self
+    }
+
     fn use_programs_in(&mut self, root: &Path) {
         self.path.splice(..0, ["usr/bin", "usr/sbin"].map(|dir| root.join(dir)));
         self.libraries.extend(tools::library_dirs(root));
     }
 
     pub fn run_tests(&self, name: &str, threads: usize, filter: &[String]) -> anyhow::Result<()> {
-        let args = [&[format!("--test-threads={threads}")], filter].concat();
-        self.run(&binaries::from_harness(self.sh, "--test", name)?, &args)
+        let (sh, tests) = (self.sh, binaries::from_harness(self.sh, "--test", name)?);
+        // A filter that matches nothing would pass.
+        for wanted in filter.iter().filter(|wanted| !wanted.starts_with('-')) {
+            let matches = cmd!(sh, "{tests} --list {wanted}").read()?;
+            ensure!(matches.contains(": test"), "the {name} layer has no test named {wanted}");
+        }
+        self.run(&tests, &[&[format!("--test-threads={threads}")], filter].concat())
     }
 
     pub fn run(&self, program: &Path, args: &[String]) -> anyhow::Result<()> {

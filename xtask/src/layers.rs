@@ -10,6 +10,7 @@ use crate::{
     binaries::PRODUCT,
     dist, ebpf,
     lab::Lab,
+    release,
     tools::{self, Unavailable},
     vm,
 };
@@ -30,6 +31,8 @@ pub enum Layer {
     Node,
     /// A real Kubernetes.
     Cluster,
+    /// The last release beside today's build: mixed versions, its stored data, and an upgrade.
+    Release,
     /// The core scenarios on Debian's kernels, under QEMU.
     Kernels,
     /// The tarball and `cargo install`, used outside the checkout.
@@ -68,6 +71,12 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo check --locked --workspace").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    for target in ["aarch64-apple-darwin", "x86_64-pc-windows-gnu"] {
+        let options = ["--package=drain-api", "--all-features", "--target-dir=target/portable"];
+        let check =
+            cmd!(sh, "cargo check --locked -Z build-std=std {options...} --target {target}");
+        ebpf::with_standard_library(sh, check)?.run()?;
+    }
     Ok(ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?)
 }
 
@@ -81,6 +90,10 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
             let lab = Lab::cluster(sh)?;
             lab.run_tests("cluster", 2, filter)?;
             return Ok(lab.caveat);
+        }
+        Layer::Release => {
+            let release = release::build(sh)?;
+            Lab::cluster(sh)?.with_release(release).run_tests("release", 2, filter)?;
         }
         Layer::Kernels => vm::test(sh)?,
         Layer::Packages => packages(sh)?,

@@ -6,6 +6,7 @@ mod ebpf;
 mod image;
 mod lab;
 mod layers;
+mod release;
 mod suite;
 mod tools;
 mod vm;
@@ -29,7 +30,7 @@ enum Command {
         /// Run only these layers.
         #[arg(long, value_delimiter = ',')]
         layer: Vec<Layer>,
-        /// Passed to the test binaries of the node and cluster layers, as a name filter.
+        /// Passed to the test binaries of the node, cluster and release layers, as a name filter.
         filter: Vec<String>,
     },
     /// Run rustfmt, clippy and `cargo check` on all code, with warnings as errors.
@@ -73,7 +74,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Test { layer, filter } => layers::test(sh, &layer, &filter),
         Command::Lint => layers::lint(sh),
         Command::Bench { names } => {
-            let needs_cluster = names.is_empty() || names.iter().any(|name| name == "rollout");
+            let needs_cluster =
+                names.is_empty() || names.iter().any(|name| name == "rollout" || name == "stall");
             let lab = if needs_cluster {
                 Lab::cluster(sh)?
             } else {

@@ -78,30 +78,33 @@ mod tests {
         find(btf, &KernelField { global: "", structure, member })
     }
 
+    /// From the kernel's `btf.h`: a kind, the words that follow it, and those for each item.
+    const KINDS: [(u32, u32, u32); 11] = [
+        (1, 1, 0),
+        (2, 0, 0),
+        (3, 3, 0),
+        (4, 0, 3),
+        (5, 0, 3),
+        (6, 0, 2),
+        (13, 0, 2),
+        (14, 1, 0),
+        (15, 0, 3),
+        (17, 1, 0),
+        (19, 0, 3),
+    ];
+
+    fn btf_of(types: &[u32]) -> Vec<u8> {
+        let strings = b"\0sock\0sk\0sk_flags\0bits\0";
+        let length = size_of_val(types) as u32;
+        let header = [u32::from(MAGIC) | 1 << 16, 24, 0, length, length, strings.len() as u32];
+        header.iter().chain(types).flat_map(|word| word.to_ne_bytes()).chain(*strings).collect()
+    }
+
     /// An int, then `struct sock { int sk; int sk_flags; int bits: 2; }`.
     fn sample() -> Vec<u8> {
-        let strings = b"\0sock\0sk\0sk_flags\0bits\0";
-        let types = [
-            0,
-            1 << 24,
-            4,
-            32,
-            1,
-            1 << 31 | STRUCT << 24 | 3,
-            12,
-            6,
-            1,
-            0,
-            9,
-            1,
-            32,
-            18,
-            1,
-            2 << 24 | 64,
-        ];
-        let length = size_of_val(&types) as u32;
-        let header = [u32::from(MAGIC) | 1 << 16, 24, 0, length, length, strings.len() as u32];
-        header.into_iter().chain(types).flat_map(u32::to_ne_bytes).chain(*strings).collect()
+        let int = [0, 1 << 24, 4, 32];
+        let sock = [1, 1 << 31 | STRUCT << 24 | 3, 12];
+        btf_of(&[&int[..], &sock, &[6, 1, 0], &[9, 1, 32], &[18, 1, 2 << 24 | 64]].concat())
     }
 
     #[test]
@@ -116,12 +119,22 @@ mod tests {
         #![proptest_config(drain_core::seeded!())]
 
         #[test]
-        fn damage_never_invents_a_member(damage in prop::collection::vec((0..88usize, any::<u8>()), 1..4)) {
-            let mut btf = sample();
-            for (at, byte) in damage {
-                btf[at] = byte;
+        fn a_member_is_found_behind_any_types_and_a_cut_file_gives_nothing(
+            before in prop::collection::vec((prop::sample::select(&KINDS), 0..4u32), 0..12),
+            offset in 0..1000u32,
+            cut: prop::sample::Index,
+        ) {
+            // Each word of the other types reads as the name `sock`, or as a struct of one member.
+            let mut types = Vec::new();
+            for ((kind, fixed, each), count) in before {
+                let name = u32::from(kind != STRUCT);
+                types.extend([name, kind << 24 | count, 0]);
+                types.extend([1, STRUCT << 24 | 1].iter().cycle().take((fixed + each * count) as usize));
             }
-            prop_assert_eq!(offset_in(&btf, "sock", "absent"), None);
+            types.extend([1, STRUCT << 24 | 2, 0, 6, 1, 0, 9, 1, offset * 8]);
+            let btf = btf_of(&types);
+            prop_assert_eq!(offset_in(&btf, "sock", "sk_flags"), Some(offset));
+            prop_assert_eq!(offset_in(&btf[..cut.index(btf.len())], "sock", "sk_flags"), None);
         }
     }
 }

@@ -68,7 +68,9 @@ pub fn load(pins: Option<&Pins>, cgroup: &Path, max_flows: u32) -> anyhow::Resul
         }
     };
     let mut programs = Programs(ebpf);
-    programs.maps()?.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
+    let mut maps = programs.maps()?;
+    maps.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
+    maps.reset_arrivals()?;
     let ebpf = &mut programs.0;
     attach_counter(program(ebpf, COUNT_PROGRAM)?, pins, &cgroup)
         .context("cannot attach to the cgroup: another sock_ops program may be attached without the multi flag")?;
@@ -142,7 +144,10 @@ fn load_shield(ebpf: &mut Ebpf, pins: Option<&Pins>) -> anyhow::Result<Shield> {
     if let Some(pins) = pins {
         shield.pin(pins.path(SHIELD_PROGRAM))?;
     }
-    Shield::open(SchedClassifier::from_program_info(shield.info()?, SHIELD_PROGRAM.into())?, pins)
+    Ok(Shield::new(
+        SchedClassifier::from_program_info(shield.info()?, SHIELD_PROGRAM.into())?,
+        pins,
+    ))
 }
 
 fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>

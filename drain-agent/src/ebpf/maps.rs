@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
-use drain_ebpf::{Address, Counts, Dial, Faults, Flow, Layout, Origin, Watch};
-
-use super::Pins;
+use drain_ebpf::{
+    Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, Watch,
+};
 
 const BPF_ANY: u64 = 0;
 const BPF_NOEXIST: u64 = 1;
@@ -14,7 +14,9 @@ const BPF_NOEXIST: u64 = 1;
 type Find<'a> = dyn Fn(&str) -> anyhow::Result<MapData> + 'a;
 
 pub struct Maps {
+    arrivals: HashMap<MapData, ArrivalKind, Arrivals>,
     counts: HashMap<MapData, u64, Counts>,
+    cuts: HashMap<MapData, CutSecond, u64>,
     faults: Array<MapData, Faults>,
     flows: HashMap<MapData, u64, Flow>,
     gated: HashMap<MapData, Address, u64>,
@@ -24,10 +26,6 @@ pub struct Maps {
 }
 
 impl Maps {
-    pub fn pinned(pins: &Pins) -> anyhow::Result<Self> {
-        Self::open(&|name| Ok(MapData::from_pin(pins.path(name))?))
-    }
-
     /// `find` gives the map that has a name.
     pub fn open(find: &Find<'_>) -> anyhow::Result<Self> {
         fn open<T: TryFrom<Map, Error = MapError>>(
@@ -38,7 +36,9 @@ impl Maps {
             map.with_context(|| format!("cannot open the map {name}"))
         }
         Ok(Self {
+            arrivals: open(find, "drain_arrivals")?,
             counts: open(find, "drain_counts")?,
+            cuts: open(find, "drain_cuts")?,
             faults: open(find, "drain_faults")?,
             flows: open(find, "drain_flows")?,
             gated: open(find, "drain_gated")?,
@@ -46,10 +46,6 @@ impl Maps {
             origins: open(find, "drain_origins")?,
             watches: open(find, "drain_watches")?,
         })
-    }
-
-    pub fn layout(&self) -> Layout {
-        self.layout.get(&0, 0).unwrap_or_default()
     }
 
     pub fn set_layout(&mut self, layout: Layout) -> Result<(), MapError> {
@@ -81,6 +77,33 @@ impl Maps {
         self.counts.get(&netns, 0).unwrap_or_default()
     }
 
+    /// The bytes that closed sockets dropped in these seconds of uptime.
+    pub fn bytes_cut(&self, netns_cookie: u64, seconds: impl Iterator<Item = u64>) -> u64 {
+        seconds.flat_map(|second| self.cuts.get(&CutSecond { netns_cookie, second }, 0)).sum()
+    }
+
+    /// This reads the whole map, which has entries only for the gates that are running.
+    pub fn arrivals(&self, netns: u64) -> impl Iterator<Item = (ArrivalKind, Arrivals)> {
+        self.arrivals.iter().flatten().filter(move |(kind, _)| kind.netns_cookie == netns)
+    }
+
+    pub fn lost_arrivals(&self) -> Arrivals {
+        self.arrivals.get(&ArrivalKind::LOST, 0).unwrap_or_default()
+    }
+
+    pub fn remove_arrivals_where(&mut self, unwanted: impl Fn(u64) -> bool) {
+        let kinds = self.arrivals.keys().flatten().filter(|kind| unwanted(kind.netns_cookie));
+        for kind in Vec::from_iter(kinds) {
+            let _ = self.arrivals.remove(&kind);
+        }
+    }
+
+    /// No hook of an earlier agent's is running any more.
+    pub fn reset_arrivals(&mut self) -> Result<(), MapError> {
+        self.remove_arrivals_where(|_| true);
+        self.arrivals.insert(ArrivalKind::LOST, Arrivals::default(), BPF_ANY)
+    }
+
     pub fn watch(&self, netns: u64) -> Watch {
         self.watches.get(&netns, 0).unwrap_or_default()
     }
@@ -93,10 +116,12 @@ impl Maps {
         self.flows.get(&socket, 0).ok()
     }
 
-    /// The socket cookies of the flows whose netns is `wanted`. This reads the whole map.
-    pub fn flows_where(&self, wanted: impl Fn(u64) -> bool) -> Vec<u64> {
+    /// The socket and netns cookies of the flows whose netns is `wanted`. This reads the whole map.
+    pub fn flows_where(&self, wanted: impl Fn(u64) -> bool) -> Vec<(u64, u64)> {
         let all = self.flows.iter().flatten();
-        all.filter(|(_, flow)| wanted(flow.netns_cookie)).map(|(socket, _)| socket).collect()
+        all.map(|(socket, flow)| (socket, flow.netns_cookie))
+            .filter(|&(_, netns)| wanted(netns))
+            .collect()
     }
 
     /// How many of these flows were still in the set.

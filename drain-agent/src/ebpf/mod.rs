@@ -8,7 +8,7 @@ mod pins;
 mod shield;
 
 pub use btf::kernel_offsets;
-pub use load::{Loaded, load};
+pub use load::{Loaded, Programs, load};
 pub use maps::Maps;
 pub use pins::Pins;
-pub use shield::{Shield, Target};
+pub use shield::Shield;

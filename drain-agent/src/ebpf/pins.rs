@@ -6,10 +6,16 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use aya::{maps::MapInfo, programs::ProgramInfo};
-use drain_ebpf::{Address, Counts, Dial, Faults, Flow, LAYOUT_VERSION, Layout, Origin, Watch};
+use aya::{
+    maps::{Array, Map, MapData, MapInfo},
+    programs::ProgramInfo,
+};
+use drain_ebpf::{
+    Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Faults, Flow, LAYOUT_VERSION, Layout,
+    Origin, Watch,
+};
 
-use super::{Maps, link::PinnedLink};
+use super::link::PinnedLink;
 
 const PREFIX: &str = "drain_";
 
@@ -18,8 +24,10 @@ pub const COUNT_LINK: &str = "drain_count_link";
 pub const SHIELD_PROGRAM: &str = "drain_shield";
 
 /// The pinned maps, with the sizes of their keys and values.
-pub const MAPS: [(&str, usize, usize); 8] = [
+pub const MAPS: [(&str, usize, usize); 10] = [
+    ("drain_arrivals", size_of::<ArrivalKind>(), size_of::<Arrivals>()),
     ("drain_counts", 8, size_of::<Counts>()),
+    ("drain_cuts", size_of::<CutSecond>(), 8),
     ("drain_events", 0, 0),
     ("drain_faults", 4, size_of::<Faults>()),
     ("drain_flows", 8, size_of::<Flow>()),
@@ -28,6 +36,9 @@ pub const MAPS: [(&str, usize, usize); 8] = [
     ("drain_origins", size_of::<Dial>(), size_of::<Origin>()),
     ("drain_watches", 8, size_of::<Watch>()),
 ];
+
+/// Those that layout 1 did not have at first. They start empty, so pins that lack them still fit.
+const LATER_MAPS: [&str; 2] = ["drain_arrivals", "drain_cuts"];
 
 #[derive(Clone)]
 pub struct Pins(PathBuf);
@@ -56,13 +67,15 @@ impl Pins {
     /// Whether the maps that are pinned here can go on being used.
     pub fn fit(&self, cgroup_id: u64, max_flows: u32) -> bool {
         let fits = |&(name, key, value): &(&str, usize, usize)| {
-            MapInfo::from_pin(self.path(name)).is_ok_and(|map| {
-                (map.key_size() as usize, map.value_size() as usize) == (key, value)
-                    && (name != "drain_flows" || map.max_entries() == max_flows)
-            })
+            let is_yet_to_come = LATER_MAPS.contains(&name) && !self.path(name).exists();
+            is_yet_to_come
+                || MapInfo::from_pin(self.path(name)).is_ok_and(|map| {
+                    (map.key_size() as usize, map.value_size() as usize) == (key, value)
+                        && (name != "drain_flows" || map.max_entries() == max_flows)
+                })
         };
         let wanted = Layout { version: LAYOUT_VERSION, cgroup_id };
-        MAPS.iter().all(fits) && Maps::pinned(self).is_ok_and(|maps| maps.layout() == wanted)
+        MAPS.iter().all(fits) && self.layout().is_ok_and(|layout| layout == wanted)
     }
 
     /// For `doctor`: that the counter is attached, and whether the shield is loaded.
@@ -71,12 +84,17 @@ impl Pins {
             || format!("no program is pinned in {}: start `drain-agent run`", self.0.display());
         ProgramInfo::from_pin(self.path(COUNT_PROGRAM)).with_context(remedy)?;
         PinnedLink::open(&self.path(COUNT_LINK)).with_context(remedy)?;
-        let version = Maps::pinned(self)?.layout().version;
+        let version = self.layout()?.version;
         ensure!(
             version == LAYOUT_VERSION,
             "the pins have layout {version}: restart the agent to replace them"
         );
         Ok(self.path(SHIELD_PROGRAM).exists())
+    }
+
+    fn layout(&self) -> anyhow::Result<Layout> {
+        let map = Map::from_map_data(MapData::from_pin(self.path("drain_layout"))?)?;
+        Ok(Array::try_from(map)?.get(&0, 0)?)
     }
 
     pub fn remove(&self, name: &str) -> io::Result<()> {

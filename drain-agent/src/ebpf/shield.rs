@@ -1,54 +1,57 @@
-//! Attaches the shield to a pod's interface. An attach waits for an RCU grace period, so a
-//! thread of its own does it, and nobody waits for that thread.
+//! Attaches the shield to a pod's interface. An attach waits for an RCU grace period.
 
-use std::{
-    collections::{HashMap, HashSet},
-    path::PathBuf,
-    sync::mpsc,
-};
+use std::collections::{HashMap, HashSet};
 
 use aya::programs::{
     LinkOrder, SchedClassifier, TcAttachType,
     links::FdLink,
     tc::{self, NlOptions, TcAttachOptions},
 };
-use drain_core::{
-    netns::{self, Netns},
-    protocol::Fault,
-    record::Sandbox,
-};
+use drain_core::netns::Netns;
 
 use super::{Pins, pins::SHIELD_PROGRAM};
-use crate::metrics::METRICS;
 
 const LINK_PREFIX: &str = "drain_shield_link_";
 
-#[derive(Clone)]
-pub struct Target {
-    netns: PathBuf,
-    netns_cookie: u64,
-    ifname: String,
+pub struct Shield {
+    program: SchedClassifier,
+    links: Links,
 }
 
-impl Target {
-    pub fn of(sandbox: &Sandbox) -> Self {
-        Self {
-            netns: sandbox.netns.clone(),
-            netns_cookie: sandbox.netns_cookie,
-            ifname: sandbox.key.ifname.clone(),
+impl Shield {
+    pub fn new(program: SchedClassifier, pins: Option<&Pins>) -> Self {
+        let links = pins.cloned().map_or_else(|| Links::Owned(HashMap::new()), Links::Pinned);
+        Self { program, links }
+    }
+
+    pub fn attach(&mut self, netns: &Netns, ifname: &str) -> anyhow::Result<()> {
+        let name = link_name(netns.cookie(), ifname);
+        if self.links.has(&name) {
+            return Ok(());
         }
+        let link = netns.enter(|| Ok(attach_here(&mut self.program, ifname)))??;
+        link.map_or(Ok(()), |link| self.links.keep(name, link))
     }
 
-    fn pin_name(&self) -> String {
-        // bpffs allows no dot in a name.
-        let ifname: String = self.ifname.bytes().map(|byte| format!("{byte:02x}")).collect();
-        format!("{LINK_PREFIX}{}_{ifname}", self.netns_cookie)
+    /// A clsact filter has no link. It goes with its interface, and is idle until then.
+    pub fn detach(&mut self, netns: u64, ifname: &str) -> anyhow::Result<()> {
+        self.links.remove(&link_name(netns, ifname))
+    }
+
+    /// Removes what an earlier agent attached, but for these netns and interfaces.
+    pub fn detach_all_but(&mut self, kept: &[(u64, String)]) -> anyhow::Result<()> {
+        let Links::Pinned(pins) = &self.links else { return Ok(()) };
+        let kept: HashSet<_> =
+            kept.iter().map(|(netns, ifname)| link_name(*netns, ifname)).collect();
+        let is_stale = |name: &String| name.starts_with(LINK_PREFIX) && !kept.contains(name);
+        pins.names().into_iter().filter(is_stale).try_for_each(|name| Ok(pins.remove(&name)?))
     }
 }
 
-enum Job {
-    Attach(Target),
-    Detach(String),
+fn link_name(netns: u64, ifname: &str) -> String {
+    // bpffs allows no dot in a name.
+    let ifname: String = ifname.bytes().map(|byte| format!("{byte:02x}")).collect();
+    format!("{LINK_PREFIX}{netns}_{ifname}")
 }
 
 /// What keeps tcx links attached, by name.
@@ -80,72 +83,6 @@ impl Links {
         }
         Ok(())
     }
-}
-
-pub struct Shield {
-    jobs: mpsc::Sender<Job>,
-    pins: Option<Pins>,
-}
-
-impl Shield {
-    pub fn open(mut program: SchedClassifier, pins: Option<&Pins>) -> anyhow::Result<Self> {
-        let (jobs, queue) = mpsc::channel();
-        let shield = Self { jobs, pins: pins.cloned() };
-        let mut links = pins.cloned().map_or_else(|| Links::Owned(HashMap::new()), Links::Pinned);
-        std::thread::Builder::new().name("shield".to_owned()).spawn(move || {
-            for job in queue {
-                let result = match job {
-                    Job::Attach(target) => attach(&mut program, &mut links, &target),
-                    Job::Detach(name) => links.remove(&name),
-                };
-                if let Err(error) = result {
-                    METRICS.fault(Fault::Shield, format_args!("a pod goes unshielded: {error:#}"));
-                }
-            }
-        })?;
-        Ok(shield)
-    }
-
-    pub fn attach(&self, target: Target) {
-        let _ = self.jobs.send(Job::Attach(target));
-    }
-
-    /// A clsact filter has no pin. It goes with its interface, and is idle until then.
-    pub fn detach(&self, target: &Target) {
-        let _ = self.jobs.send(Job::Detach(target.pin_name()));
-    }
-
-    pub fn detach_all_but(&self, kept: impl Iterator<Item = Target>) {
-        let kept: HashSet<_> = kept.map(|target| target.pin_name()).collect();
-        for name in self
-            .pins
-            .iter()
-            .flat_map(Pins::names)
-            .filter(|name| name.starts_with(LINK_PREFIX) && !kept.contains(name))
-        {
-            let _ = self.jobs.send(Job::Detach(name));
-        }
-    }
-}
-
-fn attach(program: &mut SchedClassifier, links: &mut Links, target: &Target) -> anyhow::Result<()> {
-    if links.has(&target.pin_name()) {
-        return Ok(());
-    }
-    let netns = match Netns::reopen(&target.netns, target.netns_cookie) {
-        Err(netns::Error::Gone) => return Ok(()),
-        result => result?,
-    };
-    netns.enter(|| {
-        let attached = attach_here(program, &target.ifname)
-            .and_then(|link| link.map_or(Ok(()), |link| links.keep(target.pin_name(), link)));
-        // The main plugin's DEL may have won the race for the interface.
-        Ok(if nix::net::if_::if_nametoindex(target.ifname.as_str()).is_ok() {
-            attached
-        } else {
-            Ok(())
-        })
-    })?
 }
 
 /// Gives the tcx link, or `None` for a clsact filter.

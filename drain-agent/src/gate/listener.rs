@@ -1,28 +1,24 @@
-//! One sandbox's listener. The socket lives in the pod's netns, so it tells which pod is asking.
+//! One netns's listener. The socket lives in the pod's netns, so it tells which pod is asking.
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    io,
+    net::{self, IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
 };
 
-use drain_core::{attachment, netns::Netns, record::Sandbox, time::Uptime};
+use drain_core::{attachment, netns::Netns, time::Uptime};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
+    sync::{Semaphore, oneshot},
     task::{AbortHandle, JoinSet},
 };
 
-use super::{
-    GateRun,
-    arrivals::{Arrivals, Filter},
-    request::Request,
-    session,
-};
+use super::{Context, Message, hook, request::Request};
 use crate::{
     listen::{self, ACCEPT_PAUSE},
-    node::Shared,
+    model::Cookie,
 };
 
 /// Counted apart, so that no crowd from outside can keep kubelet out.
@@ -35,69 +31,37 @@ const DIAL_LIFETIME: Duration = Duration::from_secs(30);
 /// Everyone gets this, so nobody learns anything.
 const ANSWER: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
 
-pub struct Listener {
-    task: AbortHandle,
-    pub running: usize,
-    pub release: Option<String>,
-    pub arrivals: Arrivals,
-    pub answered: Vec<Answered>,
-}
-
-/// A hook that was answered, kept to count the connections that come too late.
-pub struct Answered {
-    pub run: GateRun,
-    pub(super) filter: Filter,
-    pub(super) arrivals_by_then: u64,
-}
+/// Dropping it closes the socket and its connections, which would keep the netns alive.
+pub struct Listener(AbortHandle);
 
 impl Listener {
-    /// Also gives the pod's addresses, at which kubelet may call.
-    pub fn open(node: Shared, record: &Sandbox, port: u16) -> anyhow::Result<(Self, Vec<IpAddr>)> {
-        let netns = Netns::reopen(&record.netns, record.netns_cookie)?;
-        let (socket, addresses) = netns.enter(|| {
-            Ok((listen::bind((Ipv4Addr::UNSPECIFIED, port).into())?, attachment::addresses()?))
-        })?;
-        let task = tokio::spawn(accept(TcpListener::from_std(socket)?, node, record.netns_cookie))
-            .abort_handle();
-        let listener = Self {
-            task,
-            running: 0,
-            release: None,
-            arrivals: Arrivals::default(),
-            answered: Vec::new(),
-        };
-        Ok((
-            listener,
-            addresses
-                .into_iter()
-                .map(|address| address.ip)
-                .filter(|ip| !ip.is_loopback())
-                .collect(),
+    pub fn serve(
+        socket: net::TcpListener,
+        cookie: Cookie,
+        context: Arc<Context>,
+    ) -> io::Result<Self> {
+        Ok(Self(
+            tokio::spawn(accept(TcpListener::from_std(socket)?, cookie, context)).abort_handle(),
         ))
     }
-
-    pub fn wants_arrivals(&self) -> bool {
-        self.running > 0 || !self.answered.is_empty()
-    }
-
-    pub fn runs_with_late_arrivals(&self) -> Vec<GateRun> {
-        let amended = self.answered.iter().map(|answered| {
-            let late_connections =
-                self.arrivals.tally(&answered.filter).connections - answered.arrivals_by_then;
-            GateRun { late_connections, ..answered.run.clone() }
-        });
-        amended.filter(|run| run.late_connections > 0).collect()
-    }
 }
 
-/// Closes the socket and its connections, which would keep the netns alive.
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.task.abort();
+        self.0.abort();
     }
 }
 
-async fn accept(listener: TcpListener, node: Shared, netns: u64) {
+/// Also gives the pod's addresses, at which kubelet may call. This can block.
+pub fn bind(netns: &Netns, port: u16) -> io::Result<(net::TcpListener, Vec<IpAddr>)> {
+    netns.enter(|| {
+        let addresses = attachment::addresses()?.into_iter().map(|address| address.ip);
+        let socket = listen::bind((Ipv4Addr::UNSPECIFIED, port).into())?;
+        Ok((socket, addresses.filter(|ip| !ip.is_loopback()).collect()))
+    })
+}
+
+async fn accept(listener: TcpListener, cookie: Cookie, context: Arc<Context>) {
     let [from_node, from_elsewhere] =
         [MAX_FROM_NODE, MAX_FROM_ELSEWHERE].map(|limit| Arc::new(Semaphore::new(limit)));
     let mut connections = JoinSet::new();
@@ -107,28 +71,38 @@ async fn accept(listener: TcpListener, node: Shared, netns: u64) {
             continue;
         };
         while connections.try_join_next().is_some() {}
-        let origin = stream.local_addr().ok().and_then(|local| node.lock().origin(local, peer));
+        let origin = stream.local_addr().ok().and_then(|local| context.maps.origin(local, peer));
         let cgroup = origin
             .filter(|origin| Uptime::from_nanos(origin.dialled_ns).elapsed() < DIAL_LIFETIME)
             .map(|origin| origin.cgroup);
         let slots = if cgroup.is_some() { &from_node } else { &from_elsewhere };
         if let Ok(slot) = slots.clone().try_acquire_owned() {
-            let node = node.clone();
+            let context = context.clone();
             connections.spawn(async move {
-                answer(stream, &node, netns, cgroup).await;
+                answer(stream, cookie, cgroup, &context).await;
                 drop(slot);
             });
         }
     }
 }
 
-async fn answer(mut stream: TcpStream, node: &Shared, netns: u64, origin_cgroup: Option<u64>) {
+async fn answer(
+    mut stream: TcpStream,
+    cookie: Cookie,
+    origin_cgroup: Option<u64>,
+    context: &Context,
+) {
     let Some(request) = Request::read(&mut stream).await else { return };
-    let hook = node.lock().gated(netns).and_then(|gated| request.hook(&gated.pod.hooks).cloned());
-    match (hook, origin_cgroup) {
-        (Some(hook), Some(cgroup)) => {
-            session::run(node, netns, &hook, cgroup, &mut stream, ANSWER).await
+    let mut running = None;
+    if let Some(cgroup) = origin_cgroup {
+        let (reply, admission) = oneshot::channel();
+        let _ = context.messages.send(Message::Called { cookie, request, reply });
+        if let Ok(mut admitted) = admission.await {
+            admitted.answered = Some(hook::run(&admitted, cgroup, &mut stream, context).await);
+            running = Some(admitted);
         }
-        _ => drop(stream.write_all(ANSWER).await),
     }
+    let _ = stream.write_all(ANSWER).await;
+    // Only now: an agent that is stopping exits when its last hook ends.
+    drop(running);
 }

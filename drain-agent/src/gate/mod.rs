@@ -1,17 +1,76 @@
 //! The preStop gate: a listener inside the pod's netns that answers kubelet's hook once the pod's
-//! clients have moved on. The decision itself is `drain_core::gate`.
+//! clients have moved on. `wait.rs` decides when. Whoever opens a listener serves its [`Message`]s.
 
-mod arrivals;
+mod hook;
 mod listener;
 mod request;
-mod run;
-mod session;
+mod sockets;
+mod wait;
 
-use drain_core::hook::Parameters;
-pub use listener::{Answered, Listener};
-pub use run::{GateOutcome, GateRun};
+use std::sync::Arc;
 
-pub struct Config {
+use drain_core::{
+    hook::Parameters,
+    record::{PodName, Sandbox},
+};
+use tokio::sync::{mpsc, oneshot, watch};
+
+pub use self::{
+    listener::{Listener, bind},
+    request::Request,
+    sockets::read_arrivals,
+};
+use crate::{
+    ebpf::Maps,
+    model::{Answered, Cookie, Hook, HookFacts, HookId},
+};
+
+/// What all listeners share.
+pub struct Context {
     pub port: u16,
     pub defaults: Parameters,
+    pub maps: Arc<Maps>,
+    pub messages: mpsc::UnboundedSender<Message>,
+    /// `None` when the agent runs with no cluster.
+    pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
+}
+
+pub enum Message {
+    /// Something on the node has called. `reply` is dropped unless it is one of the pod's hooks.
+    Called {
+        cookie: Cookie,
+        request: Request,
+        reply: oneshot::Sender<Admitted>,
+    },
+    Ended {
+        id: HookId,
+        cookie: Cookie,
+        answered: Option<Box<Answered>>,
+    },
+}
+
+/// A hook that counts as running until this is dropped.
+pub struct Admitted {
+    pub id: HookId,
+    pub record: Sandbox,
+    pub pod: PodName,
+    pub hook: Hook,
+    pub facts: watch::Receiver<HookFacts>,
+    pub answered: Option<Answered>,
+    pub messages: mpsc::UnboundedSender<Message>,
+}
+
+impl Drop for Admitted {
+    fn drop(&mut self) {
+        let (id, cookie, answered) =
+            (self.id, self.record.netns_cookie, self.answered.take().map(Box::new));
+        let _ = self.messages.send(Message::Ended { id, cookie, answered });
+    }
+}
+
+/// Has the pod read afresh from the cluster. `reply` comes once the hook's facts are up to date,
+/// and is dropped if the cluster cannot say.
+pub struct DeletionCheck {
+    pub pod: PodName,
+    pub reply: oneshot::Sender<()>,
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use drain_core::hook;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::node::Hook;
+use crate::model::Hook;
 
 const MAX_BYTES: usize = 8 << 10;
 const READ_TIME: Duration = Duration::from_secs(2);
@@ -100,8 +100,21 @@ mod tests {
         #![proptest_config(drain_core::seeded!())]
 
         #[test]
-        fn no_target_makes_a_stranger_kubelet(target in "(/cni-drain)?[^\n]*") {
-            prop_assert_eq!(picked(&target, "curl/8"), None);
+        fn kubelets_request_picks_its_own_hook_and_a_strangers_picks_none(
+            queries in prop::collection::btree_set("[a-z0-9=&,?/][a-z0-9=&,?/ ]{0,8}[a-z0-9]", 1..4),
+            chosen: prop::sample::Index,
+            escapes_spaces: bool,
+            stranger in "(kube-probe/|x)[ -~]{0,10}(kube-lifecycle/)?",
+        ) {
+            let hooks: Vec<_> = queries.into_iter().map(|query| Hook { query, user_agent: None }).collect();
+            let hook = chosen.get(&hooks);
+            let query = if escapes_spaces { hook.query.replace(' ', "%20") } else { hook.query.clone() };
+            let from = |agent: &str| {
+                let head = format!("GET /cni-drain?{query} HTTP/1.1\r\nHost: pod\r\nUser-Agent: {agent}\r\n\r\n");
+                Request::parse(&head).unwrap().hook(&hooks)
+            };
+            prop_assert_eq!(from("kube-lifecycle/1.34"), Some(hook));
+            prop_assert_eq!(from(&stranger), None);
         }
     }
 }

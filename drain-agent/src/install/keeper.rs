@@ -2,14 +2,16 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use anyhow::Context;
 use tokio::{
-    sync::{Notify, oneshot, watch},
+    sync::{Mutex, Notify, watch},
+    task,
     time::{self, Instant},
 };
 use tracing::{info, warn};
 
 use super::{Installer, Pass};
-use crate::metrics::METRICS;
+use crate::journal::metrics::METRICS;
 
 /// For what inotify cannot see: a symlink's target, a directory that is not there yet.
 const RECHECK: Duration = Duration::from_secs(30);
@@ -19,69 +21,86 @@ const RECHECK_UNTIL_INSTALLED: Duration = Duration::from_secs(2);
 const SETTLE: Duration = Duration::from_millis(100);
 
 /// Why the entry is not in place, if it is not.
-pub type Health = Result<(), String>;
+type Health = Result<(), String>;
 
-/// Installs until `stop`'s sender is dropped. It never stops in the middle of a pass.
-pub async fn keep_installed(
-    installer: Installer,
-    changed: Arc<Notify>,
+#[derive(Clone)]
+pub struct Keeper {
+    /// Locked for a whole pass. `None` once the plugin has been uninstalled.
+    installer: Arc<Mutex<Option<Installer>>>,
     health: watch::Sender<Health>,
-    mut stop: oneshot::Receiver<()>,
-) {
-    let mut fight = Fight::default();
-    loop {
-        let own = installer.clone();
-        let Ok(Pass { written, removed, result }) =
-            tokio::task::spawn_blocking(move || own.install()).await
-        else {
-            return;
-        };
-        let mut pause = SETTLE;
-        if let Some(path) = written.iter().chain(&removed).next() {
-            info!(?written, ?removed, "changed the CNI configs");
-            METRICS.config_writes.inc();
-            if let Some(backoff) = fight.note_write(Instant::now()) {
-                warn!(
-                    "something keeps taking our entry out of {}, so the next repair waits {backoff:?}; with Cilium, set cni.exclusive=false",
-                    path.display()
-                );
-                pause = backoff;
-            }
-        }
-        let recheck = if result.is_ok() { RECHECK } else { RECHECK_UNTIL_INSTALLED };
-        report(&health, result.map(drop));
-
-        let wait = async {
-            let pause_ends = Instant::now() + pause;
-            loop {
-                let _ = time::timeout(recheck, changed.notified()).await;
-                time::sleep(SETTLE).await;
-                if Instant::now() >= pause_ends {
-                    break;
-                }
-                if let Err(problem) = installer.check_entry() {
-                    let advice = "backing off from a fight over the conflist; with Cilium, set cni.exclusive=false";
-                    report(&health, Err(problem.context(advice)));
-                    break time::sleep_until(pause_ends).await;
-                }
-            }
-        };
-        tokio::select! {
-            () = wait => {}
-            _ = &mut stop => return,
-        }
-    }
 }
 
-fn report(health: &watch::Sender<Health>, result: anyhow::Result<()>) {
-    let result = result.map_err(|error| format!("the plugin is not installed: {error:#}"));
-    METRICS.installed.set(result.is_ok().into());
-    if let Err(problem) = &result
-        && *health.borrow() != result
-    {
-        warn!("{}", drain_core::text::Plain(problem));
+impl Keeper {
+    pub fn new(installer: Installer) -> Self {
+        let health = watch::Sender::new(Err("the plugin is not installed yet".to_owned()));
+        Self { installer: Arc::new(Mutex::new(Some(installer))), health }
     }
-    health.send_modify(|health| *health = result);
+
+    pub fn readiness(&self) -> watch::Receiver<Health> {
+        self.health.subscribe()
+    }
+
+    /// Never returns. `changed` is notified when a CNI directory changes.
+    pub async fn run(self, changed: Arc<Notify>) {
+        let mut fight = Fight::default();
+        let mut backoff_ends = Instant::now();
+        loop {
+            let mut recheck = RECHECK_UNTIL_INSTALLED;
+            if Instant::now() < backoff_ends {
+                let advice = "backing off from a fight over the conflist; with Cilium, set cni.exclusive=false";
+                self.report(
+                    self.with_installer(Installer::check_entry).await.context(advice).map(drop),
+                );
+            } else {
+                let Pass { written, removed, result } =
+                    self.with_installer(Installer::install).await;
+                if let Some(path) = written.iter().chain(&removed).next() {
+                    info!(?written, ?removed, "changed the CNI configs");
+                    METRICS.config_writes.inc();
+                    if let Some(backoff) = fight.note_write(Instant::now()) {
+                        warn!(
+                            "something keeps taking our entry out of {}, so the next repair waits {backoff:?}; with Cilium, set cni.exclusive=false",
+                            path.display()
+                        );
+                        backoff_ends = Instant::now() + backoff;
+                    }
+                } else if result.is_ok() {
+                    recheck = RECHECK;
+                }
+                self.report(result.map(drop));
+            }
+            let _ = time::timeout(recheck, changed.notified()).await;
+            time::sleep(SETTLE).await;
+        }
+    }
+
+    /// Waits for a pass that is under way, and ends the repairs for good.
+    pub async fn uninstall(&self) {
+        let Some(installer) = self.installer.lock().await.take() else { return };
+        if let Ok(Err(error)) = task::spawn_blocking(move || installer.uninstall().result).await {
+            warn!("{error:#}");
+        }
+    }
+
+    /// After an uninstall this never returns.
+    async fn with_installer<T: Send + 'static>(&self, work: fn(&Installer) -> T) -> T {
+        let installer = self.installer.clone().lock_owned().await;
+        match task::spawn_blocking(move || installer.as_ref().map(work)).await {
+            Ok(Some(result)) => result,
+            Ok(None) | Err(_) => std::future::pending().await,
+        }
+    }
+
+    fn report(&self, result: anyhow::Result<()>) {
+        let result = result.map_err(|error| format!("the plugin is not installed: {error:#}"));
+        METRICS.installed.set(result.is_ok().into());
+        if let Err(problem) = &result
+            && *self.health.borrow() != result
+        {
+            warn!("{}", drain_core::text::Plain(problem));
+        }
+        self.health.send_modify(|health| *health = result);
+    }
 }
 
 /// Each write makes the runtime reload, so a fight with the file's owner hurts the whole node.

@@ -8,15 +8,27 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{Api, Client};
+use tokio::sync::mpsc;
 use tracing::{debug, warn};
 
-use super::rate::Rate;
-use crate::node::Notice;
+use super::{rate::Rate, wording::PodEvent};
+use crate::journal::Notice;
 
 const COMPONENT: &str = "cni-drain";
 const INTERVAL: Duration = Duration::from_secs(2);
 const BURST: u32 = 50;
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Returns only when nobody can send a notice any more.
+pub async fn send_events(client: Client, host: String, mut notices: mpsc::Receiver<Notice>) {
+    let mut recorder = Recorder::new(client, Some(host));
+    while let Some(notice) = notices.recv().await {
+        // With no UID it is no pod of the cluster's.
+        if let Some(event) = PodEvent::of(notice).filter(|event| !event.pod.uid.is_empty()) {
+            recorder.record(event);
+        }
+    }
+}
 
 pub struct Recorder {
     client: Client,
@@ -37,17 +49,17 @@ impl Recorder {
     }
 
     /// Sends the Event in the background, or drops it if there have been too many.
-    pub fn record(&mut self, notice: Notice) {
-        if (if notice.is_warning { &mut self.warnings } else { &mut self.normal }).take() {
-            tokio::spawn(self.send(notice));
+    fn record(&mut self, event: PodEvent) {
+        if (if event.is_warning { &mut self.warnings } else { &mut self.normal }).take() {
+            tokio::spawn(self.send(event));
         } else {
-            debug!(pod = %notice.pod, "dropped an Event over the rate limit");
+            debug!(pod = %event.pod, "dropped an Event over the rate limit");
         }
     }
 
     pub fn send(
         &self,
-        Notice { pod, is_warning, reason, message }: Notice,
+        PodEvent { pod, is_warning, reason, message }: PodEvent,
     ) -> impl Future<Output = ()> + use<> {
         let api: Api<Event> = Api::namespaced(self.client.clone(), &pod.namespace);
         let now = Time(Timestamp::now());

@@ -19,8 +19,7 @@ use kube::{
 use tokio::{sync::watch, time};
 use tracing::{info, warn};
 
-use super::refusal;
-use crate::cli::ObjectName;
+use super::{ObjectName, refusal};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

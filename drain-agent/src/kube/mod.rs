@@ -1,45 +1,35 @@
-//! All that knows of Kubernetes. The rest of the agent works without it.
+//! All that knows of Kubernetes: API objects come in, and Events go out. The rest of the agent
+//! works without it.
 
+mod access;
 pub mod evacuator;
 mod events;
+mod follow;
 mod installation;
 mod pod;
 mod rate;
 mod runtime;
 mod taints;
 mod watch;
+mod wording;
 
 use anyhow::Context;
-use futures_util::{Stream, StreamExt};
-pub use installation::Installation;
-use kube::{
-    Api, Client, Resource,
-    runtime::{WatchStreamExt, watcher},
+use kube::Client;
+
+pub use self::{
+    events::send_events, installation::Installation, runtime::follow_runtime,
+    taints::EvacuateAfter, watch::PodWatch,
 };
-pub use runtime::follow_runtime;
-pub use taints::EvacuateAfter;
-pub use watch::follow_node;
+
+#[derive(Clone)]
+pub struct ObjectName {
+    pub namespace: String,
+    pub name: String,
+}
 
 /// The API server may be away: this reads only the credentials.
 pub async fn client() -> anyhow::Result<Client> {
     Client::try_default().await.context("cannot find the cluster: run in a pod, or set KUBECONFIG")
-}
-
-/// A watch that retries for ever and hands errors to `failed`.
-fn follow<K>(
-    api: Api<K>,
-    config: watcher::Config,
-    failed: fn(String),
-) -> impl Stream<Item = watcher::Event<K>> + Unpin
-where
-    K: Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,
-{
-    let events = watcher(api, config).default_backoff();
-    events
-        .filter_map(move |event| {
-            std::future::ready(event.map_err(|error| failed(error.to_string())).ok())
-        })
-        .boxed()
 }
 
 /// The HTTP status with which the API server refused, if it answered at all.

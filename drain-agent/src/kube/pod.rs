@@ -7,7 +7,7 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use crate::node::{Hook, Pod};
+use crate::model::{Hook, Pod};
 
 /// On a static pod's mirror, the UID by which kubelet and the runtime know the pod.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
@@ -36,6 +36,7 @@ pub fn read(object: &PodObject, gate_port: u16) -> Pod {
         annotations: object.annotations().iter().collect(),
         // Deleting a mirror does not stop the static pod.
         is_terminating: object.metadata.deletion_timestamp.is_some() && !is_mirror(object),
+        is_static: is_mirror(object),
         grace_seconds: grace.unwrap_or(DEFAULT_GRACE_SECONDS).try_into().unwrap_or(0),
         ..Pod::default()
     };

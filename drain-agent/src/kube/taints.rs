@@ -12,8 +12,7 @@ use serde::{Deserialize, Serialize};
 pub const LABEL: &str = "cni-drain/evacuate";
 const NO_EXECUTE: &str = "NoExecute";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-#[value(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EvacuateAfter {
     HalfToleration,
     Immediately,

@@ -1,91 +1,104 @@
-//! Keeps the node told of its pods, and runs its errands.
+//! Keeps the node told of its pods, and answers the gates' questions about them.
 
 use std::{
     collections::{HashMap, HashSet},
     time::Duration,
 };
 
-use drain_core::{protocol::Fault, record::PodName, store::RunDir};
+use drain_core::{protocol::Fault, store::RunDir, time::Uptime};
 use futures_util::{StreamExt, stream};
 use k8s_openapi::{
     api::core::v1::{Node as NodeObject, Pod as PodObject, Taint, Toleration},
     jiff::Timestamp,
 };
-use kube::{
-    Api, Client,
-    runtime::watcher::{Config, Event},
+use kube::{Api, Client, runtime::watcher::Event};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time,
 };
-use tokio::{sync::mpsc, task::JoinSet, time};
 
 use super::{
-    events::Recorder,
-    follow, pod,
+    EvacuateAfter,
+    access::Access,
+    follow::{self, Update},
+    pod,
     taints::{self, Sightings},
 };
 use crate::{
-    cli::Cluster,
-    metrics::METRICS,
-    node::{Errand, Notice, Shared, tolerate},
+    gate::DeletionCheck,
+    journal::{Notice, metrics::METRICS, tolerate},
+    model::Input,
+    node::Handle,
 };
 
 const SIGHTINGS_FILE: &str = "taints";
 
+/// How long readiness waits for the API server's first answer, before it takes it to be away.
+const FIRST_ANSWER: Duration = Duration::from_secs(3);
+
+/// The gate has stopped waiting for the answer by then.
+const CHECK_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct PodWatch {
+    pub client: Client,
+    pub node_name: String,
+    pub gate_port: u16,
+    pub evacuate_after: Option<EvacuateAfter>,
+    pub node: Handle,
+    pub run_dir: RunDir,
+    pub notices: mpsc::Sender<Notice>,
+    pub readiness: watch::Sender<Result<(), String>>,
+}
+
 struct Follower {
-    node: Shared,
-    run_dir: RunDir,
-    options: Cluster,
-    recorder: Recorder,
+    config: PodWatch,
+    access: Access,
     /// The UIDs that a relist has shown so far.
     listed: HashSet<String>,
-    /// The pods whose owners know that a hook of theirs cannot work.
+    /// The pods whose owners know that a hook of theirs has a mistake.
     warned: HashSet<String>,
     /// The pods that asked to be evacuated, by UID.
     candidates: HashMap<String, Vec<Toleration>>,
     taints: Vec<Taint>,
 }
 
-pub async fn follow_node(
-    client: Client,
-    name: String,
-    options: Cluster,
-    node: Shared,
-    run_dir: RunDir,
-    mut errands: mpsc::Receiver<Errand>,
-) {
-    let failed = |error| {
-        METRICS.fault(Fault::Api, format_args!("holds go on without the API server: {error}"))
-    };
-    // Every node lists at once after an outage, so the API server's cache must do.
-    let only = |field| Config::default().fields(&format!("{field}={name}")).any_semantic();
-    let mut pods = follow(Api::<PodObject>::all(client.clone()), only("spec.nodeName"), failed);
-    let mut nodes = match options.evacuate_after {
-        Some(_) => follow(Api::<NodeObject>::all(client.clone()), only("metadata.name"), failed)
-            .left_stream(),
-        None => stream::pending().right_stream(),
-    };
-    let recorder = Recorder::new(client.clone(), Some(name));
-    let (listed, warned, candidates, taints) = Default::default();
-    let mut follower =
-        Follower { node, run_dir, options, recorder, listed, warned, candidates, taints };
-    let mut refreshes = JoinSet::new();
-    let mut tick = time::interval(Duration::from_millis(250));
-    tick.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
-    loop {
-        tokio::select! {
-            Some(event) = pods.next() => follower.on_pod(event),
-            Some(event) = nodes.next() => follower.on_node(event),
-            _ = tick.tick(), if !follower.taints.is_empty() => follower.publish_candidates(),
-            Some(errand) = errands.recv() => match errand {
-                Errand::Notify(notice) => follower.recorder.record(notice),
-                Errand::Refresh(name, done) => {
-                    let api = Api::<PodObject>::namespaced(client.clone(), &name.namespace);
-                    refreshes.spawn(async move { (api.get_opt(&name.pod).await, name, done) });
+impl PodWatch {
+    /// Never returns.
+    pub async fn run(self, mut checks: mpsc::Receiver<DeletionCheck>) {
+        let (client, name) = (self.client.clone(), &self.node_name);
+        let mut pods = follow::updates(
+            Api::<PodObject>::all(client.clone()),
+            follow::only("spec.nodeName", name),
+        );
+        let mut nodes = match self.evacuate_after {
+            Some(_) => {
+                let api = Api::<NodeObject>::all(client.clone());
+                follow::events(api, follow::only("metadata.name", name), report).left_stream()
+            }
+            None => stream::pending().right_stream(),
+        };
+        let (access, listed, warned, candidates, taints) = Default::default();
+        let mut follower = Follower { config: self, access, listed, warned, candidates, taints };
+        let mut answers = JoinSet::new();
+        let mut tick = time::interval(Duration::from_millis(250));
+        tick.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+        let mut first_answer = stream::once(time::sleep(FIRST_ANSWER)).boxed();
+        loop {
+            tokio::select! {
+                Some(update) = pods.next() => follower.on_pods(update).await,
+                Some(event) = nodes.next() => follower.on_node(event),
+                Some(()) = first_answer.next() => follower.publish_readiness(),
+                _ = tick.tick(), if !follower.taints.is_empty() => follower.publish_candidates(),
+                Some(check) = checks.recv() => {
+                    let api = Api::<PodObject>::namespaced(client.clone(), &check.pod.namespace);
+                    let get = async move { (api.get_opt(&check.pod.pod).await, check) };
+                    answers.spawn(time::timeout(CHECK_PATIENCE, get));
                 }
-            },
-            Some(Ok((result, name, done))) = refreshes.join_next() => {
-                if let Ok(object) = result {
-                    follower.on_refresh(&name, object);
-                    let _ = done.send(());
+                Some(answer) = answers.join_next() => {
+                    if let Ok(Ok((Ok(object), check))) = answer {
+                        follower.on_checked(check, object).await;
+                    }
                 }
             }
         }
@@ -93,35 +106,45 @@ pub async fn follow_node(
 }
 
 impl Follower {
-    fn on_pod(&mut self, event: Event<PodObject>) {
-        match event {
-            Event::Init => self.listed.clear(),
-            Event::InitApply(object) => {
+    async fn on_pods(&mut self, update: Update<PodObject>) {
+        match update {
+            Update::Event(Event::Init) => return self.listed.clear(),
+            Update::Event(Event::InitApply(object)) => {
                 self.listed.insert(pod::name(&object).uid);
-                self.apply(&object);
+                return self.apply(&object);
             }
-            Event::InitDone => {
-                let listed = std::mem::take(&mut self.listed);
-                self.remove(|uid| !listed.contains(uid));
+            Update::Event(Event::InitDone) => {
+                let uids = std::mem::take(&mut self.listed);
+                self.remove(Input::PodsListed { uids }).await;
             }
-            Event::Apply(object) => self.apply(&object),
-            Event::Delete(object) => {
-                let gone = pod::name(&object).uid;
-                self.remove(|uid| uid == gone);
+            Update::Event(Event::Apply(object)) => self.apply(&object),
+            Update::Event(Event::Delete(object)) => {
+                self.remove(Input::PodDeleted { uid: pod::name(&object).uid }).await;
+            }
+            Update::Recovered => {}
+            Update::Failed(failure) => {
+                self.access.note_failure(&failure, Uptime::now());
+                report(failure.message);
+                return self.publish_readiness();
             }
         }
+        self.access.note_success();
+        self.publish_readiness();
     }
 
-    fn on_refresh(&mut self, name: &PodName, object: Option<PodObject>) {
-        match object.filter(|object| pod::name(object).uid == name.uid) {
+    async fn on_checked(&mut self, check: DeletionCheck, object: Option<PodObject>) {
+        let uid = check.pod.uid;
+        match object.filter(|object| pod::name(object).uid == uid) {
             Some(object) => self.apply(&object),
-            None => self.remove(|uid| uid == name.uid),
+            None => self.remove(Input::PodDeleted { uid }).await,
         }
+        self.config.node.settle().await;
+        let _ = check.reply.send(());
     }
 
     fn on_node(&mut self, event: Event<NodeObject>) {
         let (Event::Apply(object) | Event::InitApply(object)) = event else { return };
-        let shelf = self.run_dir.shelf::<Sightings>("cluster");
+        let shelf = self.config.run_dir.shelf::<Sightings>("cluster");
         let stored = tolerate(shelf.get(SIGHTINGS_FILE)).flatten();
         let mut sightings = stored.clone().unwrap_or_default();
         self.taints = sightings.date(&object, Timestamp::now());
@@ -132,42 +155,51 @@ impl Follower {
     }
 
     fn apply(&mut self, object: &PodObject) {
-        let mut pod = pod::read(object, self.options.gate_port);
-        if !pod.hook_problems.is_empty() && self.warned.insert(pod.name.uid.clone()) {
-            let message = pod.hook_problems.join("; ");
-            self.recorder.record(Notice {
-                pod: pod.name.clone(),
-                is_warning: true,
-                reason: "GateMisconfigured",
-                message,
-            });
+        let mut pod = pod::read(object, self.config.gate_port);
+        let problems = pod.problems();
+        if !problems.is_empty() && self.warned.insert(pod.name.uid.clone()) {
+            let _ =
+                self.config.notices.try_send(Notice::BadHooks { pod: pod.name.clone(), problems });
         }
-        match taints::candidate(object).filter(|_| self.options.evacuate_after.is_some()) {
+        match taints::candidate(object).filter(|_| self.config.evacuate_after.is_some()) {
             Some(tolerations) => {
                 pod.release = self.release(&tolerations);
                 self.candidates.insert(pod.name.uid.clone(), tolerations);
             }
             None => drop(self.candidates.remove(&pod.name.uid)),
         }
-        self.node.lock().set_pod(pod);
+        self.config.node.send(Input::PodSeen(pod));
     }
 
-    fn remove(&mut self, gone: impl Fn(&str) -> bool) {
-        self.warned.retain(|uid| !gone(uid));
-        let mut node = self.node.lock();
-        node.remove_pods(&gone);
+    async fn remove(&mut self, removal: Input) {
+        self.config.node.send(removal);
+        if self.warned.is_empty() && self.candidates.is_empty() {
+            return;
+        }
         // A force-deleted pod can still be held, and so can still become due.
-        self.candidates.retain(|uid, _| node.knows_pod(uid));
+        let known = self.config.node.pod_uids().await;
+        self.warned.retain(|uid| known.contains(uid));
+        self.candidates.retain(|uid, _| known.contains(uid));
+    }
+
+    fn publish_readiness(&self) {
+        self.config.readiness.send_modify(|readiness| *readiness = self.access.readiness());
     }
 
     fn publish_candidates(&self) {
         for (uid, tolerations) in &self.candidates {
-            self.node.lock().set_release(uid, self.release(tolerations));
+            self.config
+                .node
+                .send(Input::PodDue { uid: uid.clone(), reason: self.release(tolerations) });
         }
     }
 
     fn release(&self, tolerations: &[Toleration]) -> Option<String> {
-        let due = taints::due(&self.taints, tolerations, self.options.evacuate_after?)?;
+        let due = taints::due(&self.taints, tolerations, self.config.evacuate_after?)?;
         (due.at <= Timestamp::now()).then(|| format!("taint {}", due.taint))
     }
+}
+
+fn report(problem: String) {
+    METRICS.fault(Fault::Api, format_args!("holds go on without the API server: {problem}"));
 }

@@ -1,5 +1,7 @@
 //! `drain-agent flows`: the verdict that DEL would pass on each flow now.
 
+use anyhow::Context;
+use drain_api::status::{FlowStatus, Flows};
 use drain_core::{
     attachment::Attachment,
     diag::Diag,
@@ -9,23 +11,11 @@ use drain_core::{
     verdict::{Silence, judge},
 };
 
-use super::Shared;
-use crate::views::{FlowStatus, Flows};
-
-pub fn explain_flows(shared: &Shared, pod: &str) -> Result<Flows, String> {
-    let mut node = shared.lock();
-    let selected = node.caught_up().status().select(pod)?;
-    let tracked = selected.iter().filter_map(|sandbox| node.sandboxes.get(&sandbox.key));
-    let sandboxes: Vec<_> =
-        tracked.map(|t| (t.record.clone(), node.settings(&t.record), node.policy(t))).collect();
-    drop(node);
-
+pub fn flows(sandboxes: &[(Sandbox, Settings, Policy)]) -> anyhow::Result<Flows> {
     let mut flows = Vec::new();
     for (record, settings, policy) in sandboxes {
-        flows.extend(
-            explain(&record, &settings, policy)
-                .map_err(|error| format!("{}: {error}", record.netns.display()))?,
-        );
+        let explained = explain(record, settings, *policy);
+        flows.extend(explained.with_context(|| format!("cannot read {}", record.netns.display()))?);
     }
     flows.sort_by_key(|flow| std::cmp::Reverse((flow.holds, flow.bytes_queued)));
     Ok(Flows { flows })

@@ -1,24 +1,29 @@
-//! The background thread: it reconciles counts, reaps dead sandboxes and adopts older pods.
-//! It works in bounded batches, and holds the node's lock only to read a list or apply a result.
+//! The background thread: it reconciles counts, finds netns that have gone, and adopts older pods.
+//! It looks, in bounded batches, and tells the node what it saw.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashMap, HashSet},
     fs,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     path::PathBuf,
-    thread,
+    thread::{self, Thread},
     time::Duration,
 };
 
-use drain_core::{
-    attachment, netns::Netns, protocol::Fault, record::Key, store::RunDir, time::Uptime,
-};
+use drain_core::{attachment, netns::Netns, protocol::Fault, store::RunDir, time::Uptime};
 use drain_ebpf::Faults;
 use nix::time::{ClockId, clock_gettime};
 
-use super::Shared;
-use crate::{ebpf::Maps, metrics::METRICS};
+use super::{
+    Handle,
+    access::{self, Access},
+};
+use crate::{
+    ebpf::Maps,
+    journal::metrics::METRICS,
+    model::{Input, Target},
+};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -31,68 +36,75 @@ const EARNED: Duration = Duration::from_millis(2);
 const MOST_SAVED: Duration = Duration::from_millis(40);
 
 struct Janitor {
-    node: Shared,
+    node: Handle,
     maps: Maps,
     run_dir: RunDir,
     netns_dir: PathBuf,
     faults: Faults,
+    /// The UIDs of the pods whose netns was last searched for.
+    sought: BTreeSet<String>,
     earned: Duration,
     spent: Duration,
 }
 
-pub fn spawn(node: &Shared, maps: Maps, netns_dir: PathBuf) -> io::Result<()> {
-    let run_dir = node.lock().run_dir.clone();
-    let faults = maps.faults();
+/// Unparking the thread has it count a new netns at once.
+pub fn spawn(node: Handle, maps: Maps, run_dir: RunDir, netns_dir: PathBuf) -> io::Result<Thread> {
     let janitor = Janitor {
-        node: node.clone(),
+        faults: maps.faults(),
+        node,
         maps,
         run_dir,
         netns_dir,
-        faults,
+        sought: BTreeSet::new(),
         earned: MOST_SAVED,
         spent: Duration::ZERO,
     };
-    let runtime = tokio::runtime::Handle::current();
-    let handle = thread::Builder::new().name("janitor".to_owned()).spawn(move || {
-        // Tracking a sandbox can open its gate, which is a task.
-        let _context = runtime.enter();
-        janitor.run();
-    })?;
-    node.lock().janitor = Some(handle.thread().clone());
-    Ok(())
+    Ok(thread::Builder::new().name("janitor".to_owned()).spawn(|| janitor.run())?.thread().clone())
 }
 
+/// Each step gives `None` if the agent is exiting.
 impl Janitor {
-    fn run(mut self) {
+    fn run(mut self) -> Option<()> {
         for step in (0..ROUND).cycle() {
             let next = Uptime::now() + TICK;
             self.earned = (self.earned + EARNED).min(self.spent + MOST_SAVED);
+            self.node.tell(|node| {
+                node.janitor_seen = Uptime::now();
+                node.counts.retry_writes();
+            });
             self.count_kernel_faults();
-            self.reap(step);
-            self.adopt_older_pods();
+            self.find_gone(step)?;
+            self.adopt_older_pods(step == 0)?;
             if step % (ROUND / 2) == 0 {
-                self.tidy();
+                self.tidy()?;
             }
-            // A new sandbox unparks the thread, to have its first count at once.
             while Uptime::now() < next {
-                if !self.reconcile_one() {
+                if !self.reconcile_one()? {
                     thread::park_timeout(next.remaining());
                 }
             }
         }
+        None
     }
 
-    fn reconcile_one(&mut self) -> bool {
-        let job = self.node.lock().next_reconcile();
-        let Some(job) = job.filter(|job| job.is_first || self.spent < self.earned) else {
-            return false;
+    fn reconcile_one(&mut self) -> Option<bool> {
+        let job = self.node.ask_blocking(|node| {
+            node.counts.next_due().and_then(|due| Some((node.model.target(due.cookie)?, due)))
+        })?;
+        let Some((target, due)) = job.filter(|(_, due)| due.is_first || self.spent < self.earned)
+        else {
+            return Some(false);
         };
-        let (is_free, began) = (job.is_first, thread_cpu_time());
-        job.run(&self.node, &mut self.maps);
-        if !is_free {
+        let began = thread_cpu_time();
+        let finding = due.reconcile(&target, &mut self.maps);
+        if !due.is_first {
             self.spent += thread_cpu_time().saturating_sub(began);
         }
-        true
+        self.node.tell(move |node| {
+            node.counts.note_reconciled(due.cookie, finding.as_ref().map(|found| found.unseen));
+            node.counts.note_evicted(due.cookie, finding.map_or(0, |found| found.evicted));
+        });
+        Some(true)
     }
 
     /// The programs log their faults themselves.
@@ -113,80 +125,76 @@ impl Janitor {
     }
 
     /// containerd never calls GC, so a sandbox whose DEL did not reach us is found here.
-    fn reap(&self, step: usize) {
-        let batch: Vec<_> = (self.node.lock().sandboxes.values())
-            .filter(|tracked| spread(tracked.record.netns_cookie) % ROUND == step)
-            .map(|tracked| {
-                (
-                    tracked.record.key.clone(),
-                    tracked.record.netns.clone(),
-                    tracked.record.netns_cookie,
-                )
-            })
-            .collect();
-        for (key, _, cookie) in
-            batch.into_iter().filter(|(_, path, cookie)| Netns::is_gone(path, *cookie))
+    fn find_gone(&self, step: usize) -> Option<()> {
+        let batch: Vec<_> = self.node.ask_blocking(move |node| {
+            let is_due = |target: &Target| spread(target.cookie) % ROUND == step;
+            node.model
+                .targets()
+                .filter(is_due)
+                .filter(|one| node.model.has_opened(one.cookie))
+                .collect()
+        })?;
+        for target in batch.into_iter().filter(|target| access::probe(target, true) == Access::Gone)
         {
-            let mut node = self.node.lock();
-            if node.sandboxes.get(&key).is_some_and(|tracked| tracked.record.netns_cookie == cookie)
-            {
-                node.reap(&key, "its netns went with no DEL");
-            }
+            self.node.tell(move |node| node.note_gone(target.cookie));
         }
+        Some(())
     }
 
-    fn adopt_older_pods(&self) {
-        let Some(known) = self.node.lock().search_for_older_pods() else { return };
-        let paths =
-            fs::read_dir(&self.netns_dir).into_iter().flatten().flatten().map(|entry| entry.path());
-        for path in paths.filter(|path| !known.contains(path)) {
+    /// Searches when a pod turns up with no sandbox, and again each round while it has none.
+    fn adopt_older_pods(&mut self, is_new_round: bool) -> Option<()> {
+        let unplaced: BTreeSet<_> = self.node.ask_blocking(|node| {
+            node.model.pods_without_sandbox().map(|pod| pod.name.uid.clone()).collect()
+        })?;
+        let has_news = !unplaced.is_subset(&self.sought);
+        self.sought = unplaced;
+        if self.sought.is_empty() || !(has_news || is_new_round) {
+            return Some(());
+        }
+        let known: HashSet<_> = self.node.ask_blocking(|node| {
+            node.read_run_dir();
+            node.model.targets().map(|target| target.path).collect()
+        })?;
+        let entries = fs::read_dir(&self.netns_dir).into_iter().flatten().flatten();
+        for path in entries.map(|entry| entry.path()).filter(|path| !known.contains(path)) {
             if let Ok(netns) = Netns::open(&path)
                 && let Ok(addresses) = netns.enter(attachment::addresses)
             {
-                self.node.lock().adopt(path, netns.cookie(), &addresses);
+                self.node.send(Input::NetnsFound { path, cookie: netns.cookie(), addresses });
             }
         }
+        Some(())
     }
 
-    fn tidy(&mut self) {
-        let (clocks, pods) = (self.run_dir.clocks(), self.node.lock().caught_up().pod_shelf());
-        for stem in clocks.stems() {
-            let clock = self.node.lock().read_or_discard(&clocks, &stem);
-            if clock.is_some_and(|clock| Netns::is_gone(&clock.netns, clock.netns_cookie)) {
-                clocks.remove(&stem);
+    fn tidy(&mut self) -> Option<()> {
+        let (clocks, retired) = self.node.ask_blocking(|node| {
+            node.read_run_dir();
+            node.records.tidy(node.model.keys());
+            (node.records.clocks(), node.counts.retired())
+        })?;
+        for (stem, clock) in clocks {
+            let is_over = clock.outcome.is_some() && clock.expires < Uptime::now();
+            match access::probe(&Target { path: clock.netns, cookie: clock.netns_cookie }, is_over)
+            {
+                Access::Gone => self.run_dir.clocks().remove(&stem),
+                Access::Open | Access::Unreachable(_) => {}
             }
         }
-        let stored = pods.stems();
-        if !stored.is_empty() {
-            let tracked: HashSet<_> =
-                self.node.lock().sandboxes.keys().map(Key::file_stem).collect();
-            stored
-                .iter()
-                .filter(|stem| !tracked.contains(*stem))
-                .for_each(|stem| pods.remove(stem));
+        if !retired.is_empty() {
+            self.evict_flows_of(&retired);
         }
-        clocks.remove_stale_drafts();
-        pods.remove_stale_drafts();
-        self.run_dir.sandboxes().remove_stale_drafts();
-        self.run_dir.results().remove_stale_drafts();
-        self.node.lock().skipped_files.retain(|path| path.exists());
-        self.evict_abandoned_flows();
+        Some(())
     }
 
-    /// Most such entries leave with their sockets. Those whose callbacks were switched off do not.
-    fn evict_abandoned_flows(&mut self) {
-        let abandoned = self.node.lock().abandoned.clone();
-        if abandoned.is_empty() {
-            return;
+    /// Most entries leave with their sockets. Those whose callbacks were switched off do not.
+    fn evict_flows_of(&mut self, retired: &HashSet<u64>) {
+        let mut evicted: HashMap<_, u32> = retired.iter().map(|&cookie| (cookie, 0)).collect();
+        for (socket, cookie) in self.maps.flows_where(|netns| retired.contains(&netns)) {
+            *evicted.entry(cookie).or_default() += self.maps.evict([socket]) as u32;
         }
-        let sockets = self.maps.flows_where(|netns| abandoned.contains(&netns));
-        let mut node = self.node.lock();
-        // A netns that was registered again meanwhile has left the set.
-        let is_abandoned = |socket: &u64| {
-            node.maps.flow(*socket).is_some_and(|flow| node.abandoned.contains(&flow.netns_cookie))
-        };
-        self.maps.evict(sockets.into_iter().filter(is_abandoned));
-        node.abandoned.retain(|netns| !abandoned.contains(netns));
+        self.node.tell(|node| {
+            evicted.into_iter().for_each(|(cookie, flows)| node.counts.note_evicted(cookie, flows));
+        });
     }
 }
 

@@ -1,139 +1,198 @@
-//! What the agent knows of this node's sandboxes. One lock guards it, and nothing slow happens
-//! under that lock.
+//! The one task that owns the model. It receives a message, applies it, and brings each netns
+//! that changed in line with its plan. Whatever can wait is done on another thread.
 
+mod access;
+mod counts;
+mod effects;
 mod explain;
-mod files;
-mod gates;
-mod history;
-mod holds;
-pub mod janitor;
-mod pods;
+mod handle;
+mod janitor;
 mod reconcile;
-mod results;
-mod sandboxes;
-mod shields;
+mod records;
+mod requests;
+mod worker;
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
-};
+use std::{collections::HashMap, io, path::PathBuf, sync::Arc, thread::Thread};
 
+use aya::maps::{MapData, RingBuf};
 use drain_core::{
-    protocol::{Directive, Release},
-    record::{Drain, Key, Sandbox},
-    settings::Entry,
-    store::RunDir,
-    time::Uptime,
+    hook::Parameters, protocol::Directive, settings::Entry, store::RunDir, time::Uptime,
 };
-use drain_ebpf::Watch;
-pub use explain::explain_flows;
-pub use files::tolerate;
-pub use gates::Gated;
-pub use holds::HoldGuard;
-pub use pods::{Errand, Hook, Notice, Pod};
-use tokio::sync::{mpsc, watch};
+use drain_ebpf::Event;
+use tokio::{
+    sync::{mpsc, watch},
+    time,
+};
 
-use self::history::History;
+pub use self::handle::{Handle, Hold};
+use self::{counts::Counts, handle::Call, records::Records, worker::Worker};
 use crate::{
-    ebpf::{Maps, Shield},
-    gate::{self, GateRun},
+    ebpf::{Maps, Programs, Shield},
+    gate::{self, DeletionCheck, Listener},
+    journal::{Journal, Notice, metrics::METRICS},
+    model::{Cookie, HoldId, HookFacts, HookId, Input, Model},
+    readable::Readable,
 };
 
-pub struct Node {
-    this: Weak<Mutex<Node>>,
-    run_dir: RunDir,
-    maps: Maps,
-    shield: Option<Shield>,
-    /// The plugin's keys, if the agent was given them. They are newer than those in a record.
-    entry: Option<Entry>,
-    gate_config: gate::Config,
-    errands: Option<mpsc::Sender<Errand>>,
-    janitor: Option<std::thread::Thread>,
-
-    sandboxes: BTreeMap<Key, Tracked>,
-    /// By netns cookie. A pod with several attachments has several sandboxes in one netns.
-    counted: HashMap<u64, Counted>,
-    /// Netns that were dropped while they had entries in the flow map.
-    abandoned: HashSet<u64>,
-    /// By UID.
-    pods: HashMap<String, Pod>,
-    has_new_pods: bool,
-    drains: History<Drain>,
-    gate_runs: History<GateRun>,
-    /// Files that cannot be used or removed, so that each is reported once.
-    skipped_files: HashSet<std::path::PathBuf>,
-}
-
-struct Tracked {
-    record: Sandbox,
-    /// Kept after the API object has gone, as it does before a forced delete's DEL.
-    pod: Option<Pod>,
-    running_holds: usize,
-    held_since: Option<Uptime>,
-    release: Option<Release>,
-    directives: watch::Sender<Directive>,
-    bytes_lost_before_hold: Option<u64>,
-    is_shielded: bool,
-    gate: Option<Result<gate::Listener, String>>,
-}
-
-#[derive(Default)]
-struct Counted {
-    /// What the map holds.
-    watch: Watch,
-    /// Live flows that eBPF does not know.
-    unseen: u32,
-    reconciled: Option<Uptime>,
-}
-
-impl Counted {
-    fn correction(&self) -> i64 {
-        i64::from(self.unseen) - i64::from(self.watch.evicted)
-    }
-}
-
-pub struct Parts {
+pub struct Config {
     pub run_dir: RunDir,
-    pub maps: Maps,
-    pub shield: Option<Shield>,
+    pub netns_dir: PathBuf,
     pub entry: Option<Entry>,
-    pub gate_config: gate::Config,
-    /// `None` when the agent runs with no cluster.
-    pub errands: Option<mpsc::Sender<Errand>>,
+    pub gate_port: u16,
+    pub gate_defaults: Parameters,
+    /// Both are `None` when the agent runs with no cluster.
+    pub notices: Option<mpsc::Sender<Notice>>,
+    pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
 }
 
-#[derive(Clone)]
-pub struct Shared(Arc<Mutex<Node>>);
+struct Node {
+    model: Model,
+    records: Records,
+    counts: Counts,
+    journal: Journal,
+    handle: Handle,
+    gate: Arc<gate::Context>,
+    listeners: HashMap<Cookie, Listener>,
+    holds: HashMap<HoldId, watch::Sender<Directive>>,
+    hooks: HashMap<HookId, watch::Sender<HookFacts>>,
+    last_id: u64,
+    /// Opens netns and binds listeners. It never queues behind the shield's slower work.
+    netns_worker: Worker<Maps>,
+    shield_worker: Option<Worker<Shield>>,
+    janitor: Thread,
+    janitor_seen: Uptime,
+}
 
-impl Shared {
-    /// Takes up where the last agent left off, from the run dir and the pinned maps.
-    pub fn restore(Parts { run_dir, maps, shield, entry, gate_config, errands }: Parts) -> Self {
-        let shared = Self(Arc::new_cyclic(|this| {
-            Mutex::new(Node {
-                this: this.clone(),
-                drains: History::open(run_dir.shelf("history")),
-                gate_runs: History::open(run_dir.shelf("gates")),
-                run_dir,
-                maps,
-                shield,
-                entry,
-                gate_config,
-                errands,
-                janitor: None,
-                sandboxes: BTreeMap::new(),
-                counted: HashMap::new(),
-                abandoned: HashSet::new(),
-                pods: HashMap::new(),
-                has_new_pods: false,
-                skipped_files: HashSet::new(),
-            })
-        }));
-        shared.lock().caught_up().drop_leftovers();
-        shared
+/// Takes up where the last agent left off, from the run dir and the maps. The future is the
+/// node's task, and ends only by an error.
+pub fn start(
+    config: Config,
+    programs: &Programs,
+    shield: Option<Shield>,
+    ring: RingBuf<MapData>,
+) -> anyhow::Result<(Handle, impl Future<Output = io::Result<()>> + use<>)> {
+    let (handle, calls) = Handle::new();
+    let (messages, from_gates) = mpsc::unbounded_channel();
+    let gate = gate::Context {
+        port: config.gate_port,
+        defaults: config.gate_defaults,
+        maps: Arc::new(programs.maps()?),
+        messages,
+        deletion_checks: config.deletion_checks,
+    };
+    let mut node = Node {
+        model: Model::new(config.entry, shield.is_some()),
+        counts: Counts::new(programs.maps()?),
+        journal: Journal::open(&config.run_dir, config.notices),
+        records: Records::new(config.run_dir.clone()),
+        handle: handle.clone(),
+        gate: Arc::new(gate),
+        listeners: HashMap::new(),
+        holds: HashMap::new(),
+        hooks: HashMap::new(),
+        last_id: 0,
+        netns_worker: Worker::spawn("netns", programs.maps()?)?,
+        shield_worker: shield.map(|shield| Worker::spawn("shield", shield)).transpose()?,
+        janitor: janitor::spawn(
+            handle.clone(),
+            programs.maps()?,
+            config.run_dir,
+            config.netns_dir,
+        )?,
+        janitor_seen: Uptime::now(),
+    };
+    node.restore();
+    Ok((handle, node.run(calls, from_gates, ring)))
+}
+
+impl Node {
+    async fn run(
+        mut self,
+        mut calls: mpsc::UnboundedReceiver<Call>,
+        mut from_gates: mpsc::UnboundedReceiver<gate::Message>,
+        mut ring: RingBuf<MapData>,
+    ) -> io::Result<()> {
+        let has_events = Readable::new(&ring)?;
+        loop {
+            let retry = self.model.next_retry().map(Uptime::remaining);
+            tokio::select! {
+                Some(call) = calls.recv() => call(&mut self),
+                Some(message) = from_gates.recv() => self.on_gate(message),
+                ready = has_events.wait() => ready.map(|()| self.wake_holds(&mut ring))?,
+                () = time::sleep(retry.unwrap_or_default()), if retry.is_some() => self.apply(Input::Tick),
+            }
+        }
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Node> {
-        // A panic ends the process, so nobody meets the poison.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn apply(&mut self, input: Input) {
+        let changes = self.model.apply(input, Uptime::now());
+        changes.netns.into_iter().for_each(|cookie| self.follow_plan(cookie));
+        changes.effects.into_iter().for_each(|effect| self.carry_out(effect));
+    }
+
+    /// Brings the maps, and each DEL and hook that is running, in line with a netns's plan.
+    fn follow_plan(&mut self, cookie: Cookie) {
+        let Some(plan) = self.model.plan(cookie) else { return self.counts.retire(cookie) };
+        // The watch before the count, so that a flow which ends meanwhile is in one or the other.
+        if self.counts.follow(cookie, &plan) {
+            self.janitor.unpark();
+        }
+        for (id, directive) in plan.directives {
+            let flows = Some(self.counts.live(cookie));
+            self.holds.get(&id).map(|hold| hold.send_replace(Directive { flows, ..directive }));
+        }
+        for (id, facts) in plan.hooks {
+            if let Some(hook) = self.hooks.get(&id).filter(|hook| *hook.borrow() != facts) {
+                hook.send_replace(facts);
+            }
+        }
+    }
+
+    fn wake_holds(&mut self, ring: &mut RingBuf<MapData>) {
+        let mut woken = std::collections::BTreeSet::new();
+        while let Some(bytes) = ring.next() {
+            let ended = Event::from_bytes(&bytes).filter(|event| event.kind == Event::FLOW_ENDED);
+            woken.extend(ended.map(|event| event.netns_cookie));
+        }
+        for cookie in woken {
+            METRICS.wakeups.inc();
+            self.follow_plan(cookie);
+        }
+    }
+
+    fn restore(&mut self) {
+        for drain in self.journal.history().drains.into_iter().rev() {
+            self.apply(Input::Recalled(drain));
+        }
+        // Before the records, so that no shield is taken off a terminating pod for a moment.
+        for pod in self.records.pods() {
+            self.apply(Input::PodSeen(pod));
+        }
+        self.read_run_dir();
+        self.counts.retire_leftovers();
+        self.detach_leftover_shields();
+    }
+
+    /// Takes in what the plugin could not tell the agent, because that was away.
+    fn read_run_dir(&mut self) {
+        self.take_results();
+        for record in self.records.sandboxes_other_than(self.model.keys()) {
+            // Its DEL may be about to connect again, and must not lose the shield meanwhile.
+            let was_held =
+                self.counts.was_held(record.netns_cookie) || self.records.has_clock(&record);
+            self.apply(Input::Added { record, was_held });
+        }
+    }
+
+    fn take_results(&mut self) {
+        for (stem, drain) in self.records.results() {
+            self.finish_del(drain);
+            self.records.remove_result(&stem);
+        }
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
     }
 }

@@ -11,11 +11,12 @@ use aya_ebpf::{
     macros::sock_ops,
     programs::SockOpsContext,
 };
-use drain_ebpf::{Address, CUT_WINDOW_NS, Counts, Dial, Event, Flow};
+use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow};
 
 use crate::{
+    arrivals,
     kernel::TcpSock,
-    maps::{add, drain_counts, drain_flows, fault, send, watch},
+    maps::{add, atomic_add, drain_counts, drain_cuts, drain_flows, fault, send, watch},
     origin,
 };
 
@@ -82,10 +83,7 @@ fn accepted(ctx: &SockOpsContext) {
         let (port, source_port) = ports(ctx);
         origin_cgroup = origin::cgroup_of(&Dial { address: local, port, source_port });
         if watch.gating != 0 {
-            send(
-                ctx,
-                Event { netns_cookie, origin_cgroup, kind: Event::ARRIVAL, port: port.into() },
-            );
+            arrivals::note(netns_cookie, origin_cgroup, port);
         }
     }
     enter(ctx, counts, Flow { netns_cookie, origin_cgroup });
@@ -123,7 +121,7 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
     let Some(counts) = drain_counts.get_ptr_mut(netns_cookie) else { return };
     add!(counts.live, -1);
     if new == BPF_TCP_CLOSE {
-        note_cut(ctx, counts, old);
+        note_cut(ctx, netns_cookie, old);
     }
     if watch(netns_cookie).is_some_and(|watch| watch.held != 0) {
         send(ctx, Event { netns_cookie, origin_cgroup: 0, kind: Event::FLOW_ENDED, port: 0 });
@@ -132,23 +130,19 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
 
 /// Counts what a closed socket still owed when it was reset. Before DEL, only eBPF sees this.
 #[inline(always)]
-fn note_cut(ctx: &SockOpsContext, counts: *mut Counts, old_state: u32) {
+fn note_cut(ctx: &SockOpsContext, netns_cookie: u64, old_state: u32) {
     let Some(socket) = tcp_sock(ctx) else { return };
     let fin = u32::from(old_state != BPF_TCP_ESTABLISHED && old_state != BPF_TCP_CLOSE_WAIT);
     let owed = socket.write_seq().wrapping_sub(field!(ctx, snd_una));
     if owed <= fin || !socket.is_closed() {
         return;
     }
-    let now = origin::now_ns();
-    // SAFETY: `counts` came from a map lookup. Two CPUs that open a window at once can drop one
-    // flow from a figure that is only reported.
-    unsafe {
-        if now.wrapping_sub((*counts).cut_since_ns) > CUT_WINDOW_NS {
-            (*counts).cut_since_ns = now;
-            (*counts).cut_bytes = 0;
-        }
+    let second = CutSecond { netns_cookie, second: origin::now_ns() / 1_000_000_000 };
+    let _ = drain_cuts.insert(second, 0, BPF_NOEXIST.into());
+    if let Some(bytes) = drain_cuts.get_ptr_mut(second) {
+        // SAFETY: `bytes` came from a map lookup.
+        unsafe { atomic_add(bytes, u64::from(owed - fin)) };
     }
-    add!(counts.cut_bytes, u64::from(owed - fin));
 }
 
 #[inline(always)]

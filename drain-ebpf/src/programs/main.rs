@@ -6,6 +6,7 @@
 #![feature(core_intrinsics)]
 #![allow(internal_features)]
 
+mod arrivals;
 mod count;
 mod kernel;
 mod maps;

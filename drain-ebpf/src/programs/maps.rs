@@ -11,7 +11,8 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use drain_ebpf::{
-    Address, Counts, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES, Origin, Watch,
+    Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Event, Faults, Flow, Layout,
+    MAX_SANDBOXES, Origin, Watch,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -33,6 +34,15 @@ pub static drain_gated: HashMap<Address, u64, { 2 * MAX_SANDBOXES }, ON_DEMAND> 
 
 #[btf_map]
 pub static drain_origins: LruHashMap<Dial, Origin, 8192> = LruHashMap::new();
+
+/// The agent removes a netns's entries when its gate has no more use for them.
+#[btf_map]
+pub static drain_arrivals: HashMap<ArrivalKind, Arrivals, { 4 * MAX_SANDBOXES }, ON_DEMAND> =
+    HashMap::new();
+
+/// Only the last few seconds are ever read, so the oldest entries can make room.
+#[btf_map]
+pub static drain_cuts: LruHashMap<CutSecond, u64, MAX_SANDBOXES> = LruHashMap::new();
 
 /// Marks the sockets that `Counts::shielded` already includes.
 #[btf_map]

@@ -11,11 +11,12 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use drain_ebpf::{Dial, Event};
+use drain_ebpf::Dial;
 
 use crate::{
+    arrivals,
     kernel::TcpSock,
-    maps::{add, drain_counts, drain_shielded, send, watch},
+    maps::{add, drain_counts, drain_shielded, watch},
     origin,
     segment::{ACK, FIN, RST, SYN, Segment},
 };
@@ -29,7 +30,7 @@ pub fn drain_shield(ctx: TcContext) -> i32 {
     let socket = segment.lookup_socket(&ctx);
     if socket.is_null() {
         if segment.flags & (SYN | ACK) == SYN {
-            report_refused(&ctx, &segment);
+            report_refused(&segment);
         }
         return NEXT;
     }
@@ -95,13 +96,13 @@ fn count_once(socket: *mut bpf_sock, netns_cookie: u64) {
 
 /// Tells the gate of a connection that finds the server gone. `sock_ops` never sees those.
 #[inline(always)]
-fn report_refused(ctx: &TcContext, segment: &Segment) {
+fn report_refused(segment: &Segment) {
     let address = segment.tuple.destination;
     if let Some(netns_cookie) = origin::gated_netns(&address)
         && watch(netns_cookie).is_some_and(|watch| watch.gating != 0)
     {
         let [source_port, port] = segment.ports();
         let origin_cgroup = origin::cgroup_of(&Dial { address, port, source_port });
-        send(ctx, Event { netns_cookie, origin_cgroup, kind: Event::ARRIVAL, port: port.into() });
+        arrivals::note(netns_cookie, origin_cgroup, port);
     }
 }

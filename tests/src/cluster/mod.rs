@@ -9,7 +9,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-pub use node::{CONF_DIR, CONFLIST, NODE_IP, Runtime};
+pub use node::{CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
 use serde_json::{Value, json};
 

@@ -6,7 +6,7 @@ use std::{
     ffi::OsString,
     fs::{self, File},
     net::Ipv4Addr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command},
     sync::Mutex,
 };
@@ -22,6 +22,7 @@ use crate::{
 
 pub const STATE: &str = "/run/cluster";
 pub const ADMIN_CONFIG: &str = "/run/cluster/admin.conf";
+pub const STATIC_PODS: &str = "/run/cluster/static-pods";
 pub const NODE_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub const CONF_DIR: &str = "/etc/cni/net.d";
 pub const CONFLIST: &str = "/etc/cni/net.d/10-lab.conflist";
@@ -108,18 +109,25 @@ impl Daemons {
 
     fn start_containerd(&self) {
         self.run("containerd");
-        let ctr = || {
-            let mut ctr = Command::new("ctr");
-            ctr.env("PATH", self.runtime.search_path()).arg("--namespace=k8s.io");
-            ctr
-        };
-        eventually("containerd", || succeeds(ctr().arg("version")));
-        // From 2.0 an import goes through a service that would unpack for no platform.
-        let has_local = succeed(ctr().args(["images", "import", "--help"])).contains("--local");
+        eventually("containerd", || succeeds(self.ctr().arg("version")));
         for image in fs::read_dir(provided("CNI_DRAIN_IMAGES")).unwrap() {
-            let local = has_local.then_some("--local");
-            succeed(ctr().args(["images", "import"]).args(local).arg(image.unwrap().path()));
+            self.import(&image.unwrap().path());
         }
+    }
+
+    pub fn import(&self, image: &Path) {
+        // From 2.0 an import otherwise goes through a service that would unpack for no platform.
+        let has_local =
+            succeed(self.ctr().args(["images", "import", "--help"])).contains("--local");
+        succeed(
+            self.ctr().args(["images", "import"]).args(has_local.then_some("--local")).arg(image),
+        );
+    }
+
+    fn ctr(&self) -> Command {
+        let mut ctr = Command::new("ctr");
+        ctr.env("PATH", self.runtime.search_path()).arg("--namespace=k8s.io");
+        ctr
     }
 
     pub fn run(&self, name: &'static str) {
@@ -205,7 +213,7 @@ fn prepare_filesystem(NodeSpec { name: node, .. }: NodeSpec, runtime: Runtime) {
         done
         mount --make-rshared /
         rm -f /etc/hosts /etc/resolv.conf; echo '127.0.0.1 localhost' >/etc/hosts; touch /etc/resolv.conf
-        mkdir {CONF_DIR} /opt/cni/bin; cd {}; cp host-local loopback ptp /opt/cni/bin
+        mkdir {STATIC_PODS} {CONF_DIR} /opt/cni/bin; cd {}; cp host-local loopback ptp /opt/cni/bin
         ip route add {SERVICE_RANGE} dev uplink",
         plugins.display()
     ));
@@ -275,7 +283,7 @@ fn write_configs(node: NodeSpec, runtime: Runtime) {
     let kubelet = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
-        "cgroupRoot": format!("/{}", node.name),
+        "staticPodPath": STATIC_PODS, "cgroupRoot": format!("/{}", node.name),
         "cgroupDriver": "cgroupfs", "oomScoreAdj": 0, "maxOpenFiles": 4096, "failSwapOn": false, "resolvConf": "",
         "volumePluginDir": "/var/lib/kubelet/volume-plugins", "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "100Mi"},

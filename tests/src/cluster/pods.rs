@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Cluster, create, get, is_ready, kubectl, node::SECOND};
 use crate::{
+    agent::RUN_DIR,
     http, lab,
     netns::Netns,
     shell::{eventually, wait_for},
@@ -101,6 +102,17 @@ pub struct Pod {
 impl Pod {
     pub fn address(&self) -> SocketAddr {
         (self.ip, HTTP_PORT).into()
+    }
+
+    /// By the record that its ADD left, so that it needs no agent.
+    pub fn netns(&self) -> Netns {
+        let files = fs::read_dir(format!("{RUN_DIR}/sandboxes")).unwrap();
+        let mut records = files.map(|file| {
+            serde_json::from_slice::<Value>(&fs::read(file.unwrap().path()).unwrap()).unwrap()
+        });
+        Netns::at(
+            records.find(|record| record["pod"] == self.name).unwrap()["netns"].as_str().unwrap(),
+        )
     }
 
     /// Deletes it as usual, and does not wait.

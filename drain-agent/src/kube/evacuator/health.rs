@@ -4,10 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use prometheus_client::{metrics::counter::Counter, registry::Registry};
 
-use crate::{
-    http::Probes,
-    metrics::{self, Labelled},
-};
+use crate::journal::metrics::{self, Labelled};
 
 pub struct Health {
     registry: Registry,
@@ -35,14 +32,12 @@ impl Health {
     pub(super) fn count(&self, result: &str, times: u64) {
         self.evacuations.get_or_create(&[("result", result.to_owned())]).inc_by(times);
     }
-}
 
-impl Probes for Health {
-    fn metrics(&self) -> String {
+    pub fn metrics(&self) -> String {
         metrics::encode(&self.registry)
     }
 
-    fn readiness(&self) -> Result<(), String> {
+    pub fn readiness(&self) -> Result<(), String> {
         self.has_listed
             .load(Ordering::Relaxed)
             .then_some(())

@@ -6,7 +6,7 @@ use kube::{Api, Client, api::Patch};
 use serde_json::json;
 use tracing::warn;
 
-use crate::{cli::ObjectName, kube::taints::Sightings};
+use crate::kube::{ObjectName, taints::Sightings};
 
 /// The key in the ConfigMap. A new format gets a new key.
 const STATE_KEY: &str = "sightings.v1";

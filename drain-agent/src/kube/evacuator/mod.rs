@@ -24,17 +24,26 @@ use tracing::{info, warn};
 pub use self::health::Health;
 use self::{memory::Memory, mirror::Mirror};
 use super::{
+    EvacuateAfter, ObjectName,
     events::Recorder,
     follow, pod,
     rate::Rate,
     refusal,
     taints::{self, Due, Sightings},
+    wording::PodEvent,
 };
-use crate::{cli, node::Notice};
 
 const TICK: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(10);
 const BURST: u32 = 5;
+
+pub struct Options {
+    pub after: EvacuateAfter,
+    /// The ConfigMap in which to remember when each taint was first seen.
+    pub state: Option<ObjectName>,
+    pub deletions_per_minute: u32,
+    pub dry_run: bool,
+}
 
 /// A labelled pod that is on a node and not Ready.
 #[derive(Clone)]
@@ -65,7 +74,7 @@ impl Stranded {
 
 struct Evacuator {
     client: Client,
-    options: cli::Evacuator,
+    options: Options,
     health: Arc<Health>,
     recorder: Recorder,
     rate: Rate,
@@ -77,15 +86,14 @@ struct Evacuator {
     done: HashSet<String>,
 }
 
-pub async fn run(
-    client: Client,
-    options: cli::Evacuator,
-    health: Arc<Health>,
-) -> anyhow::Result<()> {
+pub async fn run(client: Client, options: Options, health: Arc<Health>) -> anyhow::Result<()> {
     let failed = |error| warn!("cannot watch the API server: {error}");
-    let mut nodes = follow(Api::<Node>::all(client.clone()), Config::default(), failed);
-    let mut pods =
-        follow(Api::<Pod>::all(client.clone()), Config::default().labels(taints::LABEL), failed);
+    let mut nodes = follow::events(Api::<Node>::all(client.clone()), Config::default(), failed);
+    let mut pods = follow::events(
+        Api::<Pod>::all(client.clone()),
+        Config::default().labels(taints::LABEL),
+        failed,
+    );
     let memory = match options.state.clone() {
         Some(name) => Some(Memory::load(client.clone(), name).await?),
         None => None,
@@ -194,12 +202,7 @@ impl Evacuator {
         info!(pod = %pod.name, "{message}");
         self.health.count(result, 1);
         self.done.insert(pod.name.uid.clone());
-        tokio::spawn(self.recorder.send(Notice {
-            pod: pod.name.clone(),
-            is_warning: true,
-            reason,
-            message,
-        }));
+        tokio::spawn(self.recorder.send(PodEvent::warning(pod.name.clone(), reason, message)));
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ mod chart;
 mod fleet;
 mod overhead;
 mod rollout;
+mod stall;
 mod stats;
 mod teardown;
 
@@ -12,7 +13,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 9] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
@@ -20,6 +21,7 @@ const BENCHMARKS: [(&str, fn()); 8] = [
     ("traffic", overhead::traffic),
     ("node", fleet::full_node),
     ("scale", fleet::scale),
+    ("stall", stall::run),
     ("rollout", rollout::run),
 ];
 

@@ -1,0 +1,7 @@
+//! Builds the parts of the two long-running commands, and supervises them.
+
+pub mod agent;
+pub mod evacuator;
+mod service;
+
+pub use service::{LogFormat, start_logging};

@@ -1,0 +1,204 @@
+//! `drain-agent doctor`: one line a check, with the remedy for each that is not `ok`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use drain_api::status::{GateState, Info, SandboxStatus, SelectError, Status};
+use drain_core::protocol::Request;
+
+use super::{
+    args::{Cni, Kernel},
+    ask::ask,
+    say,
+};
+use crate::{
+    ebpf::{self, Pins},
+    host,
+    install::{Chain, Runtime},
+};
+
+#[derive(Debug, PartialEq, Eq)]
+enum Finding {
+    Ok(String),
+    /// The node is protected, but less well than it could be.
+    Warn(String),
+    Fail(String),
+}
+
+impl Finding {
+    fn required(result: anyhow::Result<String>) -> Self {
+        result.map_or_else(|problem| Self::Fail(format!("{problem:#}")), Self::Ok)
+    }
+
+    fn wanted(result: anyhow::Result<String>) -> Self {
+        result.map_or_else(|problem| Self::Warn(format!("{problem:#}")), Self::Ok)
+    }
+}
+
+pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni) -> anyhow::Result<()> {
+    let shown = |path: PathBuf| path.display().to_string();
+    let (installer, run_dir) = (cni.installer(), cni.run_dir.get());
+    let status = ask::<Status>(&run_dir, &Request::Status).map_err(|error| format!("{error:#}"));
+    // An agent of the first release does not know this request.
+    let info = status.as_ref().ok().and_then(|_| ask::<Info>(&run_dir, &Request::Info).ok());
+    let (chain, entry) = match installer.check_entry() {
+        Ok(chain) => (Some(chain.clone()), Ok(shown(chain.path))),
+        Err(problem) => (None, Err(problem)),
+    };
+    let agent = match &status {
+        Ok(status) => reach(&status.sandboxes),
+        Err(problem) => Finding::Fail(problem.clone()),
+    };
+    let says = |text: &'static str| move |()| text.to_owned();
+    let mut checks = vec![
+        ("kernel", Finding::required(host::kernel())),
+        ("privileges", Finding::required(host::capabilities().map(says("enough")))),
+        ("sock_diag", Finding::required(host::sock_diag().map(says("lists TCP sockets")))),
+    ];
+    if matches!(checks.last(), Some((_, Finding::Ok(_)))) {
+        checks.push(("sock_destroy", Finding::wanted(host::sock_destroy().map(says("works")))));
+    }
+    checks.extend([
+        ("cgroup", Finding::required(host::cgroup(kernel.cgroup.as_deref()).map(shown))),
+        (
+            "bpffs",
+            Finding::wanted(host::bpffs(&kernel.pin_dir).map(|()| shown(kernel.pin_dir.clone()))),
+        ),
+        ("programs", programs(&kernel.pin_dir, info.as_ref())),
+        ("agent", agent),
+        ("binary", Finding::required(installer.check_binary().map(shown))),
+        ("chain entry", Finding::required(entry)),
+    ]);
+    if let Some(chain) = &chain {
+        checks.push(("chain order", order(&chain.cutting_before_us(&installer.drop_ins(chain)))));
+    }
+    let info = info.unwrap_or_default();
+    match (pod, status) {
+        (None, Ok(status)) if chain.is_some() => {
+            checks.push(("DEL", del(&status.sandboxes, chain.as_ref(), &info, Finding::Warn)));
+        }
+        (None, _) => {}
+        (Some(pod), status) => match status.and_then(|status| status.select(pod).map_err(unseen)) {
+            Ok(sandboxes) => checks.extend([
+                ("DEL", del(&sandboxes, chain.as_ref(), &info, Finding::Fail)),
+                ("gate", gate(&sandboxes, &info)),
+            ]),
+            Err(problem) => checks.push(("pod", Finding::Fail(problem))),
+        },
+    }
+
+    for (name, finding) in &checks {
+        match finding {
+            Finding::Ok(text) => say(format_args!("ok    {name:<12} {text}"))?,
+            Finding::Warn(text) => say(format_args!("warn  {name:<12} {text}"))?,
+            Finding::Fail(text) => say(format_args!("FAIL  {name:<12} {text}"))?,
+        }
+    }
+    let failed = checks.iter().filter(|(_, finding)| matches!(finding, Finding::Fail(_))).count();
+    ensure!(failed == 0, "{failed} of {} checks failed", checks.len());
+    Ok(())
+}
+
+fn programs(pin_dir: &Path, info: Option<&Info>) -> Finding {
+    let has_shield = match info {
+        Some(info) if !info.is_pinned => Ok(info.has_shield),
+        _ => Pins::new(pin_dir).check(),
+    };
+    match has_shield {
+        Ok(true) => Finding::Ok("the counter is attached, and the shield is loaded".to_owned()),
+        Ok(false) => Finding::Warn(match ebpf::kernel_offsets() {
+            Err(error) => format!("the counter is attached; there is no shield: {error:#}"),
+            Ok(_) => "the counter is attached; the agent's log says why there is no shield".into(),
+        }),
+        Err(problem) => Finding::Fail(format!("{problem:#}")),
+    }
+}
+
+fn reach(sandboxes: &[SandboxStatus]) -> Finding {
+    let mut problems = sandboxes.iter().filter_map(|sandbox| sandbox.unreachable.as_ref());
+    match (problems.next(), problems.count()) {
+        (None, _) => Finding::Ok(format!("{} sandboxes", sandboxes.len())),
+        (Some(first), others) => Finding::Fail(format!(
+            "{} of {} sandboxes are unreachable, and get no gate and no shield: {first}",
+            others + 1,
+            sandboxes.len()
+        )),
+    }
+}
+
+fn order(cutting_before_us: &[String]) -> Finding {
+    if cutting_before_us.is_empty() {
+        return Finding::Ok("no plugin that is known to cut a pod's path comes after ours".into());
+    }
+    Finding::Warn(format!(
+        "the DEL of {} runs before ours, and can cut a pod's path before the hold: move our \
+         entry to the end of the chain",
+        cutting_before_us.join(" and ")
+    ))
+}
+
+/// Whether these sandboxes' DELs will reach the plugin. `surely_not` is how bad it is if not.
+fn del(
+    sandboxes: &[SandboxStatus],
+    chain: Option<&Chain>,
+    info: &Info,
+    surely_not: fn(String) -> Finding,
+) -> Finding {
+    let Some(chain) = chain else {
+        return Finding::Fail("it cannot be relied on until the chain entry is mended".to_owned());
+    };
+    let caches =
+        chain.multus.as_ref().map(|_| true).or(Runtime::named(&info.runtime).caches_chain());
+    let older: Vec<_> = sandboxes.iter().filter(|sandbox| sandbox.adopted).collect();
+    let remedy = "CRI-O and Multus run the chain that a pod started with, so recreate such pods";
+    let named = match older[..] {
+        _ if caches == Some(false) => {
+            return Finding::Ok(format!("{} runs the current chain for every pod", info.runtime));
+        }
+        [] if info.watches_pods => return Finding::Ok("the plugin has had each ADD".to_owned()),
+        [] => {
+            return Finding::Ok(
+                "the plugin has had the ADD of each pod that the agent knows".into(),
+            );
+        }
+        [only] => only.name.to_string(),
+        [first, ..] => format!("{} and {} more", first.name, older.len() - 1),
+    };
+    match caches {
+        Some(_) => {
+            surely_not(format!("no DEL will come for {named}, older than the install: {remedy}"))
+        }
+        None => {
+            Finding::Warn(format!("no DEL may come for {named}, older than the install: {remedy}"))
+        }
+    }
+}
+
+fn unseen(error: SelectError) -> String {
+    match error {
+        SelectError::Ambiguous { .. } => error.to_string(),
+        SelectError::Unknown(_) => format!(
+            "{error}. A pod on the host's network gets no DEL, and needs none. Any other that \
+             runs here is older than the install, and gets no DEL from us under CRI-O or Multus"
+        ),
+    }
+}
+
+fn gate(sandboxes: &[SandboxStatus], info: &Info) -> Finding {
+    let listening = sandboxes
+        .iter()
+        .find(|sandbox| matches!(sandbox.gate, GateState::Listening | GateState::Holding));
+    let problems = listening
+        .or(sandboxes.first())
+        .map(|sandbox| sandbox.gate_problems.join("; "))
+        .unwrap_or_default();
+    match (listening, problems.is_empty()) {
+        (Some(sandbox), true) => Finding::Ok(format!("listening in {}", sandbox.name)),
+        (Some(sandbox), false) => {
+            Finding::Fail(format!("listening in {}, but {problems}", sandbox.name))
+        }
+        (None, false) => Finding::Fail(format!("not listening: {problems}")),
+        (None, true) if info.watches_pods => Finding::Ok("none, as the pod has no hook".to_owned()),
+        (None, true) => Finding::Ok("none, as the agent has no --node-name to see hooks by".into()),
+    }
+}

@@ -1,0 +1,107 @@
+//! The command line: its arguments, and one function for each subcommand.
+
+mod args;
+mod ask;
+mod doctor;
+
+use std::io::{self, Write};
+
+use clap::{CommandFactory, Parser};
+use drain_api::{status::Released, tables};
+use drain_core::{protocol::Request, text::Plain, time::Uptime};
+
+use self::{
+    args::{Cli, Cni, Command, Evacuator, Run},
+    ask::{ask, report},
+};
+use crate::{app, ebpf::Pins, install::Pass, kube, serve::socket};
+
+pub fn run() -> anyhow::Result<()> {
+    match Cli::parse().command {
+        Command::Run(args) => run_agent(*args),
+        Command::Evacuator(args) => run_evacuator(args),
+        Command::Status(options) => report(&options, &Request::Status, tables::status),
+        Command::History(options) => {
+            report(&options, &Request::History, |history| tables::history(history, Uptime::now()))
+        }
+        Command::Flows { pod, report: options } => {
+            report(&options, &Request::Flows { pod }, tables::flows)
+        }
+        Command::Release { pod, run_dir, .. } => {
+            let Released { released } = ask(&run_dir.get(), &Request::Release { pod })?;
+            if released.is_empty() {
+                say("no hold or gate is running")?;
+            }
+            released.iter().try_for_each(|pod| say(format_args!("released {pod}")))
+        }
+        Command::Install(cni) => install(&cni),
+        Command::Uninstall { cni, pin_dir } => uninstall(&cni, pin_dir.as_deref().map(Pins::new)),
+        Command::Doctor { pod, kernel, cni } => doctor::doctor(pod.as_deref(), &kernel, &cni),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "drain-agent", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+fn run_agent(args: Run) -> anyhow::Result<()> {
+    args.log.start();
+    let cluster = args.cluster.node_name.map(|node_name| app::agent::Cluster {
+        node_name,
+        evacuate_after: args.cluster.evacuate_after.map(Into::into),
+        daemon_set: args.cluster.daemon_set,
+    });
+    app::agent::run(app::agent::Options {
+        installer: args.cni.installer(),
+        installs: args.install,
+        pin_dir: args.kernel.pin_dir,
+        cgroup: args.kernel.cgroup,
+        max_flows: args.max_flows,
+        listen: args.listen,
+        runtime: args.runtime,
+        netns_dir: args.cluster.netns_dir,
+        gate_port: args.cluster.gate_port,
+        gate_defaults: args.cluster.gate_defaults,
+        cluster,
+    })
+}
+
+fn run_evacuator(args: Evacuator) -> anyhow::Result<()> {
+    args.log.start();
+    let Evacuator { after, state, deletions_per_minute, dry_run, listen, .. } = args;
+    let options =
+        kube::evacuator::Options { after: after.into(), state, deletions_per_minute, dry_run };
+    app::evacuator::run(options, listen)
+}
+
+fn install(cni: &Cni) -> anyhow::Result<()> {
+    for warning in cni.plugin_config.iter().flat_map(|entry| entry.settings().1) {
+        eprintln!("drain-agent: warning: {warning}");
+    }
+    let Pass { written, removed, result } = cni.installer().install();
+    let in_use = result.as_ref().ok().map(|chain| &chain.path);
+    for path in written.iter().filter(|&path| Some(path) != in_use) {
+        say(format_args!("wrote {}", path.display()))?;
+    }
+    removed.iter().try_for_each(|path| say(format_args!("removed {}", path.display())))?;
+    let path = result?.path;
+    let verb = if written.contains(&path) { "installed in" } else { "already in" };
+    say(format_args!("{verb} {}", path.display()))
+}
+
+fn uninstall(cni: &Cni, pins: Option<Pins>) -> anyhow::Result<()> {
+    let _no_agent = pins.as_ref().map(|_| socket::lock(&cni.run_dir.get())).transpose()?;
+    let Pass { written, removed, result } = cni.installer().uninstall();
+    written.iter().try_for_each(|path| say(format_args!("restored {}", path.display())))?;
+    removed.iter().try_for_each(|path| say(format_args!("removed {}", path.display())))?;
+    result?;
+    if written.is_empty() && removed.is_empty() {
+        say(format_args!("no conflist in {} has our entry", cni.cni_conf_dir.display()))?;
+    }
+    pins.map_or(Ok(()), |pins| pins.remove_all())
+}
+
+fn say(line: impl std::fmt::Display) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", Plain(line))?)
+}

@@ -1,0 +1,209 @@
+//! The agent's Prometheus metrics. No label ever holds a peer's address.
+
+use std::{fmt::Display, sync::LazyLock};
+
+use drain_api::{
+    gate::{GateOutcome, GateRun},
+    status::{GateState, Status},
+};
+use drain_core::{
+    protocol::Fault,
+    record::{Drain, Outcome, label},
+    text::Plain,
+    time::seconds,
+};
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
+    registry::{Metric, Registry},
+};
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+pub type Labelled<M, const N: usize> = Family<[(&'static str, String); N], M>;
+
+pub struct Metrics {
+    registry: Registry,
+    flows: Labelled<Gauge, 2>,
+    sandboxes: Gauge,
+    sandboxes_unreachable: Gauge,
+    holds_running: Gauge,
+    holds: Labelled<Counter, 1>,
+    hold_duration: Histogram,
+    bytes_saved: Counter,
+    bytes_lost: Counter,
+    bytes_lost_before_hold: Counter,
+    flows_reset: Counter,
+    flows_shielded: Counter,
+    gates_listening: Gauge,
+    gates_failed: Gauge,
+    gates: Labelled<Counter, 2>,
+    gate_duration: Histogram,
+    gate_busy_connections: Counter,
+    pub gate_late_connections: Counter,
+    pub wakeups: Counter,
+    pub corrections: Counter,
+    pub reaped: Counter,
+    pub installed: Gauge,
+    pub config_writes: Counter,
+    faults: Labelled<Counter, 1>,
+}
+
+pub fn new_registry() -> Registry {
+    Registry::with_prefix("cni_drain")
+}
+
+pub fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+pub fn encode(registry: &Registry) -> String {
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = prometheus_client::encoding::text::encode(&mut text, registry);
+    text
+}
+
+impl Metrics {
+    fn new() -> Self {
+        let mut registry = new_registry();
+        let r = &mut registry;
+        let histogram = |registry: &mut Registry, name: &str, help: &str| {
+            let histogram = Histogram::new([0.01, 0.1, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0]);
+            registry.register(name, help, histogram.clone());
+            histogram
+        };
+        let metrics = Self {
+            flows: register(r, "flows", "Live TCP flows of a pod"),
+            sandboxes: register(r, "sandboxes", "Sandboxes that the agent knows"),
+            sandboxes_unreachable: register(
+                r,
+                "sandboxes_unreachable",
+                "Sandboxes whose netns the agent cannot open",
+            ),
+            holds_running: register(r, "holds_running", "Sandboxes whose DEL is waiting"),
+            holds: register(r, "holds", "Finished sandboxes, by outcome"),
+            hold_duration: histogram(r, "hold_duration_seconds", "How long DEL waited"),
+            bytes_saved: register(
+                r,
+                "bytes_saved",
+                "Bytes queued at DEL and acknowledged during the hold",
+            ),
+            bytes_lost: register(r, "bytes_lost", "Bytes queued at DEL and never acknowledged"),
+            bytes_lost_before_hold: register(
+                r,
+                "bytes_lost_before_hold",
+                "Bytes dropped by resets just before DEL",
+            ),
+            flows_reset: register(
+                r,
+                "flows_reset",
+                "Flows whose peer was sent an RST at the end of a hold",
+            ),
+            flows_shielded: register(
+                r,
+                "flows_shielded",
+                "Flows from which the shield withheld data",
+            ),
+            gates_listening: register(r, "gates_listening", "Sandboxes with a preStop gate"),
+            gates_failed: register(r, "gates_failed", "Sandboxes whose hook finds no gate"),
+            gates: register(r, "gates", "Answered hooks, by outcome and by what held them last"),
+            gate_duration: histogram(r, "gate_duration_seconds", "How long a hook waited"),
+            gate_busy_connections: register(
+                r,
+                "gate_busy_connections",
+                "Connections that were busy when a gate opened",
+            ),
+            gate_late_connections: register(
+                r,
+                "gate_late_connections",
+                "Connections that arrived after a gate opened",
+            ),
+            wakeups: register(r, "wakeups", "Times that eBPF's count woke a hold"),
+            corrections: register(
+                r,
+                "count_corrections",
+                "Flows by which sock_diag has moved a count",
+            ),
+            reaped: register(r, "reaped", "Sandboxes that went with no DEL"),
+            installed: register(
+                r,
+                "installed",
+                "1 while the installer finds its entry in the conflist",
+            ),
+            config_writes: register(
+                r,
+                "config_writes",
+                "Times that the installer wrote the conflist",
+            ),
+            faults: register(r, "faults", "Faults that made an answer slower or less complete"),
+            registry,
+        };
+        // `increase` misses the first step of a series that did not start at zero.
+        for outcome in Outcome::ALL {
+            metrics.holds.get_or_create(&[("outcome", label(outcome))]).inc_by(0);
+        }
+        for fault in Fault::ALL {
+            metrics.count_faults(fault, 0);
+        }
+        metrics
+    }
+
+    /// Counts a fault and logs it.
+    pub fn fault(&self, fault: Fault, detail: impl Display) {
+        tracing::warn!(fault = label(fault), "{}", Plain(detail));
+        self.count_faults(fault, 1);
+    }
+
+    pub fn count_faults(&self, fault: Fault, times: u64) {
+        self.faults.get_or_create(&[("fault", label(fault))]).inc_by(times);
+    }
+
+    pub fn count_drain(&self, drain: &Drain) {
+        self.holds.get_or_create(&[("outcome", label(drain.outcome))]).inc();
+        self.hold_duration.observe(seconds(drain.waited_ms));
+        if let Some(lost) = drain.bytes_lost {
+            self.bytes_lost.inc_by(lost);
+            self.bytes_saved.inc_by(drain.bytes_queued.saturating_sub(lost));
+        }
+        self.bytes_lost_before_hold.inc_by(drain.bytes_lost_before_hold.unwrap_or(0));
+        self.flows_reset.inc_by(drain.flows_reset as u64);
+        self.flows_shielded.inc_by(drain.flows_shielded);
+    }
+
+    pub fn count_gate(&self, run: &GateRun) {
+        let held_by = run.held_by.map_or("nothing".to_owned(), label);
+        self.gates.get_or_create(&[("outcome", label(run.outcome)), ("held_by", held_by)]).inc();
+        if run.outcome != GateOutcome::NotDeleting {
+            self.gate_duration.observe(seconds(run.waited_ms));
+        }
+        self.gate_busy_connections.inc_by(run.busy_connections as u64);
+    }
+
+    /// The gauges are made anew from `status`, so a pod's series goes when its sandbox does.
+    pub fn scrape(&self, status: &Status) -> String {
+        let sandboxes = &status.sandboxes;
+        let mut counted = std::collections::HashSet::new();
+        self.flows.clear();
+        for sandbox in sandboxes.iter().filter(|sandbox| counted.insert(sandbox.netns_cookie)) {
+            let name =
+                if sandbox.name.pod.is_empty() { &sandbox.key.id } else { &sandbox.name.pod };
+            let labels = [
+                ("namespace", Plain(&sandbox.name.namespace).to_string()),
+                ("pod", Plain(name).to_string()),
+            ];
+            self.flows.get_or_create(&labels).inc_by(sandbox.flows.cast_signed());
+        }
+        self.sandboxes.set(sandboxes.len() as i64);
+        let unreachable = sandboxes.iter().filter(|sandbox| sandbox.unreachable.is_some());
+        self.sandboxes_unreachable.set(unreachable.count() as i64);
+        self.holds_running.set(sandboxes.iter().filter(|sandbox| sandbox.held).count() as i64);
+        let gates = |states: &[GateState]| {
+            sandboxes.iter().filter(|sandbox| states.contains(&sandbox.gate)).count() as i64
+        };
+        self.gates_listening.set(gates(&[GateState::Listening, GateState::Holding]));
+        self.gates_failed.set(gates(&[GateState::Failed]));
+        encode(&self.registry)
+    }
+}

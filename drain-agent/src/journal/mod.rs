@@ -1,0 +1,97 @@
+//! The one path from a finished record to the log, history, metrics and the pod's owner.
+
+mod history;
+pub mod metrics;
+
+use drain_api::{gate::GateRun, status};
+use drain_core::{
+    record::{Drain, PodName, label},
+    store::{self, RunDir},
+};
+use tokio::sync::mpsc;
+use tracing::info;
+
+use self::{history::History, metrics::METRICS};
+
+/// Something that a pod's owner may want to read. Whoever receives it finds the words.
+pub enum Notice {
+    Drained(Drain),
+    GateOpened(GateRun),
+    LateConnections(GateRun),
+    BadHooks { pod: PodName, problems: Vec<String> },
+    NoListener { pod: PodName, problem: String },
+}
+
+pub struct Journal {
+    drains: History<Drain>,
+    gates: History<GateRun>,
+    /// `None` when the agent runs with no cluster.
+    notices: Option<mpsc::Sender<Notice>>,
+}
+
+impl Journal {
+    pub fn open(run_dir: &RunDir, notices: Option<mpsc::Sender<Notice>>) -> Self {
+        let drains = History::open(run_dir.shelf("history"));
+        Self { drains, gates: History::open(run_dir.shelf("gates")), notices }
+    }
+
+    pub fn history(&self) -> status::History {
+        status::History {
+            drains: self.drains.newest_first().cloned().collect(),
+            gates: self.gates.newest_first().cloned().collect(),
+        }
+    }
+
+    pub fn record_drain(&mut self, drain: Drain) {
+        info!(
+            pod = %drain.name,
+            id = drain.key.id,
+            outcome = label(drain.outcome),
+            waited_ms = drain.waited_ms,
+            bytes_queued = drain.bytes_queued,
+            bytes_lost = drain.bytes_lost,
+            reason = drain.reason,
+            "sandbox finished"
+        );
+        METRICS.count_drain(&drain);
+        self.notify(Notice::Drained(drain.clone()));
+        self.drains.put(drain);
+    }
+
+    pub fn record_gate(&mut self, run: GateRun) {
+        info!(
+            pod = %run.name,
+            outcome = label(run.outcome),
+            waited_ms = run.waited_ms,
+            busy_connections = run.busy_connections,
+            reason = run.reason,
+            "gate opened"
+        );
+        METRICS.count_gate(&run);
+        self.notify(Notice::GateOpened(run.clone()));
+        self.gates.put(run);
+    }
+
+    /// Amends the gates of one pod with the connections that came after they had opened.
+    pub fn record_late(&mut self, runs: Vec<GateRun>) {
+        // Each container's hook saw the same connections.
+        let worst = runs.iter().max_by_key(|run| run.late_connections).cloned();
+        runs.into_iter().for_each(|run| self.gates.amend(run));
+        if let Some(worst) = worst {
+            METRICS.gate_late_connections.inc_by(worst.late_connections);
+            self.notify(Notice::LateConnections(worst));
+        }
+    }
+
+    /// With no cluster, or one that is far behind, the notice is dropped.
+    pub fn notify(&self, notice: Notice) {
+        if let Some(notices) = &self.notices {
+            let _ = notices.try_send(notice);
+        }
+    }
+}
+
+/// Goes on without a file that could not be read or written.
+pub fn tolerate<T>(result: Result<T, store::Error>) -> Option<T> {
+    result.inspect_err(|error| METRICS.fault(error.into(), error)).ok()
+}

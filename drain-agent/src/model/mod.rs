@@ -1,0 +1,104 @@
+//! What the agent knows of its node, and what should be true of each netns. Pure.
+//!
+//! [`Model::apply`] takes one [`Input`] and says what changed. [`Model::plan`] derives everything
+//! else from the facts, so no flag can outlive its cause. `node/` makes the plan true.
+
+mod arrivals;
+mod attachments;
+mod cuts;
+mod ended;
+mod hooks;
+mod input;
+mod netns;
+mod parts;
+mod plan;
+mod pod;
+mod pods;
+mod views;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use drain_core::{
+    record::{Key, Outcome},
+    settings::Entry,
+    time::Uptime,
+};
+
+pub use self::{
+    arrivals::{Answered, Arrivals, Filter, Tally},
+    cuts::seconds_before_hold,
+    input::{Changes, Effect, HoldId, HookId, Input, Target},
+    parts::Part,
+    plan::{HookFacts, Plan},
+    pod::{Hook, Pod},
+};
+use self::{ended::Ended, netns::Netns, pods::Pods};
+
+/// The kernel's number for a netns. Unlike a path or an inode number, it is never used again.
+pub type Cookie = u64;
+
+#[derive(Debug, Default)]
+pub struct Model {
+    /// The plugin's keys, if the agent was given them. They are newer than those in a record.
+    entry: Option<Entry>,
+    /// Whether the kernel has loaded the shield.
+    has_shield: bool,
+    netns: BTreeMap<Cookie, Netns>,
+    by_attachment: HashMap<Key, Cookie>,
+    /// By the namespace and name that the runtime gave. Not every runtime gives the UID.
+    by_pod_name: HashMap<(String, String), BTreeSet<Cookie>>,
+    pods: Pods,
+    ended: Ended,
+    /// What the input that is being applied has changed so far.
+    changes: Changes,
+}
+
+impl Model {
+    pub fn new(entry: Option<Entry>, has_shield: bool) -> Self {
+        Self { entry, has_shield, ..Self::default() }
+    }
+
+    pub fn apply(&mut self, input: Input, now: Uptime) -> Changes {
+        match input {
+            Input::Recalled(drain) => {
+                self.ended.note(&drain, drain.outcome != Outcome::Unknown, now)
+            }
+            Input::Added { record, was_held } => self.add(record, was_held),
+            Input::NetnsFound { path, cookie, addresses } => self.adopt(path, cookie, &addresses),
+            Input::DelBegan { record, bytes_cut } => self.begin_del(record, bytes_cut),
+            Input::HoldBegan { id, record, started } => self.begin_hold(id, record, started),
+            Input::HoldEnded { id, cookie } => self.change(cookie, |netns| netns.end_hold(id)),
+            Input::DelFinished(drain) => self.finish_del(drain, now),
+            Input::Dropped { key, at } => self.drop_attachment(&key, at, now),
+            Input::NetnsGone { cookie, at } => self.reap(cookie, at, now),
+            Input::PodSeen(pod) => self.see_pod(pod),
+            Input::PodDeleted { uid } => self.lose_pod(&uid, true),
+            Input::PodsListed { uids } => self.keep_listed(&uids),
+            Input::PodDue { uid, reason } => self.change_pod(&uid, |pod| pod.release = reason),
+            Input::HookBegan { id, cookie } => self.begin_hook(id, cookie),
+            Input::HookEnded { id, cookie, answered } => self.end_hook(id, cookie, answered),
+            Input::ReleaseHolds { cookie, release } => self.release_holds(cookie, &release),
+            Input::ReleaseHooks { cookie, reason } => self.release_hooks(cookie, &reason),
+            Input::Tried { cookie, part, result } => self.note_attempt(cookie, part, result, now),
+            Input::Tick => self.retry_due(now),
+        }
+        for cookie in self.changes.netns.clone() {
+            self.converge(cookie, now);
+        }
+        std::mem::take(&mut self.changes)
+    }
+
+    fn change(&mut self, cookie: Cookie, change: impl FnOnce(&mut Netns)) {
+        if let Some(netns) = self.netns.get_mut(&cookie) {
+            change(netns);
+            self.changes.netns.insert(cookie);
+        }
+    }
+
+    fn emit(&mut self, effect: Effect) {
+        self.changes.effects.push(effect);
+    }
+}
+
+#[cfg(test)]
+mod tests;

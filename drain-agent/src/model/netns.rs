@@ -1,0 +1,106 @@
+//! The model's entry for one netns.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use drain_core::{
+    protocol::Release,
+    record::{PodName, Sandbox},
+    time::Uptime,
+};
+
+use super::{Answered, HoldId, HookId, Part, parts::Progress};
+
+#[derive(Debug, Default)]
+pub struct Netns {
+    pub path: PathBuf,
+    /// As the runtime gave it.
+    pub name: PodName,
+    /// The UID under which the model has its pod's facts.
+    pub pod: Option<String>,
+    /// By interface name. Never empty.
+    pub attachments: BTreeMap<String, Attachment>,
+    /// The hooks that are running, each with why it was released, if it was.
+    pub hooks: BTreeMap<HookId, Option<String>>,
+    /// The hooks that were answered while the pod was being deleted.
+    pub answered: Vec<Answered>,
+    pub parts: BTreeMap<Part, Progress>,
+}
+
+#[derive(Debug)]
+pub struct Attachment {
+    pub record: Sandbox,
+    pub phase: Phase,
+}
+
+#[derive(Debug)]
+pub enum Phase {
+    Running,
+    /// A DEL has begun, and has not had to wait so far.
+    Deleting {
+        bytes_cut: u64,
+    },
+    /// A DEL has waited. It stays so if that DEL is killed, because the runtime will retry.
+    Held(Hold),
+}
+
+#[derive(Debug, Default)]
+pub struct Hold {
+    /// `None` until a DEL says, if an earlier agent saw it begin.
+    pub since: Option<Uptime>,
+    pub bytes_cut: Option<u64>,
+    pub waiting: BTreeSet<HoldId>,
+    pub release: Option<Release>,
+}
+
+impl Netns {
+    pub fn end_hold(&mut self, id: HoldId) {
+        for hold in self.holds_mut() {
+            hold.waiting.remove(&id);
+        }
+    }
+
+    pub fn holds_mut(&mut self) -> impl Iterator<Item = &mut Hold> {
+        self.attachments.values_mut().filter_map(|attachment| match &mut attachment.phase {
+            Phase::Held(hold) => Some(hold),
+            Phase::Running | Phase::Deleting { .. } => None,
+        })
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.attachments.values().any(Attachment::is_held)
+    }
+
+    pub fn wants_arrivals(&self) -> bool {
+        !self.hooks.is_empty() || !self.answered.is_empty()
+    }
+}
+
+impl Attachment {
+    pub fn hold(&self) -> Option<&Hold> {
+        match &self.phase {
+            Phase::Held(hold) => Some(hold),
+            Phase::Running | Phase::Deleting { .. } => None,
+        }
+    }
+
+    /// Whether a DEL is waiting at this moment.
+    pub fn is_held(&self) -> bool {
+        self.hold().is_some_and(|hold| !hold.waiting.is_empty())
+    }
+
+    pub fn bytes_cut(&self) -> Option<u64> {
+        match &self.phase {
+            Phase::Running => None,
+            Phase::Deleting { bytes_cut } => Some(*bytes_cut),
+            Phase::Held(hold) => hold.bytes_cut,
+        }
+    }
+
+    /// Whether the agent made the record, with the pod's UID in place of the runtime's id.
+    pub fn is_adopted(&self) -> bool {
+        self.record.key.id == self.record.name.uid
+    }
+}

@@ -1,0 +1,119 @@
+//! What should be true of a netns now. It is derived afresh from the facts each time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use drain_core::{
+    protocol::{Directive, Release},
+    record::Sandbox,
+    settings::{Policy, Settings},
+    time::Uptime,
+};
+
+use super::{
+    Cookie, HoldId, HookId, Model, Part, Pod,
+    netns::{Attachment, Hold},
+};
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub parts: BTreeSet<Part>,
+    /// Whether eBPF should say when a flow ends.
+    pub wakes_holds: bool,
+    pub counts_arrivals: bool,
+    /// For each DEL that is waiting. The count of flows is not the model's to know.
+    pub directives: BTreeMap<HoldId, Directive>,
+    pub hooks: BTreeMap<HookId, HookFacts>,
+}
+
+/// What a running hook needs to know, and that can change while it runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HookFacts {
+    pub is_terminating: bool,
+    pub is_opted_out: bool,
+    pub grace_seconds: u64,
+    pub release: Option<String>,
+}
+
+impl Plan {
+    pub fn is_shielded(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, Part::Shield { .. }))
+    }
+}
+
+impl Model {
+    /// `None` for a netns that the model does not know, or no longer does.
+    pub fn plan(&self, cookie: Cookie) -> Option<Plan> {
+        let netns = self.netns.get(&cookie)?;
+        let pod = self.pods.get(&netns.pod);
+        let mut plan = Plan {
+            parts: [Part::Access].into(),
+            wakes_holds: netns.is_held(),
+            counts_arrivals: netns.wants_arrivals(),
+            ..Plan::default()
+        };
+        if pod.is_some_and(|pod| !pod.hooks.is_empty()) {
+            plan.parts.insert(Part::Listener);
+        }
+        for (ifname, attachment) in &netns.attachments {
+            if self.wants_shield(attachment, pod) {
+                plan.parts.insert(Part::Shield { ifname: ifname.clone() });
+            }
+            let Some(hold) = attachment.hold() else { continue };
+            plan.directives
+                .extend(hold.waiting.iter().map(|&id| (id, self.direct(pod, Some(hold)))));
+        }
+        if let Some((pod, attachment)) = pod.zip(netns.attachments.values().next()) {
+            let facts = |release: &Option<String>| HookFacts {
+                is_terminating: pod.is_terminating,
+                is_opted_out: self.policy(&attachment.record, Some(pod)) == Policy::OptedOut,
+                grace_seconds: pod.grace_seconds,
+                release: release.clone().or_else(|| pod.release.clone()),
+            };
+            plan.hooks.extend(netns.hooks.iter().map(|(&id, release)| (id, facts(release))));
+        }
+        Some(plan)
+    }
+
+    /// For a DEL that has just begun, whether or not the model knows its sandbox.
+    pub fn first_directive(&self, record: &Sandbox) -> Directive {
+        let known =
+            self.netns.get(&record.netns_cookie).and_then(|netns| self.pods.get(&netns.pod));
+        let attachment = self.attachment(record.netns_cookie, &record.key.ifname);
+        self.direct(
+            known.or_else(|| self.pods.find(&record.name)),
+            attachment.and_then(Attachment::hold),
+        )
+    }
+
+    pub(super) fn settings(&self, record: &Sandbox) -> Settings {
+        self.entry.as_ref().unwrap_or(&record.entry).settings().0
+    }
+
+    pub(super) fn policy(&self, record: &Sandbox, pod: Option<&Pod>) -> Policy {
+        let annotations = pod.map_or(&record.annotations, |pod| &pod.annotations);
+        self.settings(record).policy(&record.name.namespace, annotations).0
+    }
+
+    /// It is armed as soon as the pod terminates, to cover the time from the server's close to DEL.
+    fn wants_shield(&self, attachment: &Attachment, pod: Option<&Pod>) -> bool {
+        let will_hold = || {
+            pod.is_some_and(|pod| pod.is_terminating)
+                && matches!(self.policy(&attachment.record, pod), Policy::Hold { .. })
+        };
+        self.has_shield
+            && (attachment.hold().is_some() || will_hold())
+            && self.settings(&attachment.record).shield
+    }
+
+    fn direct(&self, pod: Option<&Pod>, hold: Option<&Hold>) -> Directive {
+        let at_once = |reason| Release { at: Uptime::default(), reason };
+        let for_pod = pod.and_then(|pod| pod.release.clone()).map(at_once);
+        Directive {
+            flows: None,
+            annotations: pod.map(|pod| pod.annotations.clone()),
+            held_since: hold.and_then(|hold| hold.since),
+            release: for_pod.or_else(|| hold?.release.clone()),
+            entry: self.entry.clone(),
+        }
+    }
+}

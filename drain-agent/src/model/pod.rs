@@ -1,0 +1,44 @@
+//! What a cluster says of one pod. No type here is Kubernetes's own.
+
+use std::net::IpAddr;
+
+use drain_core::{hook::Parameters, record::PodName, settings::Annotations};
+use serde::{Deserialize, Serialize};
+
+/// Kept in the run dir too, so that gates come back after a restart with the API server away.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Pod {
+    #[serde(flatten)]
+    pub name: PodName,
+    pub annotations: Annotations,
+    /// Empty for a pod that has no netns of its own, or none any more.
+    pub addresses: Vec<IpAddr>,
+    pub is_terminating: bool,
+    /// kubelet runs it from a file. Its API object is only a mirror, and may go while it lives.
+    pub is_static: bool,
+    pub grace_seconds: u64,
+    pub hooks: Vec<Hook>,
+    /// Why a hook, as it is written, can get no gate.
+    pub hook_problems: Vec<String>,
+    /// Why nothing may wait for this pod any more.
+    pub release: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hook {
+    pub query: String,
+    /// Set if the hook replaces kubelet's own.
+    pub user_agent: Option<String>,
+}
+
+impl Pod {
+    /// All that is wrong with its hooks, their parameters included.
+    pub fn problems(&self) -> Vec<String> {
+        let warnings =
+            self.hooks.iter().flat_map(|hook| Parameters::default().with_query(&hook.query).1);
+        let bad_parameters = warnings.map(|warning| format!("preStop hook: {warning}"));
+        self.hook_problems.iter().cloned().chain(bad_parameters).collect()
+    }
+}

@@ -1,0 +1,105 @@
+//! Questions to the model. None changes it.
+
+use std::collections::HashSet;
+
+use drain_api::status::{GateState, SandboxStatus};
+use drain_core::{
+    record::{Key, Sandbox},
+    settings::{Policy, Settings},
+};
+
+use super::{Cookie, Model, Part, Pod, Target, netns::Netns, parts::Progress};
+
+impl Model {
+    /// With no counts of flows, which are not the model's to know.
+    pub fn status(&self) -> Vec<SandboxStatus> {
+        let mut sandboxes = Vec::new();
+        for netns in self.netns.values() {
+            let (gate, gate_problems) = self.gate_status(netns);
+            let problem = |part: &Part| Some(netns.parts.get(part)?.problem()?.to_owned());
+            for (ifname, attachment) in &netns.attachments {
+                let Sandbox { key, name, netns: path, netns_cookie, .. } =
+                    attachment.record.clone();
+                let shield = Part::Shield { ifname: ifname.clone() };
+                sandboxes.push(SandboxStatus {
+                    key,
+                    name,
+                    netns: path,
+                    netns_cookie,
+                    flows: 0,
+                    correction: 0,
+                    held: attachment.is_held(),
+                    shielded: netns.parts.get(&shield) == Some(&Progress::Done),
+                    gate,
+                    gate_problems: gate_problems.clone(),
+                    adopted: attachment.is_adopted(),
+                    unreachable: problem(&Part::Access),
+                    shield_problem: problem(&shield),
+                });
+            }
+        }
+        sandboxes.sort_by(|a, b| (&a.name, &a.key).cmp(&(&b.name, &b.key)));
+        sandboxes
+    }
+
+    /// A sandbox's record, and what its DEL would go by.
+    pub fn rules(&self, key: &Key) -> Option<(Sandbox, Settings, Policy)> {
+        let netns = &self.netns[self.by_attachment.get(key)?];
+        let record = &netns.attachments.get(&key.ifname)?.record;
+        let policy = self.policy(record, self.pods.get(&netns.pod));
+        Some((record.clone(), self.settings(record), policy))
+    }
+
+    /// One record of the netns, and its pod.
+    pub fn pod_in(&self, cookie: Cookie) -> Option<(&Sandbox, &Pod)> {
+        let netns = self.netns.get(&cookie)?;
+        Some((&netns.attachments.values().next()?.record, self.pods.get(&netns.pod)?))
+    }
+
+    pub fn target(&self, cookie: Cookie) -> Option<Target> {
+        Some(Target { path: self.netns.get(&cookie)?.path.clone(), cookie })
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        self.netns.iter().map(|(&cookie, netns)| Target { path: netns.path.clone(), cookie })
+    }
+
+    /// Whether the agent has opened this netns.
+    pub fn has_opened(&self, cookie: Cookie) -> bool {
+        self.netns.get(&cookie).and_then(|netns| netns.parts.get(&Part::Access))
+            == Some(&Progress::Done)
+    }
+
+    pub fn has_ended(&self, record: &Sandbox) -> bool {
+        self.ended
+            .get(record.netns_cookie, &record.key.ifname)
+            .is_some_and(|end| end.id == record.key.id)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.by_attachment.keys()
+    }
+
+    /// The pods that exist, or have a sandbox that has outlived them.
+    pub fn pod_uids(&self) -> HashSet<String> {
+        self.pods.uids().cloned().collect()
+    }
+
+    pub fn running_hooks(&self) -> usize {
+        self.netns.values().map(|netns| netns.hooks.len()).sum()
+    }
+
+    fn gate_status(&self, netns: &Netns) -> (GateState, Vec<String>) {
+        let mut problems = self.pods.get(&netns.pod).map(Pod::problems).unwrap_or_default();
+        let listener = netns.parts.get(&Part::Listener);
+        problems.extend(listener.and_then(Progress::problem).map(str::to_owned));
+        let state = match listener {
+            Some(Progress::Done) if netns.hooks.is_empty() => GateState::Listening,
+            Some(Progress::Done) => GateState::Holding,
+            Some(Progress::Trying(None)) => GateState::None,
+            None if problems.is_empty() => GateState::None,
+            _ => GateState::Failed,
+        };
+        (state, problems)
+    }
+}

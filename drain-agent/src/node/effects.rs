@@ -1,0 +1,155 @@
+//! Carries out the model's effects. Slow ones go to a worker, which sends the result back.
+
+use std::net::{IpAddr, TcpListener};
+
+use anyhow::Context;
+use drain_core::{netns::Netns, protocol::Fault, record::PodName};
+
+use super::{
+    Node,
+    access::{self, Access},
+};
+use crate::{
+    ebpf::Shield,
+    gate::{self, Listener},
+    journal::{Notice, metrics::METRICS},
+    model::{Answered, Cookie, Effect, Input, Part, Target},
+};
+
+impl Node {
+    pub(super) fn carry_out(&mut self, effect: Effect) {
+        match effect {
+            Effect::Start(target, Part::Access) => self.probe(target),
+            Effect::Start(target, Part::Listener) => self.listen(target),
+            Effect::Start(target, Part::Shield { ifname }) => self.attach_shield(target, ifname),
+            Effect::Stop(_, Part::Access) => {}
+            Effect::Stop(cookie, Part::Listener) => {
+                self.listeners.remove(&cookie);
+                self.counts.maps.remove_gated_where(|netns| netns == cookie);
+            }
+            Effect::Stop(cookie, Part::Shield { ifname }) => {
+                self.detach_shields(move |shield| shield.detach(cookie, &ifname));
+            }
+            Effect::Failed { pod, part, problem } => self.report_failure(pod, &part, problem),
+            Effect::SaveRecord(record) => self.records.save_sandbox(&record),
+            Effect::RemoveRecord(key) => self.records.remove_sandbox(&key),
+            Effect::SavePod(key, pod) => self.records.save_pod(&key, &pod),
+            Effect::RemovePod(key) => self.records.remove_pod(&key),
+            Effect::Drained(drain) => self.journal.record_drain(drain),
+            Effect::Reaped(drain) => {
+                METRICS.reaped.inc();
+                self.journal.record_drain(drain);
+            }
+            Effect::GateOpened(run) => self.journal.record_gate(run),
+            Effect::EndArrivals(cookie, answered) => self.end_arrivals(cookie, answered),
+        }
+    }
+
+    pub(super) fn detach_leftover_shields(&self) {
+        let mut kept = Vec::new();
+        for Target { cookie, .. } in self.model.targets() {
+            for part in self.model.plan(cookie).into_iter().flat_map(|plan| plan.parts) {
+                if let Part::Shield { ifname } = part {
+                    kept.push((cookie, ifname));
+                }
+            }
+        }
+        self.detach_shields(move |shield| shield.detach_all_but(&kept));
+    }
+
+    fn probe(&self, target: Target) {
+        let (handle, cookie) = (self.handle.clone(), target.cookie);
+        self.netns_worker.run(move |_| {
+            let found = access::probe(&target, false);
+            handle.tell(move |node| {
+                let result = match found {
+                    Access::Open => Ok(()),
+                    Access::Unreachable(problem) => Err(problem),
+                    Access::Gone => {
+                        node.note_gone(cookie);
+                        // Only a sandbox that a DEL is holding is still there to hear this.
+                        Err("its netns has gone".to_owned())
+                    }
+                };
+                node.apply(Input::Tried { cookie, part: Part::Access, result });
+            });
+        });
+    }
+
+    fn listen(&self, target: Target) {
+        let (handle, port, cookie) = (self.handle.clone(), self.gate.port, target.cookie);
+        self.netns_worker.run(move |_| {
+            let bound = open(&target).and_then(|netns| Ok(gate::bind(&netns, port)?));
+            handle.tell(move |node| {
+                let result = bound
+                    .and_then(|(socket, addresses)| node.serve(cookie, socket, &addresses))
+                    .map_err(|error| format!("cannot listen on port {port} in the pod: {error:#}"));
+                node.apply(Input::Tried { cookie, part: Part::Listener, result });
+            });
+        });
+    }
+
+    fn serve(
+        &mut self,
+        cookie: Cookie,
+        socket: TcpListener,
+        addresses: &[IpAddr],
+    ) -> anyhow::Result<()> {
+        addresses.iter().try_for_each(|&ip| self.counts.maps.add_gated(ip, cookie))?;
+        self.listeners.insert(cookie, Listener::serve(socket, cookie, self.gate.clone())?);
+        Ok(())
+    }
+
+    fn attach_shield(&self, target: Target, ifname: String) {
+        let (Some(worker), handle) = (&self.shield_worker, self.handle.clone()) else { return };
+        worker.run(move |shield| {
+            let result = open(&target)
+                .and_then(|netns| shield.attach(&netns, &ifname))
+                .map_err(|error| format!("cannot attach the shield to {ifname}: {error:#}"));
+            handle.send(Input::Tried {
+                cookie: target.cookie,
+                part: Part::Shield { ifname },
+                result,
+            });
+        });
+    }
+
+    /// A shield that stays by a failure is idle, because its netns's watch no longer asks for it.
+    fn detach_shields(
+        &self,
+        detach: impl FnOnce(&mut Shield) -> anyhow::Result<()> + Send + 'static,
+    ) {
+        let Some(worker) = &self.shield_worker else { return };
+        worker.run(move |shield| {
+            if let Err(error) = detach(shield) {
+                METRICS.fault(Fault::Shield, format_args!("cannot detach a shield: {error:#}"));
+            }
+        });
+    }
+
+    fn end_arrivals(&self, cookie: Cookie, answered: Vec<Answered>) {
+        let handle = self.handle.clone();
+        self.netns_worker.run(move |maps| {
+            let arrivals = gate::read_arrivals(maps, cookie);
+            maps.remove_arrivals_where(|netns| netns == cookie);
+            let late = answered.into_iter().filter_map(|hook| hook.with_late(&arrivals)).collect();
+            handle.tell(move |node| node.journal.record_late(late));
+        });
+    }
+
+    fn report_failure(&self, pod: PodName, part: &Part, problem: String) {
+        let fault = match part {
+            Part::Access => Fault::Netns,
+            Part::Listener => Fault::Gate,
+            Part::Shield { .. } => Fault::Shield,
+        };
+        METRICS.fault(fault, format_args!("{pod}: {problem}; trying again"));
+        if *part == Part::Listener {
+            self.journal.notify(Notice::NoListener { pod, problem });
+        }
+    }
+}
+
+fn open(target: &Target) -> anyhow::Result<Netns> {
+    Netns::reopen(&target.path, target.cookie).ok().context("the agent cannot open its netns")
+}

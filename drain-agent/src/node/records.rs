@@ -1,0 +1,122 @@
+//! The agent's use of the run dir, and what it does about a file that it cannot use.
+
+use std::{collections::HashSet, path::PathBuf};
+
+use drain_core::{
+    record::{Clock, Drain, Key, Sandbox},
+    store::{self, RunDir, Shelf},
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{journal::tolerate, model::Pod};
+
+pub struct Records {
+    run_dir: RunDir,
+    /// Files that cannot be used or removed, so that each is reported once.
+    skipped: HashSet<PathBuf>,
+}
+
+impl Records {
+    pub fn new(run_dir: RunDir) -> Self {
+        Self { run_dir, skipped: HashSet::new() }
+    }
+
+    pub fn sandboxes_other_than<'a>(
+        &mut self,
+        known: impl Iterator<Item = &'a Key>,
+    ) -> Vec<Sandbox> {
+        let (shelf, known) = (self.run_dir.sandboxes(), stems_of(known));
+        let stems = shelf.stems().into_iter().filter(|stem| !known.contains(stem));
+        stems.filter_map(|stem| self.read(&shelf, &stem)).collect()
+    }
+
+    pub fn has_sandbox(&self, key: &Key) -> bool {
+        self.run_dir.sandboxes().path(&key.file_stem()).exists()
+    }
+
+    pub fn save_sandbox(&self, record: &Sandbox) {
+        tolerate(self.run_dir.sandboxes().put(&record.key.file_stem(), record));
+    }
+
+    pub fn remove_sandbox(&mut self, key: &Key) {
+        self.remove(&self.run_dir.sandboxes(), &key.file_stem());
+    }
+
+    /// Oldest first, each with its file's stem.
+    pub fn results(&mut self) -> Vec<(String, Drain)> {
+        self.read_all(&self.run_dir.results())
+    }
+
+    pub fn remove_result(&mut self, stem: &str) {
+        self.remove(&self.run_dir.results(), stem);
+    }
+
+    pub fn clocks(&mut self) -> Vec<(String, Clock)> {
+        self.read_all(&self.run_dir.clocks())
+    }
+
+    pub fn has_clock(&self, record: &Sandbox) -> bool {
+        let clock = self.run_dir.clocks().get(&record.key.file_stem()).ok().flatten();
+        clock.is_some_and(|clock| clock.netns_cookie == record.netns_cookie)
+    }
+
+    pub fn pods(&mut self) -> Vec<Pod> {
+        self.read_all(&self.pod_shelf()).into_iter().map(|(_, pod)| pod).collect()
+    }
+
+    pub fn save_pod(&self, key: &Key, pod: &Pod) {
+        tolerate(self.pod_shelf().put(&key.file_stem(), pod));
+    }
+
+    pub fn remove_pod(&self, key: &Key) {
+        self.pod_shelf().remove(&key.file_stem());
+    }
+
+    /// Removes the pods of sandboxes that went while no agent ran, and what killed writers left.
+    pub fn tidy<'a>(&mut self, known: impl Iterator<Item = &'a Key>) {
+        let (pods, known) = (self.pod_shelf(), stems_of(known));
+        pods.stems()
+            .iter()
+            .filter(|stem| !known.contains(*stem))
+            .for_each(|stem| pods.remove(stem));
+        pods.remove_stale_drafts();
+        self.run_dir.clocks().remove_stale_drafts();
+        self.run_dir.sandboxes().remove_stale_drafts();
+        self.run_dir.results().remove_stale_drafts();
+        self.skipped.retain(|path| path.exists());
+    }
+
+    fn pod_shelf(&self) -> Shelf<Pod> {
+        self.run_dir.shelf("pods")
+    }
+
+    fn read_all<T: Serialize + DeserializeOwned>(&mut self, shelf: &Shelf<T>) -> Vec<(String, T)> {
+        let read = |stem: String| self.read(shelf, &stem).map(|value| (stem, value));
+        shelf.stems().into_iter().filter_map(read).collect()
+    }
+
+    /// A corrupt file is removed. One from a newer release is left for that release.
+    fn read<T: Serialize + DeserializeOwned>(&mut self, shelf: &Shelf<T>, stem: &str) -> Option<T> {
+        if self.skipped.contains(&shelf.path(stem)) {
+            return None;
+        }
+        let result = shelf.get(stem);
+        match &result {
+            Err(store::Error::Corrupt { .. }) => self.remove(shelf, stem),
+            Err(_) => drop(self.skipped.insert(shelf.path(stem))),
+            Ok(_) => {}
+        }
+        tolerate(result).flatten()
+    }
+
+    fn remove<T: Serialize + DeserializeOwned>(&mut self, shelf: &Shelf<T>, stem: &str) {
+        shelf.remove(stem);
+        if shelf.path(stem).exists() {
+            self.skipped.insert(shelf.path(stem));
+        }
+    }
+}
+
+fn stems_of<'a>(keys: impl Iterator<Item = &'a Key>) -> HashSet<String> {
+    keys.map(Key::file_stem).collect()
+}

@@ -1,0 +1,119 @@
+//! Turns what the plugin, the gates and the command line ask into the model's inputs.
+
+use drain_api::status::{Released, SelectError, Status};
+use drain_core::{
+    protocol::{Directive, Release},
+    record::{Drain, Sandbox},
+    time::{Uptime, unix_millis},
+};
+use tokio::sync::watch;
+
+use super::Node;
+use crate::{
+    gate::{Admitted, Message, Request},
+    model::{Cookie, HoldId, HookId, Input, seconds_before_hold},
+};
+
+impl Node {
+    pub(super) fn add(&mut self, record: Sandbox) {
+        // An earlier DEL's result must come first.
+        self.take_results();
+        // An agent that was frozen reads this when the pod has come and gone.
+        if !self.model.has_ended(&record) || self.records.has_sandbox(&record.key) {
+            self.apply(Input::Added { record, was_held: false });
+        }
+    }
+
+    pub(super) fn begin_del(&mut self, record: Sandbox) -> Directive {
+        let cookie = record.netns_cookie;
+        let bytes_cut = self.counts.maps.bytes_cut(cookie, seconds_before_hold(Uptime::now()));
+        self.apply(Input::DelBegan { record: record.clone(), bytes_cut });
+        let flows = self.model.target(cookie).map(|_| self.counts.live(cookie));
+        Directive { flows, ..self.model.first_directive(&record) }
+    }
+
+    pub(super) fn begin_hold(
+        &mut self,
+        record: Sandbox,
+        started: Uptime,
+    ) -> (HoldId, watch::Receiver<Directive>) {
+        let (id, (sender, directives)) =
+            (HoldId(self.next_id()), watch::channel(Directive::default()));
+        self.holds.insert(id, sender);
+        self.apply(Input::HoldBegan { id, record, started });
+        (id, directives)
+    }
+
+    pub(super) fn end_hold(&mut self, id: HoldId, cookie: Cookie) {
+        self.holds.remove(&id);
+        self.apply(Input::HoldEnded { id, cookie });
+    }
+
+    pub(super) fn finish_del(&mut self, drain: Drain) {
+        let flows_shielded = self.counts.maps.counts(drain.netns_cookie).shielded;
+        self.apply(Input::DelFinished(Drain { flows_shielded, ..drain }));
+    }
+
+    pub(super) fn note_gone(&mut self, cookie: Cookie) {
+        // It may have had its DEL after all.
+        self.take_results();
+        self.apply(Input::NetnsGone { cookie, at: unix_millis() });
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let mut sandboxes = self.model.status();
+        for sandbox in &mut sandboxes {
+            sandbox.flows = self.counts.live(sandbox.netns_cookie);
+            sandbox.correction = self.counts.correction(sandbox.netns_cookie);
+        }
+        Status { sandboxes }
+    }
+
+    pub(super) fn release(&mut self, pod: Option<&str>) -> Result<Released, SelectError> {
+        const REASON: &str = "released by hand";
+
+        let status = self.status();
+        let chosen = match pod {
+            Some(pod) => status.select(pod)?,
+            None => status.sandboxes,
+        };
+        let mut released = Vec::new();
+        for sandbox in chosen {
+            let cookie = sandbox.netns_cookie;
+            if sandbox.held || self.model.plan(cookie).is_some_and(|plan| !plan.hooks.is_empty()) {
+                let release = Release { at: Uptime::now(), reason: REASON.to_owned() };
+                self.apply(Input::ReleaseHolds { cookie: Some(cookie), release });
+                self.apply(Input::ReleaseHooks { cookie, reason: REASON.to_owned() });
+                released.push(sandbox.name);
+            }
+        }
+        released.dedup();
+        Ok(Released { released })
+    }
+
+    pub(super) fn on_gate(&mut self, message: Message) {
+        match message {
+            Message::Called { cookie, request, reply } => {
+                // If the caller has gone, dropping the admission ends the hook.
+                if let Some(admitted) = self.admit(cookie, &request) {
+                    let _ = reply.send(admitted);
+                }
+            }
+            Message::Ended { id, cookie, answered } => {
+                self.hooks.remove(&id);
+                self.apply(Input::HookEnded { id, cookie, answered: answered.map(|boxed| *boxed) });
+            }
+        }
+    }
+
+    fn admit(&mut self, cookie: Cookie, request: &Request) -> Option<Admitted> {
+        let (record, pod) = self.model.pod_in(cookie)?;
+        let (hook, record, pod) =
+            (request.hook(&pod.hooks)?.clone(), record.clone(), pod.name.clone());
+        let (id, (sender, facts)) = (HookId(self.next_id()), watch::channel(Default::default()));
+        self.hooks.insert(id, sender);
+        self.apply(Input::HookBegan { id, cookie });
+        let messages = self.gate.messages.clone();
+        Some(Admitted { id, record, pod, hook, facts, answered: None, messages })
+    }
+}

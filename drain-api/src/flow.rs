@@ -1,0 +1,75 @@
+//! What is said of one TCP flow.
+
+use serde::{Deserialize, Serialize};
+
+/// A TCP state, with the kernel's number for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum State {
+    Established = 1,
+    SynSent = 2,
+    SynRecv = 3,
+    FinWait1 = 4,
+    FinWait2 = 5,
+    TimeWait = 6,
+    Close = 7,
+    CloseWait = 8,
+    LastAck = 9,
+    Listen = 10,
+    Closing = 11,
+}
+
+impl State {
+    pub const LIVE: [Self; 6] = [
+        Self::SynSent,
+        Self::Established,
+        Self::CloseWait,
+        Self::FinWait1,
+        Self::Closing,
+        Self::LastAck,
+    ];
+    pub const NOT_LIVE: [Self; 5] =
+        [Self::SynRecv, Self::FinWait2, Self::TimeWait, Self::Close, Self::Listen];
+
+    pub fn from_kernel(number: u8) -> Option<Self> {
+        Self::LIVE.into_iter().chain(Self::NOT_LIVE).find(|&state| state as u8 == number)
+    }
+
+    pub fn is_live(self) -> bool {
+        Self::LIVE.contains(&self)
+    }
+
+    pub fn owes_fin(self) -> bool {
+        matches!(self, Self::FinWait1 | Self::Closing | Self::LastAck)
+    }
+}
+
+/// Why a flow holds DEL, or does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    /// Bytes or a FIN are not yet acknowledged.
+    Unacknowledged,
+    /// As `Unacknowledged`, and the peer has stopped reading for now.
+    ZeroWindow,
+    /// Nothing is queued, but data moved within `idleAfter`.
+    Active,
+    Idle,
+    PeerSilent,
+    /// Both ends are inside the pod.
+    Internal,
+    OtherInterface,
+    LinkDown,
+    NothingOwed,
+}
+
+impl Verdict {
+    pub fn holds(self) -> bool {
+        matches!(self, Self::Unacknowledged | Self::ZeroWindow | Self::Active)
+    }
+
+    /// Whether this DEL cuts the flow. No other flow is ever counted as lost, or reset.
+    pub fn is_ours(self) -> bool {
+        self.holds() || matches!(self, Self::Idle | Self::PeerSilent)
+    }
+}

@@ -1,0 +1,137 @@
+//! What `status`, `history`, `flows` and `release` answer. `--json` prints these as they are.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    flow::{State, Verdict},
+    gate::GateRun,
+    record::{Drain, Key, PodName},
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub sandboxes: Vec<SandboxStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SandboxStatus {
+    #[serde(flatten)]
+    pub key: Key,
+    #[serde(flatten)]
+    pub name: PodName,
+    pub netns: PathBuf,
+    pub netns_cookie: u64,
+    /// eBPF's count plus `correction`.
+    pub flows: u64,
+    pub correction: i64,
+    pub held: bool,
+    /// The shield is attached.
+    pub shielded: bool,
+    pub gate: GateState,
+    pub gate_problems: Vec<String>,
+    /// The pod is older than the install, so the plugin got no ADD for it.
+    #[serde(default)]
+    pub adopted: bool,
+    /// Why the agent cannot open the netns, if it cannot. DEL still holds.
+    pub unreachable: Option<String>,
+    /// Why the shield is not attached, if it should be.
+    pub shield_problem: Option<String>,
+}
+
+/// What the agent found out about its node, for `doctor`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Info {
+    pub is_pinned: bool,
+    pub has_shield: bool,
+    pub watches_pods: bool,
+    /// The container runtime's name and version. Empty if it is not known.
+    pub runtime: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GateState {
+    /// The pod has no hook.
+    None,
+    Listening,
+    Holding,
+    /// The pod has a hook, and nothing listens for it.
+    Failed,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct History {
+    pub drains: Vec<Drain>,
+    pub gates: Vec<GateRun>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Flows {
+    pub flows: Vec<FlowStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FlowStatus {
+    pub ifname: String,
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    pub state: State,
+    pub bytes_queued: u64,
+    pub holds: bool,
+    pub why: Verdict,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Released {
+    pub released: Vec<PodName>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SelectError {
+    #[error("this node has no pod {0:?}; `drain-agent status` lists those that it has")]
+    Unknown(String),
+    #[error("{wanted:?} could be {}; give NAMESPACE/NAME or the id", candidates.join(" or "))]
+    Ambiguous { wanted: String, candidates: [String; 2] },
+}
+
+/// Whether a sandbox is the one that a person means by `NAME`, `NAMESPACE/NAME` or part of an id.
+fn is_meant(wanted: &str, key: &Key, name: &PodName, by_id: bool) -> bool {
+    if by_id {
+        return !wanted.is_empty() && key.id.starts_with(wanted);
+    }
+    name.pod == wanted
+        || key.id == wanted
+        || wanted.split_once('/') == Some((&name.namespace, &name.pod))
+}
+
+impl Status {
+    /// The sandboxes of the one pod that `wanted` names.
+    pub fn select(self, wanted: &str) -> Result<Vec<SandboxStatus>, SelectError> {
+        let wanted = wanted.trim();
+        // A pod named `db` must not be taken for a sandbox whose id starts with it.
+        let by_id = !self
+            .sandboxes
+            .iter()
+            .any(|sandbox| is_meant(wanted, &sandbox.key, &sandbox.name, false));
+        let mut found = self.sandboxes;
+        found.retain(|sandbox| is_meant(wanted, &sandbox.key, &sandbox.name, by_id));
+        let Some(first) = found.first() else {
+            return Err(SelectError::Unknown(wanted.to_owned()));
+        };
+        match found
+            .iter()
+            .find(|other| other.name != first.name || (by_id && other.key.id != first.key.id))
+        {
+            Some(other) => Err(SelectError::Ambiguous {
+                wanted: wanted.to_owned(),
+                candidates: [first, other].map(|one| format!("{} ({:?})", one.name, one.key.id)),
+            }),
+            None => Ok(found),
+        }
+    }
+}

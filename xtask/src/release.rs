@@ -1,0 +1,51 @@
+//! Builds the last release from this repository's history, for the tests of compatibility.
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use serde_json::json;
+use xshell::{Shell, cmd};
+
+use crate::{
+    binaries::{self, PRODUCT},
+    image,
+    tools::{self, unavailable},
+};
+
+const COMMIT: &str = "61b6587";
+
+/// A directory with the release's tree, its `bin/` and its `image.tar`.
+pub fn build(sh: &Shell) -> anyhow::Result<PathBuf> {
+    tools::once(sh, "release", &[&format!("the build of commit {COMMIT}")], |root| {
+        let revision = format!("{COMMIT}^{{commit}}");
+        let commit =
+            cmd!(sh, "git rev-parse --verify --quiet {revision}").read().map_err(|_| {
+                unavailable(format!(
+                    "this clone lacks commit {COMMIT}: run `git fetch --unshallow`"
+                ))
+            })?;
+        sh.create_dir(root)?;
+        let tree = cmd!(sh, "git archive {commit}").quiet().output()?.stdout;
+        cmd!(sh, "tar --extract --directory {root}").stdin(tree).quiet().run()?;
+
+        // Cargo tells crates apart by version and not by place. With a version of their own, the
+        // release's crates share today's dependencies and are never taken for today's crates.
+        let _target = sh.push_env("CARGO_TARGET_DIR", sh.current_dir().join("target"));
+        let _inside = sh.push_dir(root);
+        let manifest = sh.read_file("Cargo.toml")?;
+        let renamed = manifest.replace("\nversion = \"0.1.0\"", "\nversion = \"0.1.0-released\"");
+        ensure!(renamed != manifest, "the release's Cargo.toml has another version");
+        sh.write_file("Cargo.toml", renamed)?;
+        cmd!(sh, "cargo update --quiet --workspace").run()?;
+        let built = binaries::product(sh)?;
+
+        let files = sh.create_temp_dir()?;
+        for name in PRODUCT {
+            sh.copy_file(built.join(name), sh.create_dir("bin")?)?;
+            sh.copy_file(built.join(name), sh.create_dir(files.path().join("bin"))?)?;
+        }
+        image::link_var_run(sh, files.path())?;
+        let run = json!({"Entrypoint": ["/bin/drain-agent"]});
+        image::write(files.path(), "localhost/cni-drain:released", run, &root.join("image.tar"))
+    })
+}
