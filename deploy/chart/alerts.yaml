@@ -2,7 +2,12 @@ groups:
   - name: cni-drain
     rules:
       - alert: CniDrainAgentDown
-        expr: up{job="cni-drain"} == 0 or absent(up{job="cni-drain"})
+        # A node with no agent pod has no series. kube-state-metrics knows how many there should be.
+        expr: |
+          up{job="cni-drain", container!="evacuator"} == 0
+          or absent(up{job="cni-drain", container!="evacuator"})
+          or max(kube_daemonset_status_desired_number_scheduled{daemonset="cni-drain"})
+            > count(up{job="cni-drain", container!="evacuator"})
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -13,6 +18,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The plugin is not in this node's conflist. Run drain-agent doctor there.
+      - alert: CniDrainUnreachable
+        expr: cni_drain_sandboxes_unreachable > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent cannot open some pods' network namespaces. Run drain-agent doctor there.
       - alert: CniDrainGateFailed
         expr: cni_drain_gates_failed > 0
         for: 10m

@@ -27,5 +27,5 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson .Values.alerts.labels }}
 spec:
-  {{- .Files.Get "alerts.yaml" | nindent 2 }}
+  {{- .Files.Get "alerts.yaml" | replace `daemonset="cni-drain"` (printf `daemonset=%q` .Release.Name) | nindent 2 }}
 {{- end }}
