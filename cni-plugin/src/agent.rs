@@ -8,7 +8,7 @@ use std::{
 
 use drain_core::{
     client::Client,
-    protocol::{Directive, Fault, Reply, Request},
+    protocol::{Directive, Fault, Reply, Request, Tail},
     record::{Drain, Key, Sandbox},
     store::{self, RunDir},
     time::Uptime,
@@ -71,6 +71,23 @@ impl Agent {
     /// Takes the directives that have arrived, and says whether there were any.
     pub fn poll(&mut self) -> bool {
         self.receive(Duration::ZERO)
+    }
+
+    /// For those of these closed sockets that had sent much. `None` if the agent cannot say.
+    pub fn tails(&self, sockets: &[u64]) -> Option<Vec<Tail>> {
+        // Few enough to fit the socket's buffer.
+        const AT_ONCE: usize = 2000;
+
+        // A connection of its own, on which no directive can come in between.
+        let mut client =
+            Client::connect(&self.run_dir).ok().filter(|_| self.directive.knows_tails)?;
+        let mut tails = Vec::new();
+        for sockets in sockets.chunks(AT_ONCE) {
+            client.send(&Request::Tails { sockets: sockets.to_vec() }).ok()?;
+            let Reply::Ok(more) = client.receive::<Vec<Tail>>(PATIENCE).ok()?? else { return None };
+            tails.extend(more);
+        }
+        Some(tails)
     }
 
     pub fn reconnect(&mut self) {

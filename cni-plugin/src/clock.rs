@@ -4,7 +4,7 @@ use std::{fs::File, time::Duration};
 
 use drain_core::{
     netns::Netns,
-    record::{Clock, Outcome, Sandbox},
+    record::{Clock, Sandbox},
     store::{RunDir, Shelf},
     time::Uptime,
 };
@@ -79,17 +79,6 @@ impl SharedClock {
         {
             std::thread::sleep(Duration::from_millis(2));
         }
-    }
-
-    /// Stops the clock. If another DEL has done so, gives the outcome that it reported.
-    pub fn finish(&mut self, outcome: Outcome, agent: &Agent) -> Option<Outcome> {
-        self.file.as_ref()?;
-        let reported = self.shelf.get(&self.stem).ok().flatten().and_then(|clock| clock.outcome);
-        if reported.is_none() {
-            self.clock.outcome = Some(outcome);
-            agent.tolerate(self.shelf.put(&self.stem, &self.clock));
-        }
-        reported
     }
 
     fn inherit(&mut self, agent: &Agent) {

@@ -26,12 +26,13 @@ pub fn drain(drain: &Drain) {
     let reason =
         drain.reason.as_ref().map_or(String::new(), |reason| format!(" reason={reason:?}"));
     line(format_args!(
-        "DEL pod={} id={} outcome={} waitedMs={} bytesQueued={} bytesLost={lost} flowsReset={}{reason}",
+        "DEL pod={} id={} outcome={} waitedMs={} bytesQueued={} bytesLost={lost} flowsReset={} flowsNotReset={}{reason}",
         drain.name,
         drain.key.id,
         label(drain.outcome),
         drain.waited_ms,
         drain.bytes_queued,
         drain.flows_reset,
+        drain.flows_not_reset,
     ));
 }

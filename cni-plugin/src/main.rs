@@ -1,14 +1,17 @@
-//! The chained CNI plugin. To follow a DEL, read `verbs/del.rs`, `hold.rs` and `ledger.rs`.
+//! The chained CNI plugin. To follow a DEL, read `verbs/del.rs`, `hold/` and `ledger/`.
 
 mod agent;
 mod call;
 mod clock;
 mod fail_open;
+mod half_closed;
 mod hold;
 mod ledger;
 mod log;
 mod outcome;
 mod peers;
+mod report;
+mod schedule;
 mod verbs;
 
 use std::{io::Write, process::ExitCode};
@@ -19,6 +22,10 @@ use serde_json::json;
 use crate::call::{Call, CniError, variable};
 
 fn main() -> ExitCode {
+    if let Some((cause, draft)) = fail_open::interrupted_draft() {
+        report::Report::finish_interrupted(&cause, &draft);
+        return ExitCode::SUCCESS;
+    }
     let verb = variable("CNI_COMMAND");
     let result = match verb.to_uppercase().as_str() {
         "ADD" => Call::read().and_then(|call| verbs::add(&call)),

@@ -38,7 +38,10 @@ pub fn conclude(end: End, totals: &Totals, attempts: Attempts) -> Conclusion {
         End::NothingHolds if totals.was_reset => (Outcome::PeerReset, None),
         End::NothingHolds if !attempts.have_waited => (Outcome::Idle, None),
         End::NothingHolds if totals.was_silent => (Outcome::PeerSilent, None),
-        End::NothingHolds if bytes_lost.is_some() => (Outcome::Drained, None),
+        End::NothingHolds if bytes_lost == Some(0) => (Outcome::Drained, None),
+        End::NothingHolds if bytes_lost.is_some() => {
+            (Outcome::Unknown, Some("a flow that came at the last moment was cut".to_owned()))
+        }
         End::NothingHolds => (Outcome::Unknown, Some("a flow ended unseen".to_owned())),
     };
     Conclusion { outcome, reason, bytes_lost: bytes_lost.filter(|_| outcome != Outcome::OptedOut) }
@@ -65,6 +68,7 @@ mod tests {
             (NothingHolds, clean, at_once, Outcome::Idle, Some(0)),
             (NothingHolds, clean, waited, Outcome::Drained, Some(0)),
             (NothingHolds, unexplained, waited, Outcome::Unknown, None),
+            (NothingHolds, lossy, waited, Outcome::Unknown, Some(9)),
             (NothingHolds, clean, retried, Outcome::Unknown, None),
             (NothingHolds, silent, waited, Outcome::PeerSilent, Some(9)),
             (NothingHolds, both, waited, Outcome::PeerReset, Some(9)),

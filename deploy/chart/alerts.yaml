@@ -35,6 +35,11 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Holds keep ending with bytes left. Consider a longer deadline.
+      - alert: CniDrainPeersNotReset
+        expr: increase(cni_drain_flows_not_reset_total[1h]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: Some clients of deleted pods got no reset, and may hang. The pods' Events name them.
       - alert: CniDrainFaults
         expr: increase(cni_drain_faults_total[10m]) > 0
         for: 30m

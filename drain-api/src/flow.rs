@@ -1,5 +1,7 @@
 //! What is said of one TCP flow.
 
+use std::{fmt, net::SocketAddr};
+
 use serde::{Deserialize, Serialize};
 
 /// A TCP state, with the kernel's number for it.
@@ -72,4 +74,21 @@ impl Verdict {
     pub fn is_ours(self) -> bool {
         self.holds() || matches!(self, Self::Idle | Self::PeerSilent)
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Connection {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} to port {}", self.peer, self.local.port())
+    }
+}
+
+impl Connection {
+    /// How many a record lists one by one.
+    pub const LISTED: usize = 8;
 }

@@ -1,16 +1,12 @@
 //! How one hook ended, for history and for the pod's owner.
 
-use std::{fmt, net::SocketAddr};
-
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    flow::Connection,
     record::{Key, PodName, Sandbox},
     time::Uptime,
 };
-
-/// Busy connections that are listed one by one.
-const LISTED: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -44,18 +40,6 @@ pub enum HeldBy {
     Other,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Connection {
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
-}
-
-impl fmt::Display for Connection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} to port {}", self.peer, self.local.port())
-    }
-}
-
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GateRun {
@@ -84,7 +68,7 @@ impl GateRun {
     }
 
     pub fn set_busy(&mut self, mut connections: impl Iterator<Item = Connection>) {
-        self.busy = connections.by_ref().take(LISTED).collect();
+        self.busy = connections.by_ref().take(Connection::LISTED).collect();
         self.busy_connections = self.busy.len() + connections.count();
     }
 }

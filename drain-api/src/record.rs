@@ -5,6 +5,7 @@ use std::{fmt, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    flow::{Connection, Verdict},
     settings::{Annotations, Entry},
     text::Plain,
     time::Uptime,
@@ -120,7 +121,17 @@ pub struct Drain {
     /// Bytes that closed sockets dropped just before DEL. Only the agent sees these.
     pub bytes_lost_before_hold: Option<u64>,
     pub flows: usize,
+    /// Flows for which an RST was seen to leave the pod.
     pub flows_reset: usize,
+    /// Flows that were due a reset and got none, so that their peers may hang.
+    #[serde(default)]
+    pub flows_not_reset: usize,
+    /// The first few of them.
+    #[serde(default)]
+    pub not_reset: Vec<Connection>,
+    /// Why DEL waited last, and for which flow.
+    pub held_by: Option<Verdict>,
+    pub held_by_flow: Option<Connection>,
     pub flows_shielded: u64,
     pub ended_at_ms: u64,
     /// Orders history, whatever the wall clock does.
@@ -148,6 +159,10 @@ impl Drain {
             bytes_lost_before_hold: None,
             flows: 0,
             flows_reset: 0,
+            flows_not_reset: 0,
+            not_reset: Vec::new(),
+            held_by: None,
+            held_by_flow: None,
             flows_shielded: 0,
             ended_at_ms,
             ended,

@@ -48,6 +48,8 @@ pub fn history(history: &History, now: Uptime) -> String {
             drain.bytes_lost.map_or("?".to_owned(), |bytes| bytes.to_string()),
             drain.bytes_lost_before_hold.map_or("?".to_owned(), |bytes| bytes.to_string()),
             drain.flows_shielded.to_string(),
+            drain.flows_reset.to_string(),
+            drain.flows_not_reset.to_string(),
             drain.reason.clone().unwrap_or_default(),
         ];
         row(&drain.name, &drain.key, own)
@@ -63,6 +65,8 @@ pub fn history(history: &History, now: Uptime) -> String {
         "LOST",
         "LOST BEFORE",
         "SHIELDED",
+        "RESET",
+        "NOT RESET",
         "REASON",
     ];
     let drains = table(&columns, drains);

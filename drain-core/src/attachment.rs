@@ -1,8 +1,12 @@
 //! The one interface that a DEL removes.
 
-use std::{io, net::IpAddr};
+use std::{
+    io,
+    net::IpAddr,
+    os::{fd::AsRawFd, unix::net::UnixDatagram},
+};
 
-use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
+use nix::{errno::Errno, ifaddrs::getifaddrs, libc, net::if_::InterfaceFlags};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attachment {
@@ -20,6 +24,25 @@ impl Attachment {
             attachment.is_up = address.is_up;
         }
         Ok(attachment)
+    }
+}
+
+/// Whether an interface of this thread's netns is there, up and running. This takes no lock.
+pub fn is_up(ifname: &str) -> io::Result<bool> {
+    let mut request =
+        libc::ifreq { ifr_name: [0; _], ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: 0 } };
+    for (place, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(ifname.bytes()) {
+        *place = byte as libc::c_char;
+    }
+    let socket = UnixDatagram::unbound()?;
+    // SAFETY: the call takes an `ifreq`, and on success has written its flags.
+    let flags = unsafe {
+        Errno::result(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &raw mut request))
+            .map(|_| libc::c_int::from(request.ifr_ifru.ifru_flags))
+    };
+    match flags {
+        Err(Errno::ENODEV) => Ok(false),
+        flags => Ok(flags? & libc::IFF_RUNNING != 0),
     }
 }
 

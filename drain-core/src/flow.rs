@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-pub use drain_api::flow::State;
+pub use drain_api::flow::{Connection, State};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flow {
@@ -22,6 +22,8 @@ pub struct Flow {
     pub unacknowledged: u32,
     /// Bytes received that the process has not read.
     pub unread: u32,
+    /// Set for a subflow of an MPTCP connection. `unacknowledged` is then the whole connection's.
+    pub mptcp_token: Option<u32>,
     pub info: TcpInfo,
 }
 
@@ -32,6 +34,7 @@ pub struct TcpInfo {
     pub probes: u8,
     /// Retransmission timeouts since the last progress.
     pub timeouts: u8,
+    pub segment_size: u32,
     pub total_retransmits: u32,
     pub since_data_sent: Duration,
     pub since_data_received: Duration,
@@ -48,6 +51,10 @@ pub struct TcpInfo {
 }
 
 impl Flow {
+    pub fn connection(&self) -> Connection {
+        Connection { local: self.local, peer: self.peer }
+    }
+
     /// Whether the agent counts it.
     pub fn is_live(&self) -> bool {
         self.state.is_live() && !self.is_internal()
@@ -88,6 +95,7 @@ impl Flow {
             is_orphan: false,
             unacknowledged: 0,
             unread: 0,
+            mptcp_token: None,
             info: TcpInfo {
                 since_data_sent: long_ago,
                 since_data_received: long_ago,

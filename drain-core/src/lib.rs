@@ -12,7 +12,6 @@ pub mod hook;
 pub mod netlink;
 pub mod netns;
 pub mod protocol;
-mod sockstat;
 pub mod store;
 pub mod verdict;
 

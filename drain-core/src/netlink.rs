@@ -6,11 +6,12 @@ use std::{
 };
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader,
-    NetlinkMessage, NetlinkPayload, NetlinkSerializable, parse_i32,
+    DefaultNla, Emitable, NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST,
+    NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NetlinkSerializable, NlasIterator, parse_i32,
 };
 use netlink_sys::Socket;
-pub use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG};
+pub use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_SOCK_DIAG};
 use nix::{
     libc,
     sys::socket::{setsockopt, sockopt},
@@ -18,6 +19,9 @@ use nix::{
 
 /// The kernel fills no dump message past this.
 const DATAGRAM_BYTES: usize = 32 << 10;
+
+/// Requests sent at once. Their answers fit the socket's buffer.
+const BATCH: usize = 32;
 
 /// A netlink socket in the netns where it was opened.
 pub struct Netlink {
@@ -44,60 +48,157 @@ impl Netlink {
         request: impl NetlinkSerializable,
         mut each: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.send(request, NLM_F_DUMP)?;
-        while !self.receive(0, &mut each)? {}
-        Ok(())
+        self.send([request], NLM_F_DUMP)?;
+        self.await_end(&mut each)
     }
 
     pub fn execute(&mut self, request: impl NetlinkSerializable) -> io::Result<()> {
-        self.send(request, NLM_F_ACK)?;
-        while !self.receive(0, &mut |_| Ok(()))? {}
+        self.send([request], NLM_F_ACK)?;
+        self.await_end(&mut |_| Ok(()))
+    }
+
+    pub fn create(&mut self, request: impl NetlinkSerializable) -> io::Result<()> {
+        self.send([request], NLM_F_ACK | NLM_F_CREATE)?;
+        self.await_end(&mut |_| Ok(()))
+    }
+
+    /// Sends requests that each get one answer, and passes those to `each` in the same order.
+    /// `wants_ack` is for requests whose only answer is an acknowledgement, which is empty.
+    pub fn ask_each<R: NetlinkSerializable>(
+        &mut self,
+        requests: impl IntoIterator<Item = R>,
+        wants_ack: bool,
+        mut each: impl FnMut(io::Result<&[u8]>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut requests = requests.into_iter().peekable();
+        while requests.peek().is_some() {
+            let flags = if wants_ack { NLM_F_ACK } else { 0 };
+            let mut unanswered = self.send(requests.by_ref().take(BATCH), flags)?;
+            while unanswered > 0 {
+                self.receive(0, &mut |message| {
+                    unanswered = unanswered.saturating_sub(1);
+                    match message {
+                        Message::Data(payload) => each(Ok(payload)),
+                        Message::End(result) => each(result.map(|()| &[][..])),
+                    }
+                })?;
+            }
+        }
         Ok(())
     }
 
     /// Passes the multicast messages that are waiting to `each`.
     pub fn drain(&mut self, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         loop {
-            match self.receive(libc::MSG_DONTWAIT, &mut each) {
-                Ok(_) => {}
+            let received = self.receive(libc::MSG_DONTWAIT, &mut |message| match message {
+                Message::Data(payload) => each(payload),
+                Message::End(result) => result,
+            });
+            match received {
+                Ok(()) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 Err(error) => return Err(error),
             }
         }
     }
 
-    fn send(&self, request: impl NetlinkSerializable, flags: u16) -> io::Result<()> {
-        let mut header = NetlinkHeader::default();
-        header.flags = NLM_F_REQUEST | flags;
-        let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(request));
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
-        self.socket.send(&bytes, 0).map(drop)
+    /// Gives the number of requests.
+    fn send<R: NetlinkSerializable>(
+        &self,
+        requests: impl IntoIterator<Item = R>,
+        flags: u16,
+    ) -> io::Result<usize> {
+        let (mut bytes, mut count) = (Vec::new(), 0);
+        for request in requests {
+            let mut header = NetlinkHeader::default();
+            header.flags = NLM_F_REQUEST | flags;
+            let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(request));
+            message.finalize();
+            let start = bytes.len();
+            bytes.resize(start + message.buffer_len().next_multiple_of(4), 0);
+            message.serialize(&mut bytes[start..]);
+            count += 1;
+        }
+        self.socket.send(&bytes, 0).map(|_| count)
     }
 
-    /// Reads one datagram, and says whether it ended the answer.
+    fn await_end(&mut self, each: &mut impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        let mut has_ended = false;
+        while !has_ended {
+            self.receive(0, &mut |message| match message {
+                Message::Data(payload) => each(payload),
+                Message::End(result) => result.map(|()| has_ended = true),
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Reads one datagram.
     fn receive(
         &mut self,
         flags: libc::c_int,
-        each: &mut impl FnMut(&[u8]) -> io::Result<()>,
-    ) -> io::Result<bool> {
+        each: &mut impl FnMut(Message<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
         self.buffer.clear();
         self.socket.recv(&mut self.buffer, flags)?;
         let mut rest = self.buffer.as_slice();
         while !rest.is_empty() {
             let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-            if matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR) {
-                return match message.payload().get(..4).map(parse_i32) {
-                    Some(Ok(code)) if code < 0 => Err(io::Error::from_raw_os_error(-code)),
-                    _ => Ok(true),
-                };
-            }
-            each(message.payload())?;
+            let is_end = matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR);
+            each(match message.payload().get(..4).map(parse_i32) {
+                _ if !is_end => Message::Data(message.payload()),
+                Some(Ok(code)) if code < 0 => {
+                    Message::End(Err(io::Error::from_raw_os_error(-code)))
+                }
+                _ => Message::End(Ok(())),
+            })?;
             rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
         }
-        Ok(false)
+        Ok(())
     }
+}
+
+enum Message<'a> {
+    Data(&'a [u8]),
+    End(io::Result<()>),
+}
+
+/// A request for which no crate has a type.
+pub struct RawRequest {
+    pub kind: u16,
+    pub payload: Vec<u8>,
+}
+
+impl NetlinkSerializable for RawRequest {
+    fn message_type(&self) -> u16 {
+        self.kind
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.payload.len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        buffer.copy_from_slice(&self.payload);
+    }
+}
+
+/// One attribute, with its header and padding.
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let attribute = DefaultNla::new(kind, value.to_vec());
+    let mut bytes = vec![0; attribute.buffer_len()];
+    attribute.emit(&mut bytes);
+    bytes
+}
+
+/// The value of the attribute at the end of a path through nested ones.
+pub fn find_attribute<'a>(attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+    path.iter().try_fold(attributes, |within, &kind| {
+        let found =
+            NlasIterator::new(within).map_while(Result::ok).find(|one| one.kind() == kind)?;
+        let length = usize::from(found.length());
+        found.into_inner().get(NLA_HEADER_SIZE..length)
+    })
 }
 
 impl AsFd for Netlink {

@@ -25,6 +25,10 @@ pub enum Request {
     Del {
         sandbox: Sandbox,
     },
+    /// Answered with a [`Tail`] for each of these closed sockets that had sent much.
+    Tails {
+        sockets: Vec<u64>,
+    },
     /// That DEL is waiting. New directives follow until it hangs up.
     Hold {
         started: Uptime,
@@ -76,6 +80,19 @@ pub struct Directive {
     pub release: Option<Release>,
     /// The plugin's keys, if the agent was given them. A runtime may pass DEL an older copy.
     pub entry: Option<Entry>,
+    /// eBPF has seen each of the netns's sockets close, so [`Request::Tails`] leaves none out.
+    pub knows_tails: bool,
+    /// The port on which the agent itself listens in the netns, if it does.
+    pub gate_port: Option<u16>,
+}
+
+/// What a socket had sent when the peer acknowledged its FIN. sock_diag shows none of it afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tail {
+    pub socket: u64,
+    pub bytes: u64,
+    pub last_sent: Uptime,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

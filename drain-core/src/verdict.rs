@@ -10,6 +10,9 @@ use crate::{
     settings::{IdleAfter, Settings},
 };
 
+/// The eBPF program has the same number.
+pub const LARGE_TAIL: u64 = 16 << 10;
+
 /// The transmissions that a peer has left unanswered in a row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Silence {
@@ -63,6 +66,12 @@ pub fn judge(
     } else {
         Verdict::Unacknowledged
     }
+}
+
+/// Whether the peer of a closed socket may still have unread data of ours. Some systems and
+/// proxies discard that at an RST. A peer is given a second for each 16 KiB, if it got that much.
+pub fn may_be_reading(bytes_sent: u64, since_last_sent: Duration) -> bool {
+    bytes_sent >= LARGE_TAIL && since_last_sent.as_secs() < bytes_sent / LARGE_TAIL
 }
 
 fn is_active(flow: &Flow, idle_after: IdleAfter) -> bool {

@@ -96,3 +96,15 @@ fn a_paused_peer_that_answers_is_not_silent() {
     flow.info.since_data_sent = Duration::from_secs(5);
     assert!(Silence::passive(&flow).exceeds(Duration::from_secs(3)));
 }
+
+#[test]
+fn a_peer_may_be_reading_for_longer_the_more_it_was_sent() {
+    let reading = |kib: u64, seconds| {
+        drain_core::verdict::may_be_reading(kib << 10, std::time::Duration::from_secs(seconds))
+    };
+    assert_eq!(
+        [reading(0, 0), reading(15, 0), reading(16, 0), reading(16, 1)],
+        [false, false, true, false]
+    );
+    assert_eq!([reading(160, 9), reading(160, 10), reading(2048, 59)], [true, false, true]);
+}

@@ -91,6 +91,22 @@ pub struct Origin {
     pub dialled_ns: u64,
 }
 
+/// The value of `drain_tails`, keyed by socket cookie: a socket as it entered FIN_WAIT2.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Tail {
+    pub bytes_acked: u64,
+    pub closed_ns: u64,
+    /// How long before that it last sent data. 0 on a kernel without BTF.
+    pub idle_jiffies: u64,
+}
+
+/// A socket that has sent less gets no entry in `drain_tails`.
+pub const LARGE_TAIL: u64 = 16 << 10;
+
+/// The value of `drain_ports`, keyed by a pod's address: where it has last accepted connections.
+pub type Ports = [u16; 8];
+
 /// The key of `drain_arrivals`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,11 +163,12 @@ pub struct KernelField {
     pub member: &'static str,
 }
 
-pub const KERNEL_FIELDS: [KernelField; 7] = [
+pub const KERNEL_FIELDS: [KernelField; 8] = [
     KernelField { global: "SK_SHUTDOWN", structure: "sock", member: "sk_shutdown" },
     KernelField { global: "SK_CGROUP", structure: "sock", member: "sk_cgrp_data" },
     KernelField { global: "SK_NET", structure: "sock_common", member: "skc_net" },
     KernelField { global: "TCP_WRITE_SEQ", structure: "tcp_sock", member: "write_seq" },
+    KernelField { global: "TCP_LAST_SENT", structure: "tcp_sock", member: "lsndtime" },
     KernelField { global: "NET_COOKIE", structure: "net", member: "net_cookie" },
     KernelField { global: "CGROUP_NODE", structure: "cgroup", member: "kn" },
     KernelField { global: "NODE_ID", structure: "kernfs_node", member: "id" },

@@ -2,7 +2,7 @@
 
 use crate::{
     ArrivalKind, Arrivals, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Origin, Stopwatch,
-    Watch,
+    Tail, Watch,
 };
 
 #[cfg(target_endian = "big")]
@@ -34,6 +34,7 @@ plain_data!(
     Layout,
     Origin,
     Stopwatch,
+    Tail,
     Watch
 );
 

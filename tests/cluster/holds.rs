@@ -1,11 +1,11 @@
 //! DEL holds under a real runtime.
 
-use std::{fs, path::Path};
+use std::{fs, io::Write, net::TcpListener, path::Path};
 
 use drain_tests::{
     agent::{self, Agent, PIN_DIR},
     cluster::{self, CONF_DIR, CONFLIST, Cluster, PodSpec, Runtime, kubectl},
-    http, isolated,
+    http, isolated, lab,
     shell::{eventually, project, sh, succeed},
     traffic::{BODY_BYTES, End, Received},
 };
@@ -237,5 +237,30 @@ fn the_shield_covers_a_request_that_is_pipelined_after_nginx_has_exited() {
         eventually("a node that is no longer selected to be cleaned", || {
             !has_entry() && !Path::new(PIN_DIR).exists()
         });
+    });
+}
+
+#[test]
+fn events_say_what_held_and_who_got_no_reset() {
+    isolated(|| {
+        let cluster = Cluster::with_chart(&["plugin.deadline=3s"]);
+        let [tunnelled, walled] = cluster.start_pods(["tunnelled", "walled"].map(nginx));
+        let _download = cluster.download(&walled);
+        walled.netns().sh("nft 'table inet wall { chain output { type filter hook output priority 0; tcp flags rst drop; }; }'");
+        walled.delete();
+
+        // A process outside the containers, with a socket inside the pod.
+        let far_end = cluster.client.enter(|| TcpListener::bind("192.0.2.2:0")).unwrap();
+        let mut tunnel = lab::dial(&tunnelled.netns(), far_end.local_addr().unwrap());
+        tunnelled.delete();
+        eventually("the tunnel's reset", || tunnel.write(b".").is_err());
+        let message = cluster::event("tunnelled", "DrainIncomplete");
+        assert!(
+            message.contains("outcome deadline")
+                && message.contains("192.0.2.2")
+                && message.contains("idleAfter"),
+            "{message}"
+        );
+        assert!(cluster::event("walled", "DrainIncomplete").contains("1 connections got no reset"));
     });
 }

@@ -26,6 +26,7 @@ fn assert_told(lab: &Lab, start: impl Fn(&Pod, Family) -> Download, check: impl 
         let received = download.read();
         assert_eq!(log.outcome(), "deadline");
         received.assert_cut(if reset { End::Reset } else { End::Hung });
+        assert_eq!((log.number("flowsReset"), log.number("flowsNotReset")), (reset.into(), 0));
         check(log.number("bytesLost"), received.lost());
         if reset {
             eventually("the netns to be freed", || !sh("ip netns list-id").contains(&id));
@@ -59,19 +60,26 @@ fn a_reader_with_a_zero_window() {
 
 #[test]
 fn a_half_closed_client() {
-    on_node(|lab| {
-        let start = |pod: &Pod, family| {
-            let (mut server, download) = pod.connect(family);
-            download.stream.shutdown(Shutdown::Write).unwrap();
-            eventually("the client's FIN", || pod.netns.sh("ss -tnH").contains("CLOSE-WAIT"));
-            server.write_all(&BODY).unwrap();
-            drop(server);
-            pod.await_zero_window();
-            assert!(pod.netns.sh("ss -tnH").contains("LAST-ACK"));
-            download
-        };
-        assert_told(lab, start, exactly);
-    });
+    on_node(assert_half_closed_client_is_told);
+}
+
+#[test]
+fn the_same_behind_a_redirect() {
+    on_node(|lab| assert_half_closed_client_is_told(&lab.with_mesh()));
+}
+
+fn assert_half_closed_client_is_told(lab: &Lab) {
+    let start = |pod: &Pod, family| {
+        let (mut server, download) = pod.connect(family);
+        download.stream.shutdown(Shutdown::Write).unwrap();
+        eventually("the client's FIN", || pod.netns.sh("ss -tnH").contains("CLOSE-WAIT"));
+        server.write_all(&BODY).unwrap();
+        drop(server);
+        pod.await_zero_window();
+        assert!(pod.netns.sh("ss -tnH").contains("LAST-ACK"));
+        download
+    };
+    assert_told(lab, start, exactly);
 }
 
 #[test]
@@ -128,7 +136,8 @@ fn a_pod_that_drops_our_segments_still_has_its_peers_told() {
         let download = pod.download(Family::V4);
         pod.netns.sh("nft 'table inet mesh { chain input { type filter hook input priority 0; iifname lo drop; }; }'");
         pod.await_zero_window();
-        assert_eq!(pod.del().finish().outcome(), "deadline");
+        let log = pod.del().finish();
+        assert_eq!((log.outcome(), log.number("flowsReset")), ("deadline", 1));
         download.read().assert_cut(End::Reset);
     });
 }

@@ -65,6 +65,11 @@ fn small_writes() {
 }
 
 #[test]
+fn writes_that_a_sidecar_redirects() {
+    with_agent(|lab, _| assert_shields(&lab.with_mesh(), |_| {}, ping));
+}
+
+#[test]
 fn large_writes_that_arrive_aggregated() {
     with_agent(|lab, _| {
         assert_shields(

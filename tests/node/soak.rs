@@ -1,6 +1,6 @@
 //! Many sandboxes live and die while the agent and the plugin are killed at random.
 //!
-//! `CNI_DRAIN_SOAK=5000` makes it the full soak.
+//! `CNI_DRAIN_SOAK=20000` makes it the full soak.
 
 use std::{
     sync::atomic::{AtomicUsize, Ordering},
@@ -10,22 +10,31 @@ use std::{
 
 use drain_tests::{
     agent::{self, Agent, PIN_DIR, RUN_DIR},
-    lab::{FAMILIES, Lab},
+    lab::{self, FAMILIES, Lab},
     shell::{eventually, kill, sh},
-    traffic::{End, Received, end_of},
+    traffic::{Download, End, Received, end_of, was_reset},
 };
 use serde_json::json;
 
 use crate::{count::map_entries, on_node};
 
 const DEADLINE: Duration = Duration::from_millis(300);
-const WORKERS: usize = 3;
+const WORKERS: usize = 5;
+
+/// Flows over the lossy path, those of them that were told nothing, and resets from FIN_WAIT2.
+static LOSSY: AtomicUsize = AtomicUsize::new(0);
+static LOSSY_AND_HUNG: AtomicUsize = AtomicUsize::new(0);
+static HALF_CLOSED_RESET: AtomicUsize = AtomicUsize::new(0);
 
 #[test]
 fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
     on_node(|lab| {
         let lifecycles =
             std::env::var("CNI_DRAIN_SOAK").map_or(150, |count| count.parse().unwrap());
+        // One connection in four loses a tenth of what the pod sends.
+        lab::drop_forwarded(
+            "oifname uplink tcp sport & 3 == 0 tcp flags & syn == 0 numgen random mod 10 == 0",
+        );
         let mut running = Some(Agent::start());
         let descriptors = running.as_ref().unwrap().descriptors();
         let (mut kills, mut random) = (0, fastrand::Rng::with_seed(0));
@@ -60,6 +69,12 @@ fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
             "{lifecycles} lifecycles, {kills} kills of the agent; its heap grew by {grown} KiB from {memory} KiB"
         );
         assert!(kills > 0 && grown < 2048);
+        let [lossy, hung, half_closed] = [&LOSSY, &LOSSY_AND_HUNG, &HALF_CLOSED_RESET]
+            .map(|count| count.load(Ordering::Relaxed));
+        println!(
+            "{hung} of {lossy} peers on the lossy path hung; {half_closed} were reset from FIN_WAIT2"
+        );
+        assert!(lab::stop_dropping() > 0 && hung <= 1 + lossy / 200 && half_closed > 0);
     });
 }
 
@@ -81,16 +96,32 @@ fn run(lab: &Lab, seeds: std::ops::Range<usize>, mut meanwhile: impl FnMut()) {
 
 fn lifecycle(lab: &Lab, seed: usize) {
     let mut random = fastrand::Rng::with_seed(seed as u64);
+    let with_mesh = lab.with_mesh();
+    let lab = if random.u8(..8) == 0 { &with_mesh } else { lab };
     let pod = lab.pod_with(&format!("pod-{seed}"), json!({"deadline": DEADLINE.as_secs_f64()}));
     let family = FAMILIES[random.usize(..2)];
-    let idle = random.bool().then(|| pod.connect(family));
-    let reader = random.bool().then(|| pod.download(family).read_in_background(20 << 20));
-    let stalled = (random.u8(..5) == 0).then(|| pod.download(family));
-    if idle.is_none() && reader.is_none() && stalled.is_none() && random.u8(..4) == 0 {
+    let is_lossy = |client: &Download| client.stream.peer_addr().unwrap().port().is_multiple_of(4);
+    let with_loss = |client| (is_lossy(&client), client);
+    let idle = random
+        .bool()
+        .then(|| pod.connect(family))
+        .map(|(server, client)| (server, with_loss(client)));
+    let half_closed = (random.u8(..4) == 0).then(|| with_loss(pod.connect(family).1));
+    let stalled = (random.u8(..5) == 0).then(|| with_loss(pod.download(family)));
+    let reader = random.bool().then(|| with_loss(pod.download(family)));
+    let reader =
+        reader.map(|(is_lossy, download)| (is_lossy, download.read_in_background(20 << 20)));
+    if idle.is_none()
+        && half_closed.is_none()
+        && reader.is_none()
+        && stalled.is_none()
+        && random.u8(..4) == 0
+    {
         return pod.del_stock();
     }
 
-    if random.u8(..4) == 0 {
+    let is_retry = random.u8(..4) == 0;
+    if is_retry {
         let victim = pod.call("DEL").spawn();
         sleep(Duration::from_micros(random.u64(..100_000) >> random.u8(..6)));
         kill(victim);
@@ -100,21 +131,42 @@ fn lifecycle(lab: &Lab, seed: usize) {
     assert!(began.elapsed() < DEADLINE + Duration::from_secs(1), "seed {seed} overran: {log:?}");
     pod.del_stock();
 
-    for received in reader
-        .map(|reader| reader.join())
-        .into_iter()
-        .chain(stalled.map(|download| download.read()))
-    {
-        assert!(
-            received == Received::WHOLE || received.end == End::Reset,
-            "seed {seed}: {received:?}, {log:?}"
-        );
-        assert!(
-            received.lost() == 0 || log.outcome() != "drained",
-            "seed {seed}: {received:?}, {log:?}"
-        );
+    let downloads: Vec<_> =
+        (reader.map(|(is_lossy, reader)| (is_lossy, reader.join())).into_iter())
+            .chain(stalled.map(|(is_lossy, download)| (is_lossy, download.read())))
+            .collect();
+    let story = format!("seed {seed}: {downloads:?}, {log:?}");
+    let mut ends: Vec<_> =
+        downloads.iter().map(|(is_lossy, received)| (*is_lossy, received.end)).collect();
+    ends.extend(idle.map(|(_, (is_lossy, client))| (is_lossy, end_of(&client.stream))));
+    for &(is_lossy, end) in &ends {
+        assert!(is_lossy || end != End::Hung, "{story}");
+        LOSSY.fetch_add(is_lossy.into(), Ordering::Relaxed);
+        LOSSY_AND_HUNG.fetch_add((end == End::Hung).into(), Ordering::Relaxed);
     }
-    if let Some((_, client)) = idle {
-        assert_eq!(end_of(&client.stream), End::Reset, "seed {seed}: {log:?}");
+    let lost: usize = downloads.iter().map(|(_, received)| received.lost()).sum();
+    assert!(
+        downloads.iter().all(|(_, one)| one.end != End::Eof || *one == Received::WHOLE),
+        "{story}"
+    );
+    assert!(lost == 0 || log.outcome() != "drained", "{story}");
+    // A killed DEL takes its count of resets with it.
+    if is_retry {
+        return;
     }
+    // This one is reset only while an agent can vouch for it, and the report must say whether it was.
+    let is_half_closed_reset =
+        half_closed.as_ref().is_some_and(|(_, client)| was_reset(&client.stream));
+    HALF_CLOSED_RESET.fetch_add(is_half_closed_reset.into(), Ordering::Relaxed);
+    let told = ends.iter().filter(|(_, end)| *end == End::Reset).count()
+        + usize::from(is_half_closed_reset);
+    // A reset can be lost on its way, or cross the peer's last ACK.
+    let may_miss_one = ends.iter().filter(|(_, end)| *end != End::Reset).count()
+        + usize::from(half_closed.is_some_and(|(is_lossy, _)| is_lossy));
+    assert!((told..=told + may_miss_one).contains(&log.number("flowsReset")), "{story}");
+    assert_eq!(log.number("flowsNotReset"), 0, "{story}");
+    assert!(
+        log.field("bytesLost").parse().ok().is_none_or(|reported: usize| reported >= lost),
+        "{story}"
+    );
 }

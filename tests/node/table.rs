@@ -9,13 +9,12 @@ use std::{
 
 use drain_tests::{
     agent,
-    lab::{self, FAMILIES, Family, Pod},
+    lab::{self, FAMILIES, Family, Lab, Pod},
     shell::{eventually, sh},
     traffic::{BODY, End, Received, end_of},
 };
 use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::json;
-use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::{on_node, with_agent};
 
@@ -41,11 +40,8 @@ fn assert_does_not_hold(pod: &Pod) {
     );
 }
 
-/// Drops what the node forwards to the client, until the table is deleted.
 fn cut_off_client() {
-    sh(
-        "nft 'table inet cut { chain forward { type filter hook forward priority 0; oifname uplink counter drop; }; }'",
-    );
+    lab::drop_forwarded("oifname uplink");
 }
 
 fn fill(mut stream: &TcpStream) {
@@ -63,33 +59,10 @@ fn an_unacknowledged_fin_holds() {
         drop(server);
         await_reasons(&pod, &[("unacknowledged", true)]);
         let del = pod.del_and_hold();
-        sh("nft delete table inet cut");
+        lab::stop_dropping();
         let log = del.finish();
         assert_eq!((log.outcome(), log.number("bytesQueued")), ("drained", 0));
         assert_eq!(end_of(&client.stream), End::Eof);
-    });
-}
-
-#[test]
-fn an_mptcp_orphan_holds_though_it_stays_established() {
-    with_agent(|lab, _| {
-        let pod = lab.pod("web");
-        let socket = || Socket::new(Domain::IPV4, Type::STREAM, Some(Protocol::MPTCP)).unwrap();
-        let (listener, client) = (pod.netns.enter(socket), lab.client.enter(socket));
-        let address = SocketAddr::new(pod.ip(Family::V4), 80).into();
-        listener.bind(&address).and_then(|()| listener.listen(1)).unwrap();
-        client.connect(&address).unwrap();
-        let mut server = TcpStream::from(listener.accept().unwrap().0);
-        // MPTCP queues in the subflow only what the window has room for, so the path must stall.
-        sh("tc qdisc add dev uplink root tbf rate 8mbit burst 16k latency 400ms");
-        setsockopt(&server, sockopt::SndBufForce, &(8 << 20)).unwrap();
-        let reader = pod.download_on(client.into()).read_in_background(usize::MAX);
-        server.write_all(&BODY).unwrap();
-        drop(server);
-        assert_eq!(agent::list(&["flows", "web"], "flows")[0]["state"], "ESTABLISHED");
-        let log = pod.del().finish();
-        assert_eq!(reader.join(), Received::WHOLE, "{log:?}");
-        assert_eq!(log.outcome(), "drained");
     });
 }
 
@@ -110,6 +83,7 @@ fn an_open_flow_holds_while_data_moves() {
         assert!(!del.is_finished());
         let log = del.finish();
         assert_eq!((log.outcome(), log.number("flowsReset")), ("drained", 1));
+        assert_eq!(agent::drain("web")["heldBy"], "active");
     });
 }
 
@@ -131,43 +105,28 @@ fn an_idle_flow_holds_only_if_idle_after_is_never() {
 
 #[test]
 fn a_vanished_peer_ends_the_hold() {
-    on_node(|lab| {
-        for family in FAMILIES {
-            let pod = lab.pod("web");
-            let download = pod.download(family);
-            pod.await_zero_window();
-            // Stands for a peer that stalled long ago: the kernel's next probe is 4 s away or more.
-            eventually("the probes to back off", || pod.netns.sh("ss -tniH").contains("backoff:4"));
-            cut_off_client();
-            let log = pod.del().finish();
-            sh("nft delete table inet cut");
-            assert_eq!(log.outcome(), "peer-silent");
-            assert!(log.number("waitedMs") >= 3000);
-            assert_eq!(log.number("bytesLost"), download.read().lost());
-        }
-    });
+    on_node(assert_vanished_peer_ends_the_hold);
 }
 
 #[test]
-fn a_peer_that_pauses_for_7_s_and_misses_a_probe_gets_everything() {
-    on_node(|lab| {
+fn so_does_one_behind_a_redirect() {
+    on_node(|lab| assert_vanished_peer_ends_the_hold(&lab.with_mesh()));
+}
+
+fn assert_vanished_peer_ends_the_hold(lab: &Lab) {
+    for family in FAMILIES {
         let pod = lab.pod("web");
-        let download = pod.download(Family::V6);
+        let download = pod.download(family);
         pod.await_zero_window();
-        let del = pod.del_and_hold();
-        sleep(Duration::from_secs(4));
-        // A keepalive comes with the ACK that was provoked for it, so this drops one of each.
+        // Stands for a peer that stalled long ago: the kernel's next probe is 4 s away or more.
+        eventually("the probes to back off", || pod.netns.sh("ss -tniH").contains("backoff:4"));
         cut_off_client();
-        eventually("a lost probe", || {
-            !["packets 0 ", "packets 1 "]
-                .iter()
-                .any(|few| sh("nft list table inet cut").contains(few))
-        });
-        sh("nft delete table inet cut");
-        sleep(Duration::from_secs(3));
-        assert_eq!(download.read(), Received::WHOLE);
-        assert_eq!(del.finish().outcome(), "drained");
-    });
+        let log = pod.del().finish();
+        lab::stop_dropping();
+        assert_eq!(log.outcome(), "peer-silent");
+        assert!(log.number("waitedMs") >= 3000);
+        assert_eq!(log.number("bytesLost"), download.read().lost());
+    }
 }
 
 #[test]

@@ -130,13 +130,13 @@ fn a_crash_or_a_hang_lets_the_pod_go() {
             let running = pod.call("DEL").spawn();
             pod.await_hold();
             signal(&running, crash);
-            assert_eq!(pod.finish_after(running).finish().0, "");
+            assert_eq!(pod.finish_after(running).finish().outcome(), "unknown");
         }
         // Reading this record blocks for ever.
         let pod = lab.pod_with("stuck", json!({"deadline": "100ms"}));
         let record = Path::new(agent::RUN_DIR).join("sandboxes/id-stuck@eth0.json");
         fs::remove_file(&record).unwrap();
         sh(format!("mkfifo {}", record.display()));
-        assert_eq!(pod.del().finish().0, "");
+        assert!(pod.del().finish().0.contains("DEL ran out of time"));
     });
 }

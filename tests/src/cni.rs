@@ -2,7 +2,9 @@
 
 use std::{
     collections::BTreeMap,
+    fs::{self, Permissions},
     io::Write,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
 };
@@ -45,6 +47,18 @@ impl Call {
     /// Hands the same call to another program.
     pub fn through(self, program: PathBuf) -> Self {
         Self { program, ..self }
+    }
+
+    /// Runs it under strace, with these options.
+    pub fn traced(self, options: &str) -> Self {
+        let script = PathBuf::from("/run/traced");
+        fs::write(
+            &script,
+            format!("#!/bin/sh\nexec strace {options} {}\n", self.program.display()),
+        )
+        .unwrap();
+        fs::set_permissions(&script, Permissions::from_mode(0o755)).unwrap();
+        self.through(script)
     }
 
     pub fn spawn(&self) -> Child {

@@ -29,7 +29,10 @@ pub fn cgroup() -> PathBuf {
 pub fn isolated(scenario: impl FnOnce()) {
     if env::var_os(INSIDE).is_some() {
         thread::spawn(|| {
-            thread::sleep(LONGEST_TEST);
+            // The full soak takes as long as its size makes it.
+            thread::sleep(
+                LONGEST_TEST * if env::var_os("CNI_DRAIN_SOAK").is_some() { 8 } else { 1 },
+            );
             eprintln!("the test is stuck");
             process::exit(1);
         });

@@ -49,14 +49,33 @@ pub fn outside() -> Netns {
 
 /// Connects with a small receive buffer, so that what the client has not read stays in the pod.
 pub fn dial(from: &Netns, to: SocketAddr) -> TcpStream {
+    dial_with_buffer(from, to, 32 << 10)
+}
+
+pub fn dial_with_buffer(from: &Netns, to: SocketAddr, bytes: usize) -> TcpStream {
     let socket = from.enter(|| Socket::new(Domain::for_address(to), Type::STREAM, None)).unwrap();
-    socket.set_recv_buffer_size(32 << 10).unwrap();
+    setsockopt(&socket, sockopt::RcvBufForce, &bytes).unwrap();
     socket.connect_timeout(&to.into(), PATIENCE).unwrap();
     socket.into()
 }
 
+/// From now on the node drops the packets that it forwards and that match, such as
+/// `numgen random mod 100 < 10`.
+pub fn drop_forwarded(matching: &str) {
+    sh(format!(
+        "nft 'table inet loss {{ chain forward {{ type filter hook forward priority 10; {matching} counter drop; }}; }}'"
+    ));
+}
+
+/// Gives the number of packets that were dropped.
+pub fn stop_dropping() -> usize {
+    let table = sh("nft list table inet loss; nft delete table inet loss");
+    table.split_once("packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap()
+}
+
 pub struct Lab {
     pub client: Netns,
+    has_mesh: bool,
 }
 
 /// How a pod is made.
@@ -89,7 +108,12 @@ impl Default for Spec {
 
 impl Lab {
     pub fn start() -> Self {
-        Self { client: outside() }
+        Self { client: outside(), has_mesh: false }
+    }
+
+    /// The same node, whose pods send what comes in to another port, as a sidecar's REDIRECT does.
+    pub fn with_mesh(&self) -> Self {
+        Self { client: self.client.clone(), has_mesh: true }
     }
 
     pub fn pod(&self, name: &str) -> Pod {
@@ -109,6 +133,7 @@ impl Lab {
             spec,
             result: Value::Null,
             is_behind_nat: false,
+            has_mesh: self.has_mesh,
             unplugged: Unplugged::default(),
         };
         pod.result = pod.main_call("ADD").result();
@@ -127,10 +152,15 @@ pub struct Pod {
     client: Netns,
     result: Value,
     is_behind_nat: bool,
+    has_mesh: bool,
     unplugged: Unplugged,
 }
 
 impl Pod {
+    pub fn client(&self) -> &Netns {
+        &self.client
+    }
+
     pub fn id(&self) -> String {
         format!("id-{}", self.name)
     }
@@ -186,7 +216,13 @@ impl Pod {
             (true, Family::V4) => "192.0.2.1".parse().unwrap(),
             (true, Family::V6) => "fd00:c::1".parse().unwrap(),
         };
-        (socket.into(), SocketAddr::new(ip, port))
+        let outer_port = if self.has_mesh { port + 20_000 } else { port };
+        if self.has_mesh {
+            self.netns.sh(format!(
+                "nft 'table inet mesh {{ chain inbound {{ type nat hook prerouting priority dstnat; tcp dport {outer_port} redirect to :{port}; }}; }}'"
+            ));
+        }
+        (socket.into(), SocketAddr::new(ip, outer_port))
     }
 
     /// The pod's end of a new connection, and the client's.
@@ -213,6 +249,14 @@ impl Pod {
         server.write_all(&BODY).unwrap();
         drop(server);
         download
+    }
+
+    /// As [`Self::download`], with only the first 200 kB of the body, so that many fit in memory.
+    pub fn stalled_downloads(&self, count: usize) -> Vec<Download> {
+        let write = |(mut server, download): (TcpStream, _)| {
+            server.write_all(&BODY[..200_000]).map(|()| download).unwrap()
+        };
+        self.connect_many(Family::V4, count).into_iter().map(write).collect()
     }
 
     /// Waits until the client's window is shut and nothing is in flight, so that losses are exact.

@@ -162,3 +162,8 @@ pub fn end_of(mut stream: &TcpStream) -> End {
         Err(_) => End::Reset,
     }
 }
+
+/// Whether an RST has come for a connection, even one that has had its EOF.
+pub fn was_reset(stream: &TcpStream) -> bool {
+    stream.peer_addr().is_err()
+}

@@ -19,9 +19,14 @@ use crate::{
 
 const SERIES: [&str; 2] = ["6.1", "6.12"];
 
-const SCENARIOS: [&str; 7] = [
+const SCENARIOS: [&str; 12] = [
     "count::flows_are_counted",
     "count::reconciling_finds_sockets",
+    "half_closed::a_peer_that_only_writes",
+    "late::connections_that_are_accepted",
+    "mptcp::what_is_delivered",
+    "reset::the_same_behind_a_redirect",
+    "shield::writes_that_a_sidecar",
     "hold::a_download_survives_del",
     "reset::a_reader_with_a_zero_window",
     "reset::a_half_closed_client",
@@ -32,7 +37,7 @@ const SCENARIOS: [&str; 7] = [
 /// It runs before the modules are loaded, on a kernel that then has no sock_diag for TCP.
 const WITHOUT_MODULES: &str = "doctor::a_kernel_without_tcp_diag";
 
-const MODULES: [&str; 9] = [
+const MODULES: [&str; 12] = [
     "crc32c_generic",
     "tcp_diag",
     "veth",
@@ -42,6 +47,9 @@ const MODULES: [&str; 9] = [
     "nft_ct",
     "nft_masq",
     "nft_nat",
+    "nft_redir",
+    "nf_conntrack_netlink",
+    "mptcp_diag",
 ];
 
 const PASSED: &str = "the scenarios passed";

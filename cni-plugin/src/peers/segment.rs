@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use drain_core::flow::Connection;
 use etherparse::{LaxNetSlice, LaxSlicedPacket, PacketBuilder, TcpHeader, TransportSlice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,17 +20,14 @@ pub struct Forged {
 }
 
 impl Forged {
-    pub fn poke(seq: u32, ack: u32, payload: &'static [u8]) -> Self {
-        let header = TcpHeader {
-            sequence_number: seq,
-            acknowledgment_number: ack,
-            ack: true,
-            ..TcpHeader::default()
-        };
+    /// An ACK for the pod's socket, to which `flags` may add others.
+    pub fn poke(seq: u32, ack: u32, payload: &'static [u8], flags: TcpHeader) -> Self {
+        let header =
+            TcpHeader { sequence_number: seq, acknowledgment_number: ack, ack: true, ..flags };
         Self { direction: Direction::Inward, header, payload }
     }
 
-    fn reset(direction: Direction, seq: u32) -> Self {
+    pub fn reset(direction: Direction, seq: u32) -> Self {
         Self {
             direction,
             header: TcpHeader { sequence_number: seq, rst: true, ..TcpHeader::default() },
@@ -63,8 +61,7 @@ impl Forged {
 
 /// A segment that one of the pod's sockets sent.
 pub struct Seen {
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
+    pub ends: Connection,
     header: TcpHeader,
     /// The sequence number after this segment.
     next: u32,
@@ -85,31 +82,49 @@ impl Seen {
             LaxNetSlice::Arp(_) => return None,
         };
         let payload = tcp.payload().len() + length.saturating_sub(captured.len());
-        (tcp.ack() && !tcp.rst() && !tcp.syn()).then(|| Self {
-            local: SocketAddr::new(from, tcp.source_port()),
-            peer: SocketAddr::new(to, tcp.destination_port()),
+        (tcp.rst() || (tcp.ack() && !tcp.syn())).then(|| Self {
+            ends: Connection {
+                local: SocketAddr::new(from, tcp.source_port()),
+                peer: SocketAddr::new(to, tcp.destination_port()),
+            },
             next: tcp.sequence_number().wrapping_add(payload as u32).wrapping_add(tcp.fin().into()),
             header: tcp.to_header(),
         })
     }
 
-    /// The RSTs for both ends, in the order in which to send them.
+    pub fn is_reset(&self) -> bool {
+        self.header.rst
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.next == self.header.sequence_number
+    }
+
+    pub fn sequence_number(&self) -> u32 {
+        self.header.sequence_number
+    }
+
+    /// The sequence numbers that the peer may expect next, the likeliest first.
     ///
-    /// A peer takes only an RST at exactly the next byte that it expects. That is after what is
-    /// in flight, or before it if it was all dropped. And an empty segment may be one of the
-    /// kernel's own probes, which start a byte early.
-    pub fn resets(&self, in_flight: u32) -> Vec<Forged> {
-        let after_probe =
-            (self.next == self.header.sequence_number).then(|| self.next.wrapping_add(1));
-        let before_flight = (in_flight > 0).then(|| self.next.wrapping_sub(in_flight));
-        let guesses = [self.next].into_iter().chain(after_probe).chain(before_flight);
-        let mut resets: Vec<_> =
-            guesses.map(|seq| Forged::reset(Direction::Outward, seq)).collect();
-        // With data in flight the socket must go first, so that the kernel answers the peer's next
-        // ACK with an exact RST. Otherwise it goes last: if we are killed, a retry still finds it.
-        let inward = Forged::reset(Direction::Inward, self.header.acknowledgment_number);
-        resets.insert(if in_flight > 0 { 0 } else { resets.len() }, inward);
-        resets
+    /// That is after what is in flight, or before it if it was all dropped, or at one of its first
+    /// `boundaries` segments.
+    pub fn expected_by_peer(&self, in_flight: u32, segment_size: u32, boundaries: u32) -> Vec<u32> {
+        let mut guesses = vec![self.next];
+        let oldest = self.next.wrapping_sub(in_flight);
+        let arrived = (0..=boundaries).map(|count| count.saturating_mul(segment_size));
+        for guess in
+            arrived.take_while(|&bytes| bytes < in_flight).map(|bytes| oldest.wrapping_add(bytes))
+        {
+            if !guesses.contains(&guess) {
+                guesses.push(guess);
+            }
+        }
+        guesses
+    }
+
+    /// The RST that ends the socket which sent this.
+    pub fn reset_for_sender(&self) -> Forged {
+        Forged::reset(Direction::Inward, self.header.acknowledgment_number)
     }
 
     /// An empty segment just below what the peer has acknowledged, which it must answer. The
@@ -128,18 +143,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_overheard_window_probe_still_gives_the_right_reset() {
+    fn the_peer_may_expect_any_boundary_of_what_is_in_flight() {
         let [local, peer] = ["10.0.0.1:80", "10.0.0.2:9"].map(|end| end.parse().unwrap());
-        let expected_by_peer = 1000;
-        let probe = Forged::poke(expected_by_peer - 1, 7, &[]).packet(local, peer).unwrap();
-        let seen = Seen::parse(&probe, probe.len()).unwrap();
-        let resets: Vec<_> = seen
-            .resets(0)
-            .iter()
-            .map(|reset| (reset.direction, reset.header.sequence_number))
-            .collect();
-        assert!(resets.contains(&(Direction::Outward, expected_by_peer)));
-        assert_eq!(resets.last(), Some(&(Direction::Inward, 7)));
+        let ack = Forged::poke(1000, 7, &[], TcpHeader::default()).packet(local, peer).unwrap();
+        let seen = Seen::parse(&ack, ack.len()).unwrap();
+        assert_eq!(seen.expected_by_peer(0, 100, 10), [1000]);
+        assert_eq!(seen.reset_for_sender().header.sequence_number, 7);
+        assert_eq!(seen.expected_by_peer(250, 100, 0), [1000, 750]);
+        assert_eq!(seen.expected_by_peer(250, 100, 10), [1000, 750, 850, 950]);
     }
 
     proptest! {
@@ -149,9 +160,9 @@ mod tests {
         fn a_cut_capture_still_gives_the_next_sequence_number(seq: u32, ack: u32, v6: bool) {
             let ends = if v6 { ["[fd00::1]:80", "[fd00::2]:9"] } else { ["10.0.0.1:80", "10.0.0.2:9"] };
             let [local, peer] = ends.map(|end| end.parse().unwrap());
-            let packet = Forged::poke(seq, ack, &[7; 1000]).packet(local, peer).unwrap();
+            let packet = Forged::poke(seq, ack, &[7; 1000], TcpHeader::default()).packet(local, peer).unwrap();
             let seen = Seen::parse(&packet[..128], packet.len()).unwrap();
-            prop_assert_eq!((seen.local, seen.peer, seen.next), (local, peer, seq.wrapping_add(1000)));
+            prop_assert_eq!((seen.ends.local, seen.ends.peer, seen.next), (local, peer, seq.wrapping_add(1000)));
         }
     }
 }

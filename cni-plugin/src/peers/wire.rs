@@ -1,16 +1,18 @@
 //! Raw sockets in the pod's netns: one to overhear its flows, and one a family to speak for them.
 
 use std::{
-    collections::HashMap,
     hash::{BuildHasher, RandomState},
     io,
     net::{SocketAddr, SocketAddrV4, SocketAddrV6},
     os::fd::{AsFd, AsRawFd},
-    time::Duration,
 };
 
-use drain_core::{client::wait_readable, flow::Flow, time::Uptime};
-use etherparse::Ipv6Header;
+use drain_core::{
+    client::wait_readable,
+    flow::{Connection, Flow},
+    time::Uptime,
+};
+use etherparse::{Ipv6Header, TcpHeader};
 use nix::{
     libc,
     sys::socket::{MsgFlags, recv, setsockopt, sockopt},
@@ -18,6 +20,7 @@ use nix::{
 use socket2::{Domain, Protocol, SockAddr, SockFilter, Socket, Type};
 
 use super::{
+    conntrack::Conntrack,
     link,
     segment::{Direction, Forged, Seen},
 };
@@ -26,7 +29,7 @@ use super::{
 const CAPTURE_BYTES: usize = 160;
 
 /// Flows poked before their answers are read, so that the answers fit the socket's buffer.
-const BATCH: usize = 64;
+pub const BATCH: usize = 64;
 
 const DROP: SockFilter = SockFilter::new(libc::BPF_RET as u16, 0, 0, 0);
 
@@ -44,6 +47,9 @@ pub struct Wire {
     v4: Socket,
     /// `None` on a kernel without IPv6.
     v6: Option<Socket>,
+    /// `None` in a pod that tracks no connection, and so has no NAT.
+    conntrack: Option<Conntrack>,
+    random: u64,
 }
 
 impl Wire {
@@ -66,48 +72,34 @@ impl Wire {
         // cache that, and while it lived the main plugin could never delete the interface.
         let v6 =
             raw(Domain::IPV6, Protocol::TCP).and_then(|v6| v6.set_freebind_v6(true).map(|()| v6));
-        Ok(Self { tap, v4: raw(Domain::IPV4, libc::IPPROTO_RAW.into())?, v6: v6.ok() })
+        Ok(Self {
+            tap,
+            v4: raw(Domain::IPV4, libc::IPPROTO_RAW.into())?,
+            v6: v6.ok(),
+            conntrack: Conntrack::open(),
+            random: RandomState::new().hash_one(()),
+        })
     }
 
-    /// Pokes the flows until each has sent a segment or `limit` passes, and shows `act` the first.
-    pub fn provoke(
-        &mut self,
-        flows: &[Flow],
-        poke: Poke,
-        limit: Uptime,
-        mut act: impl FnMut(&Self, &Flow, &Seen),
-    ) -> io::Result<()> {
+    /// Provokes the flow's socket into sending a segment. A failure shows as no answer.
+    pub fn poke(&self, flow: &Flow, poke: Poke, round: u32) {
         const HALF: u32 = 1 << 31;
 
-        let mut waiting: HashMap<_, _> =
-            flows.iter().map(|flow| ((flow.local, flow.peer), flow)).collect();
-        let random = RandomState::new().hash_one(());
-        let payload: &[u8] = if poke == Poke::Insistent { &[0] } else { &[] };
-        let mut pause = Duration::from_millis(2);
-        for round in 0u32.. {
-            // Of these four guesses, one lies behind the socket in both directions.
-            let seq = (random as u32).wrapping_add((round & 1) * HALF);
-            let ack = ((random >> 32) as u32).wrapping_add((round >> 1 & 1) * HALF);
-            let unanswered: Vec<&Flow> = waiting.values().copied().collect();
-            for batch in unanswered.chunks(BATCH).take_while(|_| Uptime::now() < limit) {
-                for flow in batch {
-                    let _ = self.send(flow, &Forged::poke(seq, ack, payload));
-                }
-                self.overhear(&mut waiting, limit, &mut act)?;
+        // Of four rounds' guesses, one lies behind the socket in both directions.
+        let seq = (self.random as u32).wrapping_add((round & 1) * HALF);
+        let ack = ((self.random >> 32) as u32).wrapping_add((round >> 1 & 1) * HALF);
+        // conntrack would take a plain ACK for a new connection, and under a REDIRECT change its
+        // port. With either of these flags it leaves the segment alone.
+        let is_tracked = self.conntrack.is_some();
+        let forged = match poke {
+            Poke::Harmless => {
+                Forged::poke(seq, ack, &[], TcpHeader { syn: is_tracked, ..TcpHeader::default() })
             }
-            let next_round = limit.min(Uptime::now() + pause);
-            while !waiting.is_empty()
-                && Uptime::now() < next_round
-                && wait_readable([self.tap.as_fd()], next_round)?
-            {
-                self.overhear(&mut waiting, limit, &mut act)?;
+            Poke::Insistent => {
+                Forged::poke(seq, ack, &[0], TcpHeader { fin: is_tracked, ..TcpHeader::default() })
             }
-            if waiting.is_empty() || Uptime::now() >= limit {
-                break;
-            }
-            pause *= 2;
-        }
-        Ok(())
+        };
+        let _ = self.send(flow, &forged);
     }
 
     pub fn send(&self, flow: &Flow, segment: &Forged) -> io::Result<()> {
@@ -129,40 +121,49 @@ impl Wire {
         socket.send_to(&packet[Ipv6Header::LEN..], &address(to)).map(drop)
     }
 
-    fn overhear(
-        &self,
-        waiting: &mut HashMap<(SocketAddr, SocketAddr), &Flow>,
+    /// Whether the pod has sent something by `until`.
+    pub fn await_segment(&self, until: Uptime) -> io::Result<bool> {
+        wait_readable([self.tap.as_fd()], until)
+    }
+
+    /// The next segment that the pod has sent, with its socket's addresses. It does not wait.
+    /// conntrack is asked only about addresses that are not `is_known`.
+    pub fn overhear(
+        &mut self,
         limit: Uptime,
-        act: &mut impl FnMut(&Self, &Flow, &Seen),
-    ) -> io::Result<()> {
+        is_known: impl Fn(&Connection) -> bool,
+    ) -> io::Result<Option<Seen>> {
         let mut buffer = [0; CAPTURE_BYTES];
-        while !waiting.is_empty() && Uptime::now() < limit {
+        while Uptime::now() < limit {
             let length = match recv(self.tap.as_raw_fd(), &mut buffer, MsgFlags::MSG_TRUNC) {
                 Err(nix::Error::EAGAIN) => break,
                 result => result?,
             };
-            if let Some(seen) = Seen::parse(&buffer[..length.min(CAPTURE_BYTES)], length)
-                && let Some(flow) = waiting.remove(&(seen.local, seen.peer))
-            {
-                act(self, flow, &seen);
+            let Some(mut seen) = Seen::parse(&buffer[..length.min(CAPTURE_BYTES)], length) else {
+                continue;
+            };
+            if let Some(conntrack) = self.conntrack.as_mut().filter(|_| !is_known(&seen.ends)) {
+                seen.ends = conntrack.socket_behind(seen.ends);
             }
+            return Ok(Some(seen));
         }
-        Ok(())
+        Ok(None)
     }
 }
 
-/// A classic BPF filter that keeps the packets which the pod sends.
-fn outgoing_only() -> [SockFilter; 4] {
+/// A classic BPF filter that keeps the packets which leave the pod.
+fn outgoing_only() -> [SockFilter; 6] {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
 
+    let load =
+        |field| SockFilter::new((BPF_LD | BPF_ABS) as u16, 0, 0, (libc::SKF_AD_OFF + field) as u32);
+    let compare =
+        |value, if_so, if_not| SockFilter::new((BPF_JMP | BPF_JEQ) as u16, if_so, if_not, value);
     [
-        SockFilter::new(
-            (BPF_LD | BPF_ABS) as u16,
-            0,
-            0,
-            (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE) as u32,
-        ),
-        SockFilter::new((BPF_JMP | BPF_JEQ) as u16, 0, 1, libc::PACKET_OUTGOING.into()),
+        load(libc::SKF_AD_IFINDEX),
+        compare(link::LOOPBACK, 3, 0),
+        load(libc::SKF_AD_PKTTYPE),
+        compare(libc::PACKET_OUTGOING.into(), 0, 1),
         SockFilter::new(BPF_RET as u16, 0, 0, u32::MAX),
         DROP,
     ]

@@ -2,13 +2,15 @@
 
 use drain_core::{
     netns::{self, Netns},
-    record::{Drain, Outcome, Sandbox},
+    record::{Drain, Sandbox},
     settings::Annotations,
     store::RunDir,
     time::Uptime,
 };
 
-use crate::{agent::Agent, call::Call, clock::SharedClock, fail_open, hold::Hold, log};
+use crate::{
+    agent::Agent, call::Call, clock::SharedClock, fail_open, hold::Hold, log, report::Report,
+};
 
 pub fn del(call: &Call) {
     let started = Uptime::now();
@@ -34,6 +36,7 @@ pub fn del(call: &Call) {
     };
 
     let mut sandbox = call.sandbox(&netns);
+    let report = Report::begin(&run_dir, &sandbox);
     // A runtime need not repeat at DEL what it said at ADD.
     if let Some(Some(added)) = agent.tolerate(run_dir.sandboxes().get(&call.key.file_stem())) {
         if sandbox.annotations == Annotations::default() {
@@ -46,21 +49,10 @@ pub fn del(call: &Call) {
 
     agent.del(&sandbox);
     let mut clock = SharedClock::join(&run_dir, &sandbox, started, &agent);
-    let mut drain = Hold::open(&netns, &sandbox, settings, &mut agent, &mut clock)
-        .and_then(Hold::run)
-        .unwrap_or_else(|error| {
-            Drain::unknown(&sandbox, format!("cannot read the pod's sockets: {error}"))
-        });
-
-    match clock.finish(drain.outcome, &agent) {
-        None => agent.report(&drain),
-        Some(first) => {
-            // Another DEL of this sandbox has reported, and saw more of the hold than this one.
-            drain.outcome = first;
-            if first != Outcome::Drained {
-                drain.bytes_lost = None;
-            }
-        }
+    let hold = Hold::new(&netns, &sandbox, settings, &mut agent, &mut clock, &report);
+    if let Err(error) = hold.run() {
+        report
+            .revise(|drain| drain.reason = Some(format!("cannot read the pod's sockets: {error}")));
     }
-    log::drain(&drain);
+    report.finish(&mut agent);
 }

@@ -1,12 +1,18 @@
 //! Typed access to the maps.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::Context;
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
+use drain_core::{protocol, time::Uptime};
 use drain_ebpf::{
-    Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, Watch,
+    Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, Tail,
+    Watch,
 };
+use nix::time::ClockId;
 
 const BPF_ANY: u64 = 0;
 const BPF_NOEXIST: u64 = 1;
@@ -22,6 +28,7 @@ pub struct Maps {
     gated: HashMap<MapData, Address, u64>,
     layout: Array<MapData, Layout>,
     origins: HashMap<MapData, Dial, Origin>,
+    tails: HashMap<MapData, u64, Tail>,
     watches: HashMap<MapData, u64, Watch>,
 }
 
@@ -44,6 +51,7 @@ impl Maps {
             gated: open(find, "drain_gated")?,
             layout: open(find, "drain_layout")?,
             origins: open(find, "drain_origins")?,
+            tails: open(find, "drain_tails")?,
             watches: open(find, "drain_watches")?,
         })
     }
@@ -58,7 +66,7 @@ impl Maps {
 
     /// Starts counting a netns. Counts that an earlier agent left are kept.
     pub fn register(&mut self, netns: u64) -> Result<(), MapError> {
-        if self.counts.get(&netns, 0).is_ok() {
+        if self.is_registered(netns) {
             return Ok(());
         }
         self.counts.insert(netns, Counts::default(), BPF_NOEXIST)
@@ -102,6 +110,21 @@ impl Maps {
     pub fn reset_arrivals(&mut self) -> Result<(), MapError> {
         self.remove_arrivals_where(|_| true);
         self.arrivals.insert(ArrivalKind::LOST, Arrivals::default(), BPF_ANY)
+    }
+
+    pub fn is_registered(&self, netns: u64) -> bool {
+        self.counts.get(&netns, 0).is_ok()
+    }
+
+    pub fn tail(&self, socket: u64) -> Option<protocol::Tail> {
+        const _: () = assert!(drain_ebpf::LARGE_TAIL == drain_core::verdict::LARGE_TAIL);
+
+        let tail = self.tails.get(&socket, 0).ok()?;
+        // The coarse clock moves once a jiffy.
+        let jiffy = ClockId::CLOCK_MONOTONIC_COARSE.res().map(Duration::from).unwrap_or_default();
+        let last_sent =
+            Uptime::from_nanos(tail.closed_ns) - jiffy.saturating_mul(tail.idle_jiffies as u32);
+        Some(protocol::Tail { socket, bytes: tail.bytes_acked, last_sent })
     }
 
     pub fn watch(&self, netns: u64) -> Watch {

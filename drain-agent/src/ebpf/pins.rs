@@ -12,7 +12,7 @@ use aya::{
 };
 use drain_ebpf::{
     Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Faults, Flow, LAYOUT_VERSION, Layout,
-    Origin, Watch,
+    Origin, Ports, Tail, Watch,
 };
 
 use super::link::PinnedLink;
@@ -24,7 +24,7 @@ pub const COUNT_LINK: &str = "drain_count_link";
 pub const SHIELD_PROGRAM: &str = "drain_shield";
 
 /// The pinned maps, with the sizes of their keys and values.
-pub const MAPS: [(&str, usize, usize); 10] = [
+pub const MAPS: [(&str, usize, usize); 12] = [
     ("drain_arrivals", size_of::<ArrivalKind>(), size_of::<Arrivals>()),
     ("drain_counts", 8, size_of::<Counts>()),
     ("drain_cuts", size_of::<CutSecond>(), 8),
@@ -34,11 +34,13 @@ pub const MAPS: [(&str, usize, usize); 10] = [
     ("drain_gated", size_of::<Address>(), 8),
     ("drain_layout", 4, size_of::<Layout>()),
     ("drain_origins", size_of::<Dial>(), size_of::<Origin>()),
+    ("drain_ports", size_of::<Address>(), size_of::<Ports>()),
+    ("drain_tails", 8, size_of::<Tail>()),
     ("drain_watches", 8, size_of::<Watch>()),
 ];
 
 /// Those that layout 1 did not have at first. They start empty, so pins that lack them still fit.
-const LATER_MAPS: [&str; 2] = ["drain_arrivals", "drain_cuts"];
+const LATER_MAPS: [&str; 4] = ["drain_arrivals", "drain_cuts", "drain_ports", "drain_tails"];
 
 #[derive(Clone)]
 pub struct Pins(PathBuf);

@@ -9,7 +9,7 @@ use std::{
 
 use drain_core::{attachment, netns::Netns, time::Uptime};
 use tokio::{
-    io::AsyncWriteExt,
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::{Semaphore, oneshot},
     task::{AbortHandle, JoinSet},
@@ -104,5 +104,9 @@ async fn answer(
     }
     let _ = stream.write_all(ANSWER).await;
     // Only now: an agent that is stopping exits when its last hook ends.
-    drop(running);
+    if running.take().is_some() {
+        // Whoever closes first keeps a socket in TIME_WAIT, and one in the pod would cost its DEL
+        // a walk of the node's socket table.
+        let _ = tokio::time::timeout(Duration::from_secs(1), stream.read(&mut [0])).await;
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use drain_api::gate::{Connection, GateOutcome, GateRun, HeldBy};
+use drain_api::gate::{GateOutcome, GateRun, HeldBy};
 use drain_core::{
     flow::Flow,
     gate::{Blocker, Gate, is_busy},
@@ -46,7 +46,9 @@ impl Wait {
         if seen.facts.is_opted_out {
             return answer(run, GateOutcome::OptedOut);
         }
-        run.set_busy(seen.inbound.iter().filter(|flow| is_busy(flow, parameters)).map(connection));
+        run.set_busy(
+            seen.inbound.iter().filter(|flow| is_busy(flow, parameters)).map(Flow::connection),
+        );
         if let Some(reason) = &seen.facts.release {
             run.reason = Some(reason.clone());
             return answer(run, GateOutcome::Released);
@@ -57,7 +59,7 @@ impl Wait {
                 None => return answer(run, GateOutcome::Busy),
                 Some(Blocker::Arrivals) => (Some(HeldBy::Arrivals), None),
                 Some(Blocker::Min) => (Some(HeldBy::Min), None),
-                Some(Blocker::Request(flow)) => (Some(HeldBy::Request), Some(connection(flow))),
+                Some(Blocker::Request(flow)) => (Some(HeldBy::Request), Some(flow.connection())),
             };
         let timeout = parameters.timeout_within(Duration::from_secs(seen.facts.grace_seconds));
         if seen.now >= timeout {
@@ -68,10 +70,6 @@ impl Wait {
             milestones.into_iter().filter(|&at| at > seen.now).fold(timeout, Duration::min),
         )
     }
-}
-
-fn connection(flow: &Flow) -> Connection {
-    Connection { local: flow.local, peer: flow.peer }
 }
 
 #[cfg(test)]

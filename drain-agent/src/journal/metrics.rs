@@ -33,6 +33,7 @@ pub struct Metrics {
     bytes_lost: Counter,
     bytes_lost_before_hold: Counter,
     flows_reset: Counter,
+    flows_not_reset: Counter,
     flows_shielded: Counter,
     gates_listening: Gauge,
     gates_failed: Gauge,
@@ -100,6 +101,11 @@ impl Metrics {
                 r,
                 "flows_reset",
                 "Flows whose peer was sent an RST at the end of a hold",
+            ),
+            flows_not_reset: register(
+                r,
+                "flows_not_reset",
+                "Flows that were due an RST and got none",
             ),
             flows_shielded: register(
                 r,
@@ -169,6 +175,7 @@ impl Metrics {
         }
         self.bytes_lost_before_hold.inc_by(drain.bytes_lost_before_hold.unwrap_or(0));
         self.flows_reset.inc_by(drain.flows_reset as u64);
+        self.flows_not_reset.inc_by(drain.flows_not_reset as u64);
         self.flows_shielded.inc_by(drain.flows_shielded);
     }
 

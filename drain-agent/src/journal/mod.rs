@@ -50,6 +50,7 @@ impl Journal {
             waited_ms = drain.waited_ms,
             bytes_queued = drain.bytes_queued,
             bytes_lost = drain.bytes_lost,
+            flows_not_reset = drain.flows_not_reset,
             reason = drain.reason,
             "sandbox finished"
         );

@@ -1,6 +1,9 @@
 //! The reason and the words of each Event that the agent leaves.
 
-use drain_api::gate::{GateOutcome, GateRun};
+use drain_api::{
+    flow::Verdict,
+    gate::{GateOutcome, GateRun},
+};
 use drain_core::{
     record::{Drain, Outcome, PodName, label},
     time::seconds,
@@ -42,7 +45,9 @@ impl PodEvent {
 
 fn drained(drain: Drain) -> Option<PodEvent> {
     let lost_before = drain.bytes_lost_before_hold.unwrap_or(0);
-    let has_lost = drain.bytes_lost.is_some_and(|bytes| bytes > 0) || lost_before > 0;
+    let has_lost = drain.bytes_lost.is_some_and(|bytes| bytes > 0)
+        || lost_before > 0
+        || drain.flows_not_reset > 0;
     if drain.waited_ms == 0 && !has_lost {
         return None;
     }
@@ -60,6 +65,21 @@ fn drained(drain: Drain) -> Option<PodEvent> {
         message += &format!(
             "; {lost_before} bytes were lost before the hold, on sockets that closed with unread input or were reset"
         );
+    }
+    if let Some((Verdict::Active, flow)) = drain.held_by.zip(drain.held_by_flow) {
+        message += &format!(
+            "; it waited last for an open connection with nothing queued ({flow}), which something outside the containers keeps using: to let such pods go sooner, set idleAfter below the pauses in that traffic"
+        );
+    }
+    if drain.flows_not_reset > 0 {
+        let examples: Vec<_> = drain.not_reset.iter().take(3).map(ToString::to_string).collect();
+        message += &format!(
+            "; {} connections got no reset, so their peers may hang",
+            drain.flows_not_reset
+        );
+        if !examples.is_empty() {
+            message += &format!(", among them {}", examples.join(", "));
+        }
     }
     let is_warning = has_lost || drain.outcome != Outcome::Drained;
     let reason = if is_warning { "DrainIncomplete" } else { "Drained" };

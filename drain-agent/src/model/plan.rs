@@ -109,11 +109,11 @@ impl Model {
         let at_once = |reason| Release { at: Uptime::default(), reason };
         let for_pod = pod.and_then(|pod| pod.release.clone()).map(at_once);
         Directive {
-            flows: None,
             annotations: pod.map(|pod| pod.annotations.clone()),
             held_since: hold.and_then(|hold| hold.since),
             release: for_pod.or_else(|| hold?.release.clone()),
             entry: self.entry.clone(),
+            ..Directive::default()
         }
     }
 }

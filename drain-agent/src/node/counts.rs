@@ -19,6 +19,9 @@ const PERIOD: Duration = Duration::from_secs(5);
 /// No event tells when an unseen flow ends, so a count that includes one goes stale sooner.
 const PERIOD_WITH_UNSEEN: Duration = Duration::from_secs(1);
 
+/// A closed socket stays in FIN_WAIT2 for 60 s, and an unseen flow may end between two checks.
+const TAIL_LIFETIME: Duration = Duration::from_secs(70);
+
 pub struct Counts {
     pub maps: Maps,
     counted: HashMap<Cookie, Counted>,
@@ -34,6 +37,8 @@ struct Counted {
     /// Live flows that eBPF does not know.
     unseen: u32,
     reconciled: Option<Uptime>,
+    /// When a socket could last have closed without eBPF seeing it.
+    last_blind: Option<Uptime>,
 }
 
 /// A netns whose count is due for a check.
@@ -60,7 +65,11 @@ impl Counts {
         };
         if known != Some(watch) {
             self.retired.remove(&cookie);
-            self.counted.entry(cookie).or_default().watch = watch;
+            let last_blind = (!self.maps.is_registered(cookie)).then(Uptime::now);
+            self.counted
+                .entry(cookie)
+                .or_insert(Counted { last_blind, ..Counted::default() })
+                .watch = watch;
             if let Err(error) = self.write(cookie) {
                 METRICS.fault(
                     Fault::Other,
@@ -69,6 +78,17 @@ impl Counts {
             }
         }
         known.is_none()
+    }
+
+    /// The netns was registered by its ADD, before it had any connection.
+    pub fn note_seen_from_start(&mut self, cookie: Cookie) {
+        self.counted.entry(cookie).and_modify(|counted| counted.last_blind = None);
+    }
+
+    pub fn knows_tails(&self, cookie: Cookie) -> bool {
+        let has_seen_all =
+            |counted: &Counted| counted.last_blind.is_none_or(|at| at.elapsed() > TAIL_LIFETIME);
+        self.counted.get(&cookie).is_some_and(has_seen_all)
     }
 
     pub fn retry_writes(&mut self) {
@@ -134,6 +154,9 @@ impl Counts {
         let Some(counted) = self.counted.get_mut(&cookie) else { return };
         let unseen = unseen.unwrap_or(counted.unseen);
         METRICS.corrections.inc_by(counted.unseen.abs_diff(unseen).into());
+        if unseen > 0 {
+            counted.last_blind = Some(Uptime::now());
+        }
         (counted.unseen, counted.reconciled) = (unseen, Some(Uptime::now()));
     }
 

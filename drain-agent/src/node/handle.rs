@@ -4,7 +4,7 @@ use std::{collections::HashSet, time::Duration};
 
 use drain_api::status::{Flows, History, Released, SelectError, Status};
 use drain_core::{
-    protocol::Directive,
+    protocol::{Directive, Tail},
     record::{Drain, Key, Sandbox},
     time::{Uptime, unix_millis},
 };
@@ -104,6 +104,12 @@ impl Handle {
         });
         let rules = rules.await?;
         task::spawn_blocking(move || explain::flows(&rules)).await?
+    }
+
+    pub async fn tails(&self, sockets: Vec<u64>) -> anyhow::Result<Vec<Tail>> {
+        let maps = self.ask(|node| node.gate.maps.clone()).await;
+        let look_up = move || sockets.into_iter().filter_map(|socket| maps.tail(socket)).collect();
+        Ok(task::spawn_blocking(look_up).await?)
     }
 
     pub async fn release(&self, pod: Option<String>) -> Result<Released, SelectError> {

@@ -138,8 +138,7 @@ impl Node {
             self.janitor.unpark();
         }
         for (id, directive) in plan.directives {
-            let flows = Some(self.counts.live(cookie));
-            self.holds.get(&id).map(|hold| hold.send_replace(Directive { flows, ..directive }));
+            self.holds.get(&id).map(|hold| hold.send_replace(self.complete(directive, cookie)));
         }
         for (id, facts) in plan.hooks {
             if let Some(hook) = self.hooks.get(&id).filter(|hook| *hook.borrow() != facts) {

@@ -20,7 +20,9 @@ impl Node {
         self.take_results();
         // An agent that was frozen reads this when the pod has come and gone.
         if !self.model.has_ended(&record) || self.records.has_sandbox(&record.key) {
+            let cookie = record.netns_cookie;
             self.apply(Input::Added { record, was_held: false });
+            self.counts.note_seen_from_start(cookie);
         }
     }
 
@@ -28,8 +30,17 @@ impl Node {
         let cookie = record.netns_cookie;
         let bytes_cut = self.counts.maps.bytes_cut(cookie, seconds_before_hold(Uptime::now()));
         self.apply(Input::DelBegan { record: record.clone(), bytes_cut });
-        let flows = self.model.target(cookie).map(|_| self.counts.live(cookie));
-        Directive { flows, ..self.model.first_directive(&record) }
+        self.complete(self.model.first_directive(&record), cookie)
+    }
+
+    /// Adds what is not the model's to know.
+    pub(super) fn complete(&self, directive: Directive, cookie: Cookie) -> Directive {
+        Directive {
+            flows: self.model.target(cookie).map(|_| self.counts.live(cookie)),
+            knows_tails: self.counts.knows_tails(cookie),
+            gate_port: self.listeners.contains_key(&cookie).then_some(self.gate.port),
+            ..directive
+        }
     }
 
     pub(super) fn begin_hold(

@@ -150,6 +150,9 @@ impl Session {
                 self.deleting = Some(sandbox.clone());
                 self.reply(Ok(node.begin_del(sandbox).await)).await;
             }
+            Request::Tails { sockets } => {
+                self.reply(node.tails(sockets).await.map_err(|error| error.to_string())).await;
+            }
             Request::Hold { started } => {
                 if let Some(sandbox) = self.deleting.take() {
                     self.hold = Some(node.begin_hold(sandbox, started).await);

@@ -3,7 +3,7 @@
 use aya_ebpf::{
     EbpfContext, Global,
     bindings::{
-        BPF_NOEXIST, BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB,
+        BPF_ANY, BPF_NOEXIST, BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB,
         BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT,
         BPF_TCP_ESTABLISHED, BPF_TCP_FIN_WAIT2,
     },
@@ -11,13 +11,15 @@ use aya_ebpf::{
     macros::sock_ops,
     programs::SockOpsContext,
 };
-use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow};
+use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Tail};
 
 use crate::{
     arrivals,
     kernel::TcpSock,
-    maps::{add, atomic_add, drain_counts, drain_cuts, drain_flows, fault, send, watch},
-    origin,
+    maps::{
+        add, atomic_add, drain_counts, drain_cuts, drain_flows, drain_tails, fault, send, watch,
+    },
+    origin, ports,
 };
 
 /// The most entries that one sandbox may have in `drain_flows`.
@@ -76,11 +78,12 @@ fn accepted(ctx: &SockOpsContext) {
     if !leaves_the_pod(&local, &remote) {
         return;
     }
+    let (port, source_port) = ports(ctx);
+    ports::note(&local, port);
     let mut origin_cgroup = 0;
     if let Some(watch) = watch(netns_cookie)
         && watch.has_gate != 0
     {
-        let (port, source_port) = ports(ctx);
         origin_cgroup = origin::cgroup_of(&Dial { address: local, port, source_port });
         if watch.gating != 0 {
             arrivals::note(netns_cookie, origin_cgroup, port);
@@ -122,9 +125,22 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
     add!(counts.live, -1);
     if new == BPF_TCP_CLOSE {
         note_cut(ctx, netns_cookie, old);
+    } else {
+        note_tail(ctx);
     }
     if watch(netns_cookie).is_some_and(|watch| watch.held != 0) {
         send(ctx, Event { netns_cookie, origin_cgroup: 0, kind: Event::FLOW_ENDED, port: 0 });
+    }
+}
+
+/// Notes what a socket has sent as it enters FIN_WAIT2, so that DEL can spare a peer that is reading.
+#[inline(always)]
+fn note_tail(ctx: &SockOpsContext) {
+    let bytes_acked = field!(ctx, bytes_acked);
+    if bytes_acked >= LARGE_TAIL {
+        let idle_jiffies = tcp_sock(ctx).map_or(0, TcpSock::jiffies_since_data_sent).into();
+        let tail = Tail { bytes_acked, closed_ns: origin::now_ns(), idle_jiffies };
+        let _ = drain_tails.insert(socket_cookie(ctx), tail, BPF_ANY.into());
     }
 }
 

@@ -2,7 +2,10 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::{Global, helpers::bpf_skc_to_tcp_sock};
+use aya_ebpf::{
+    Global,
+    helpers::{bpf_jiffies64, bpf_skc_to_tcp_sock},
+};
 
 // See `drain_ebpf::KERNEL_FIELDS`. All stay 0 on a kernel without BTF.
 #[unsafe(no_mangle)]
@@ -13,6 +16,8 @@ static SK_CGROUP: Global<u32> = Global::new(0);
 static SK_NET: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
 static TCP_WRITE_SEQ: Global<u32> = Global::new(0);
+#[unsafe(no_mangle)]
+static TCP_LAST_SENT: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
 static NET_COOKIE: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
@@ -66,6 +71,12 @@ impl TcpSock {
     #[inline(always)]
     pub fn write_seq(self) -> u32 {
         self.0.read(&TCP_WRITE_SEQ)
+    }
+
+    #[inline(always)]
+    pub fn jiffies_since_data_sent(self) -> u32 {
+        // SAFETY: the helper takes no arguments.
+        (unsafe { bpf_jiffies64() } as u32).wrapping_sub(self.0.read(&TCP_LAST_SENT))
     }
 
     #[inline(always)]

@@ -11,6 +11,7 @@ mod count;
 mod kernel;
 mod maps;
 mod origin;
+mod ports;
 mod segment;
 mod shield;
 

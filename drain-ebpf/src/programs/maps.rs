@@ -12,7 +12,7 @@ use aya_ebpf::{
 };
 use drain_ebpf::{
     Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Event, Faults, Flow, Layout,
-    MAX_SANDBOXES, Origin, Watch,
+    MAX_SANDBOXES, Origin, Ports, Tail, Watch,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -43,6 +43,13 @@ pub static drain_arrivals: HashMap<ArrivalKind, Arrivals, { 4 * MAX_SANDBOXES },
 /// Only the last few seconds are ever read, so the oldest entries can make room.
 #[btf_map]
 pub static drain_cuts: LruHashMap<CutSecond, u64, MAX_SANDBOXES> = LruHashMap::new();
+
+/// Entries are never removed: the kernel does not say when a closed socket leaves FIN_WAIT2.
+#[btf_map]
+pub static drain_tails: LruHashMap<u64, Tail, 16384> = LruHashMap::new();
+
+#[btf_map]
+pub static drain_ports: LruHashMap<Address, Ports, MAX_SANDBOXES> = LruHashMap::new();
 
 /// Marks the sockets that `Counts::shielded` already includes.
 #[btf_map]

@@ -106,9 +106,10 @@ impl Segment {
         [u16::from_be(self.tuple.ports[0]), u16::from_be(self.tuple.ports[1])]
     }
 
-    /// The socket that would get this segment, or null. The caller must release it.
+    /// The socket that would get this segment if it came to `port`, or null. The caller must
+    /// release it.
     #[inline(always)]
-    pub fn lookup_socket(&self, ctx: &TcContext) -> *mut bpf_sock {
+    pub fn lookup_socket(&self, ctx: &TcContext, port: u16) -> *mut bpf_sock {
         #[repr(C)]
         struct TupleV4([u32; 2], [u16; 2]);
 
@@ -120,11 +121,12 @@ impl Segment {
             unsafe { bpf_sk_lookup_tcp(ctx.skb.skb.cast(), tuple, size_of::<T>() as u32, netns, 0) }
         }
 
-        let Tuple { source, destination, ports } = &self.tuple;
+        let Tuple { source, destination, ports } = self.tuple;
+        let ports = [ports[0], port.to_be()];
         if self.is_v4 {
-            lookup(ctx, &TupleV4([source[3], destination[3]], *ports))
+            lookup(ctx, &TupleV4([source[3], destination[3]], ports))
         } else {
-            lookup(ctx, &self.tuple)
+            lookup(ctx, &Tuple { source, destination, ports })
         }
     }
 

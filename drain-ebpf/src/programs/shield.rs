@@ -5,7 +5,8 @@
 
 use aya_ebpf::{
     bindings::{
-        BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_FIN_WAIT1, TC_ACT_SHOT, TC_ACT_UNSPEC, bpf_sock,
+        BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_FIN_WAIT1, BPF_TCP_LISTEN, TC_ACT_SHOT, TC_ACT_UNSPEC,
+        bpf_sock,
     },
     helpers::{bpf_sk_release, bpf_sk_storage_get, bpf_tcp_sock},
     macros::classifier,
@@ -17,7 +18,7 @@ use crate::{
     arrivals,
     kernel::TcpSock,
     maps::{add, drain_counts, drain_shielded, watch},
-    origin,
+    origin, ports,
     segment::{ACK, FIN, RST, SYN, Segment},
 };
 
@@ -27,11 +28,21 @@ const NEXT: i32 = TC_ACT_UNSPEC;
 #[classifier]
 pub fn drain_shield(ctx: TcContext) -> i32 {
     let Some(segment) = Segment::parse(&ctx) else { return NEXT };
-    let socket = segment.lookup_socket(&ctx);
+    let mut socket = segment.lookup_socket(&ctx, segment.ports()[1]);
+    if segment.flags & (SYN | ACK) == SYN && socket.is_null() {
+        report_refused(&segment);
+        return NEXT;
+    }
+    // SAFETY: the lookup took a reference to the socket.
+    if !socket.is_null() && unsafe { (*socket).state } == BPF_TCP_LISTEN {
+        // SAFETY: as above, and the socket is not used again.
+        unsafe { bpf_sk_release(socket.cast()) };
+        socket = core::ptr::null_mut();
+    }
     if socket.is_null() {
-        if segment.flags & (SYN | ACK) == SYN {
-            report_refused(&segment);
-        }
+        socket = redirected_socket(&ctx, &segment);
+    }
+    if socket.is_null() {
         return NEXT;
     }
     let flags = safe_flags(&segment, socket);
@@ -42,6 +53,39 @@ pub fn drain_shield(ctx: TcContext) -> i32 {
         Some(flags) if segment.strip(&ctx, flags).is_none() => TC_ACT_SHOT,
         _ => NEXT,
     }
+}
+
+/// The socket to which a REDIRECT in the pod will take the segment, or null. The caller must
+/// release it.
+#[inline(always)]
+fn redirected_socket(ctx: &TcContext, segment: &Segment) -> *mut bpf_sock {
+    /// More than is ever in flight, and a small part of all sequence numbers.
+    const NEAR: u32 = 1 << 24;
+
+    for port in ports::of(&segment.tuple.destination) {
+        if port == 0 {
+            break;
+        }
+        let socket = segment.lookup_socket(ctx, port);
+        if socket.is_null() {
+            continue;
+        }
+        // The peer may use one port for two connections, so the numbers must fit too.
+        // SAFETY: the lookup took a reference. The helper gives null for all but a full TCP socket.
+        let oldest = unsafe { bpf_tcp_sock(socket).as_ref() }.map(|tcp| tcp.snd_una);
+        // SAFETY: as above.
+        let is_closed = unsafe { (*socket).state } == BPF_TCP_FIN_WAIT1;
+        if is_closed
+            && oldest.is_some_and(|oldest| {
+                segment.ack.wrapping_sub(oldest).wrapping_add(NEAR) < 2 * NEAR
+            })
+        {
+            return socket;
+        }
+        // SAFETY: as above, and the socket is not used again.
+        unsafe { bpf_sk_release(socket.cast()) };
+    }
+    core::ptr::null_mut()
 }
 
 /// The flags with which the segment's header may go on alone, or `None` to leave it as it is.

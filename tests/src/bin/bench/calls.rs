@@ -6,8 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use drain_core::store::RunDir;
 use drain_tests::{
-    agent::Agent,
+    agent::{self, Agent, RUN_DIR},
+    crowd::Crowd,
     lab::{Family, Lab},
     traffic::BODY,
 };
@@ -20,6 +22,10 @@ use crate::stats::{Samples, in_turn, ratio_at_most, target};
 const SETTLE: Duration = Duration::from_millis(5);
 
 pub fn idle() {
+    // An agent takes a pod's hooks from the run dir when it has no cluster to ask.
+    let facts =
+        json!({"namespace": "default", "pod": "gated", "uid": "gated", "hooks": [{"query": ""}]});
+    RunDir::new(RUN_DIR).shelf("pods").put("gated", &facts).unwrap();
     let (lab, agent) = (Lab::start(), Agent::start());
     let pod = lab.pod("idle");
     let tuning = |verb| pod.chained_call(verb, json!({"type": "tuning", "dataDir": "/run/tuning"}));
@@ -35,6 +41,22 @@ pub fn idle() {
         println!("{name}, ms: cni-drain {}, tuning {}", times[0][verb], times[1][verb]);
         ratio_at_most(name, &times[0][verb], &times[1][verb], 0.6);
     }
+
+    let (gated, neighbour) = (lab.pod("gated"), lab.pod("neighbour"));
+    let _crowd = Crowd::connect(&neighbour.netns, &lab.client, neighbour.ip(Family::V4), 50_000, 0);
+    let mut times: [Samples; 2] = Default::default();
+    for rival in in_turn::<2>(200) {
+        gated.call("ADD").result();
+        agent::await_status("gated", "gate", "listening");
+        let del = if rival == 0 { gated.call("DEL") } else { calls[1][1].clone() };
+        sleep(SETTLE);
+        times[rival].time_ms(|| drop(del.result()));
+    }
+    println!(
+        "idle DEL with a gate, beside 100,000 sockets, ms: cni-drain {}, tuning {}",
+        times[0], times[1]
+    );
+    ratio_at_most("idle DEL with a gate", &times[0], &times[1], 0.6);
 
     let time_both = |state| {
         let mut times = Samples::default();

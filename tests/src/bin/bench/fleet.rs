@@ -79,7 +79,7 @@ pub fn full_node() {
     );
 }
 
-fn del_cpu_time(pod: &Pod, is_poller: bool) -> Duration {
+pub fn del_cpu_time(pod: &Pod, is_poller: bool) -> Duration {
     let mut del =
         if is_poller { pod.call("DEL").through(crate::poller()) } else { pod.call("DEL") }.spawn();
     waitid(

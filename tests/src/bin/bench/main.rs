@@ -4,6 +4,7 @@ mod calls;
 mod chart;
 mod fleet;
 mod overhead;
+mod resets;
 mod rollout;
 mod stall;
 mod stats;
@@ -13,7 +14,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 9] = [
+const BENCHMARKS: [(&str, fn()); 12] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
@@ -21,6 +22,9 @@ const BENCHMARKS: [(&str, fn()); 9] = [
     ("traffic", overhead::traffic),
     ("node", fleet::full_node),
     ("scale", fleet::scale),
+    ("resets", resets::many_peers),
+    ("crowded", resets::crowded_node),
+    ("loss", resets::pauses_under_loss),
     ("stall", stall::run),
     ("rollout", rollout::run),
 ];

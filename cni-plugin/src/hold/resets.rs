@@ -1,0 +1,112 @@
+//! The end of a hold: which flows are reset, in what order, and in how much time.
+
+use drain_core::{
+    flow::{Flow, State},
+    protocol::Fault,
+    time::Uptime,
+};
+
+use super::Hold;
+use crate::{fail_open, half_closed, peers, schedule};
+
+/// For connections that come while the others are being reset.
+const MOST_PASSES: usize = 4;
+
+impl Hold<'_> {
+    /// Resets the flows that do not hold, while the others go on.
+    pub(super) fn reset_bystanders(&mut self, limit: Uptime) {
+        if self.ledger.open() > self.ledger.holding() {
+            self.reset(&self.ledger.left_open(false), limit);
+        }
+    }
+
+    pub(super) fn reset_all(&mut self, deadline: Uptime) {
+        let has_listener = self.has_listener_of_another();
+        let half_closed = self.half_closed();
+        if self.ledger.open() == 0 && half_closed.is_empty() && !has_listener {
+            return;
+        }
+        // Only a retry can begin after the deadline, and it has not waited.
+        let deadline = if self.has_waited { deadline } else { deadline.max(Uptime::now()) };
+        let limit = deadline + schedule::AFTER_DEADLINE;
+        fail_open::watchdog(deadline);
+
+        // A connection that it accepted after our exit would lose its link with no reset.
+        if has_listener
+            && let Err(error) =
+                self.netns.enter(|| peers::drop_new_connections(&self.sandbox.key.ifname))
+        {
+            self.agent.fault(Fault::Reset, format!("cannot keep new connections out: {error}"));
+        }
+        let mut last = Some(half_closed);
+        for _ in 0..MOST_PASSES {
+            if self.sockets.has_new_flows() {
+                self.look(true);
+            }
+            let mut flows = self.ledger.left_open(true);
+            flows.extend(last.take().into_iter().flatten());
+            if flows.is_empty() || Uptime::now() >= limit {
+                break;
+            }
+            self.reset(&flows, limit);
+        }
+    }
+
+    fn reset(&mut self, flows: &[Flow], limit: Uptime) {
+        let (report, before) = (self.report, &self.resets);
+        // They are in the report too, as not reset.
+        let others = self.ledger.open().saturating_sub(flows.len());
+        let progress = |reset: usize| {
+            report.revise(|drain| {
+                drain.flows_reset = before.reset + reset;
+                drain.flows_not_reset = before.not_reset + others + flows.len() - reset;
+            });
+        };
+        let (tally, problem) = peers::reset(self.netns, &mut self.sockets, flows, limit, &progress);
+        if let Some(problem) = problem.filter(|_| tally.not_reset > 0) {
+            self.agent.fault(
+                Fault::Reset,
+                format!("{} flows got no reset: {problem:#}", tally.not_reset),
+            );
+        }
+        self.resets.add(tally);
+        self.ledger.note_cut(flows);
+        self.read_obituaries();
+    }
+
+    /// Whether a process outside the containers, other than our agent, can still accept connections.
+    fn has_listener_of_another(&self) -> bool {
+        let gate_port = self.agent.directive().gate_port;
+        let is_anothers =
+            |flow: &Flow| !flow.local.ip().is_loopback() && Some(flow.local.port()) != gate_port;
+        self.not_live.0.iter().any(|flow| flow.state == State::Listen && is_anothers(flow))
+    }
+
+    /// The sockets in FIN_WAIT2 that are due a reset, as they are now.
+    fn half_closed(&mut self) -> Vec<Flow> {
+        let (found, seen) = &self.not_live;
+        let is_ours = |flow: &&Flow| {
+            flow.state == State::FinWait2
+                && !flow.is_internal()
+                && self.attachment.is_up
+                && self.attachment.addresses.contains(&flow.local.ip())
+        };
+        let older: Vec<_> = found.iter().filter(is_ours).cloned().collect();
+        let stubs: Vec<_> = older
+            .iter()
+            .filter(|flow| half_closed::is_stub(flow))
+            .map(|flow| flow.cookie)
+            .collect();
+        let tails = if stubs.is_empty() { None } else { self.agent.tails(&stubs) };
+        let now = Uptime::now();
+        let mut due = half_closed::due_for_reset(older, *seen, tails, now);
+        due.extend(self.ledger.closed_with_nothing_unread(now));
+        if due.is_empty() {
+            return due;
+        }
+        // Most have had their peer's FIN by now.
+        let mut current = self.sockets.with_diag(|diag| diag.refresh(&due)).unwrap_or_default();
+        current.retain(|flow| flow.state == State::FinWait2);
+        current
+    }
+}

@@ -1,0 +1,308 @@
+//! Ends flows at both ends, and counts a peer as reset only when its RST is seen to leave the pod.
+
+use std::{collections::HashMap, io, time::Duration};
+
+use anyhow::Context;
+use drain_core::{
+    diag::{self, Tracker},
+    flow::{Connection, Flow, State},
+    netns::Netns,
+    time::Uptime,
+};
+
+use super::{
+    segment::{Direction, Forged, Seen},
+    wire::{BATCH, Poke, Wire},
+};
+
+/// Nobody acknowledges an RST, so it is sent this many more times. At 30% loss, one peer in 1,400
+/// misses all six.
+const REPEATS: u8 = 5;
+const REPEAT_GAP: Duration = Duration::from_millis(2);
+
+/// How long a socket gets to answer a poke. Behind a shaper, the answer waits in a queue.
+const POKE_PATIENCE: Duration = Duration::from_millis(500);
+
+/// How long the last RSTs get to leave the interface's queue, and to settle.
+const DELIVERY_PATIENCE: Duration = Duration::from_millis(450);
+
+/// The most segments in flight for which each boundary is tried.
+const MOST_GUESSES: u32 = 10;
+
+#[derive(Default)]
+pub struct Tally {
+    pub reset: usize,
+    pub not_reset: usize,
+    /// The first few of those that were not.
+    pub examples: Vec<Connection>,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Self) {
+        self.reset += other.reset;
+        self.not_reset += other.not_reset;
+        self.examples.extend(other.examples);
+        self.examples.truncate(Connection::LISTED);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Open,
+    Poked,
+    /// Its RSTs are sent, or the kernel has been told to abort it.
+    Ended,
+    /// One of them has left the pod.
+    Told,
+    /// It ended by itself first, or its peer never knew of it.
+    Needless,
+}
+
+impl Stage {
+    fn is_open(self) -> bool {
+        matches!(self, Self::Open | Self::Poked)
+    }
+}
+
+struct Peer<'a> {
+    flow: &'a Flow,
+    stage: Stage,
+    /// The sequence numbers that the peer may be expecting. It takes an RST at no other.
+    guesses: Vec<u32>,
+    repeats: u8,
+}
+
+struct Resetter<'a, 'n> {
+    wire: Wire,
+    sockets: &'a mut Tracker<'n>,
+    peers: Vec<Peer<'a>>,
+    index: HashMap<Connection, usize>,
+    told: usize,
+    limit: Uptime,
+    progress: &'a dyn Fn(usize),
+}
+
+/// Takes the flows in order, and returns when the resets have had time to leave the node.
+/// `progress` hears how many have been reset so far. Also gives what went wrong, if anything did.
+pub fn reset(
+    netns: &Netns,
+    sockets: &mut Tracker<'_>,
+    flows: &[Flow],
+    limit: Uptime,
+    progress: &dyn Fn(usize),
+) -> (Tally, Option<anyhow::Error>) {
+    let peer = |flow| Peer { flow, stage: Stage::Open, guesses: Vec::new(), repeats: 0 };
+    let peers: Vec<_> = flows.iter().map(peer).collect();
+    let wire = match netns.enter(Wire::open) {
+        Ok(wire) => wire,
+        Err(error) => {
+            // The kernel resets most of them this way too, but nothing can show that it has.
+            for flow in flows {
+                let _ = sockets.with_diag(|diag| Ok(diag.destroy(flow)));
+            }
+            return (
+                tally(&peers),
+                Some(anyhow::Error::new(error).context("cannot open raw sockets")),
+            );
+        }
+    };
+    let index = flows.iter().enumerate().map(|(at, flow)| (flow.connection(), at)).collect();
+    let mut resetter = Resetter { wire, sockets, peers, index, told: 0, limit, progress };
+    let forged = resetter.forge().context("cannot send raw segments");
+    let destroyed = resetter.destroy_survivors().context("cannot destroy a socket");
+    let delivered = resetter.deliver().context("cannot watch the interface");
+    let is_late = Uptime::now() >= limit;
+    let problem = forged.and(destroyed).and(delivered).err();
+    (tally(&resetter.peers), problem.or_else(|| is_late.then(|| anyhow::anyhow!("time ran out"))))
+}
+
+impl Resetter<'_, '_> {
+    /// Pokes each socket, and answers what it sends with RSTs to both ends.
+    fn forge(&mut self) -> io::Result<()> {
+        // No peer knows of a flow in SYN_SENT.
+        let is_open = |peer: &Peer<'_>| peer.stage.is_open() && peer.flow.state != State::SynSent;
+        let (mut pause, mut give_up) = (Duration::from_millis(2), None);
+        for round in 0.. {
+            let open: Vec<_> =
+                (0..self.peers.len()).filter(|&at| is_open(&self.peers[at])).collect();
+            if open.is_empty() || Uptime::now() >= give_up.unwrap_or(self.limit) {
+                break;
+            }
+            for batch in open.chunks(BATCH) {
+                if Uptime::now() < give_up.unwrap_or(self.limit) {
+                    for &at in batch {
+                        let peer = &mut self.peers[at];
+                        if peer.stage.is_open() {
+                            peer.stage = Stage::Poked;
+                            self.wire.poke(peer.flow, Poke::Insistent, round);
+                        }
+                    }
+                    self.listen(Uptime::default())?;
+                }
+            }
+            // What still has not answered then is destroyed, which needs some time too.
+            let patience = POKE_PATIENCE.min(self.limit.remaining() * 2 / 3);
+            let give_up = *give_up.get_or_insert(Uptime::now() + patience);
+            let next_round = give_up.min(Uptime::now() + pause);
+            while Uptime::now() < next_round && self.peers.iter().any(is_open) {
+                self.listen(next_round)?;
+            }
+            pause *= 2;
+        }
+        Ok(())
+    }
+
+    /// `SOCK_DESTROY` alone would not do: it sends no RST from LAST_ACK, and none twice.
+    fn destroy_survivors(&mut self) -> io::Result<()> {
+        let mut result = Ok(());
+        // First those whose peers have had nothing yet.
+        let mut order: Vec<_> = (0..self.peers.len()).collect();
+        order.sort_by_key(|&at| !self.peers[at].stage.is_open());
+        for batch in order.chunks(BATCH) {
+            if Uptime::now() >= self.limit {
+                break;
+            }
+            for &at in batch {
+                let peer = &mut self.peers[at];
+                let destroyed = self.sockets.with_diag(|diag| Ok(diag.destroy(peer.flow)))?;
+                match destroyed {
+                    _ if !peer.stage.is_open() => {}
+                    _ if peer.flow.state == State::SynSent => peer.stage = Stage::Needless,
+                    Ok(()) => peer.stage = Stage::Ended,
+                    Err(error) if diag::is_gone(&error) => peer.stage = Stage::Needless,
+                    Err(error) => result = Err(error),
+                }
+            }
+            self.listen(Uptime::default())?;
+        }
+        result
+    }
+
+    /// Repeats the RSTs, and waits until they have left. One that is behind a shaper dies with the link.
+    fn deliver(&mut self) -> io::Result<()> {
+        let settle =
+            self.peers.iter().map(|peer| time_to_settle(peer.flow)).max().unwrap_or_default();
+        let (mut settled, give_up) = (None, Uptime::now() + DELIVERY_PATIENCE);
+        while Uptime::now() < self.limit {
+            let next_round = self.limit.min(Uptime::now() + REPEAT_GAP);
+            while Uptime::now() < next_round {
+                self.listen(next_round)?;
+            }
+            let due: Vec<_> =
+                (0..self.peers.len()).filter(|&at| self.peers[at].repeats > 0).collect();
+            for batch in due.chunks(BATCH) {
+                if Uptime::now() < self.limit {
+                    batch.iter().for_each(|&at| self.repeat(at));
+                    self.listen(Uptime::default())?;
+                }
+            }
+            if settled.is_none() && self.peers.iter().all(|peer| peer.stage != Stage::Ended) {
+                settled = Some(Uptime::now() + settle);
+            }
+            if due.is_empty()
+                && Uptime::now() >= settled.map_or(give_up, |settled| give_up.min(settled))
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Acts on what the pod has sent, after waiting until `until` for it to send something.
+    fn listen(&mut self, until: Uptime) -> io::Result<()> {
+        if Uptime::now() < until && !self.wire.await_segment(until)? {
+            return Ok(());
+        }
+        // The flows that are still held may keep the pod sending without end.
+        let limit = self.limit.min(Uptime::now() + Duration::from_millis(20));
+        while let Some(seen) = self.wire.overhear(limit, |ends| self.index.contains_key(ends))? {
+            let Some(&at) = self.index.get(&seen.ends) else { continue };
+            match (self.peers[at].stage, seen.is_reset()) {
+                (Stage::Poked, false) => self.end(at, &seen),
+                // The first segment may have been one of the kernel's probes, which start a byte
+                // early, or a retransmission. Then this is the answer to the poke.
+                (Stage::Ended | Stage::Told, false) if seen.is_empty() => {
+                    self.add_guess(at, seen.sequence_number())
+                }
+                (Stage::Ended | Stage::Told, true) => self.note_reset(at, seen.sequence_number()),
+                _ => {}
+            }
+        }
+        (self.progress)(self.told);
+        Ok(())
+    }
+
+    fn end(&mut self, at: usize, seen: &Seen) {
+        let mut flow = self.peers[at].flow.clone();
+        if flow.unacknowledged > 0 && flow.info.peer_window > 0 {
+            // It has been sending since the last snapshot.
+            let fresh = self.sockets.with_diag(|diag| diag.refresh([&flow]));
+            flow = fresh.ok().and_then(|mut fresh| fresh.pop()).unwrap_or(flow);
+        }
+        // On a clean path all that is in flight arrives, so there the boundaries need no trying.
+        let boundaries = if flow.info.total_retransmits > 0 { MOST_GUESSES } else { 0 };
+        let guesses = seen.expected_by_peer(flow.in_flight(), flow.info.segment_size, boundaries);
+        self.peers[at] =
+            Peer { stage: Stage::Ended, guesses, repeats: REPEATS + 1, ..self.peers[at] };
+        // With data in flight the socket must go first, so that the kernel answers the peer's next
+        // ACK with an exact RST. Otherwise it goes last: if we are killed, a retry still finds it.
+        if flow.in_flight() == 0 {
+            self.repeat(at);
+        }
+        // What a failed send leaves behind is destroyed afterwards.
+        let _ = self.wire.send(&flow, &seen.reset_for_sender());
+        if flow.in_flight() > 0 {
+            self.repeat(at);
+        }
+    }
+
+    fn repeat(&mut self, at: usize) {
+        let peer = &mut self.peers[at];
+        peer.repeats = peer.repeats.saturating_sub(1);
+        for &guess in &peer.guesses {
+            let _ = self.wire.send(peer.flow, &Forged::reset(Direction::Outward, guess));
+        }
+    }
+
+    fn note_reset(&mut self, at: usize, sequence_number: u32) {
+        let peer = &mut self.peers[at];
+        self.told += usize::from(peer.stage == Stage::Ended && peer.flow.mptcp_token.is_none());
+        peer.stage = Stage::Told;
+        // One that is the kernel's own is exact, but it too can be lost.
+        self.add_guess(at, sequence_number);
+    }
+
+    fn add_guess(&mut self, at: usize, sequence_number: u32) {
+        let peer = &mut self.peers[at];
+        if !peer.guesses.contains(&sequence_number)
+            && peer.guesses.len() < 2 * MOST_GUESSES as usize
+        {
+            peer.guesses.push(sequence_number);
+            peer.repeats = REPEATS;
+            let _ = self.wire.send(peer.flow, &Forged::reset(Direction::Outward, sequence_number));
+        }
+    }
+}
+
+fn tally(peers: &[Peer<'_>]) -> Tally {
+    // An RST ends only the subflow. The peer's MPTCP connection goes on waiting for another.
+    let is_reset = |peer: &&Peer<'_>| peer.stage == Stage::Told && peer.flow.mptcp_token.is_none();
+    let missed = peers.iter().filter(|peer| !is_reset(peer) && peer.stage != Stage::Needless);
+    Tally {
+        reset: peers.iter().filter(is_reset).count(),
+        not_reset: missed.clone().count(),
+        examples: missed.take(Connection::LISTED).map(|peer| peer.flow.connection()).collect(),
+    }
+}
+
+/// With data in flight our RST may miss the peer's exact sequence number. The peer then answers
+/// with an ACK, perhaps a delayed one, and the pod's kernel sends the RST that fits.
+fn time_to_settle(flow: &Flow) -> Duration {
+    const FORWARDING: Duration = Duration::from_millis(2);
+    const DELAYED_ACK: Duration = Duration::from_millis(50);
+
+    let round_trip = flow.info.round_trip;
+    let is_still =
+        flow.in_flight() == 0 && (flow.unacknowledged == 0 || flow.info.peer_window == 0);
+    if is_still { round_trip + FORWARDING } else { 2 * round_trip + DELAYED_ACK }
+}

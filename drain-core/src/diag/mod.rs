@@ -1,0 +1,147 @@
+//! Snapshots of a netns's TCP sockets, from `sock_diag`.
+
+mod counters;
+mod messages;
+mod obituaries;
+mod tracker;
+
+use std::{collections::HashSet, io, net::SocketAddr, time::Duration};
+
+use netlink_packet_sock_diag::{SockDiagDestroy, SockDiagMessage};
+use nix::libc;
+
+use self::{
+    counters::{Sockets, Sockstat},
+    messages::parse_flow,
+};
+pub use self::{obituaries::Obituaries, tracker::Tracker};
+use crate::{
+    flow::{Flow, State},
+    netlink::{NETLINK_SOCK_DIAG, Netlink},
+};
+
+/// With more sockets than this, some are surely connections.
+const FEW_LISTENERS: u64 = 16;
+
+/// How long to leave between routine snapshots, if the last one took `cost`. That grows with the
+/// whole node's sockets, and many pods may be waiting at once.
+pub fn tick(cost: Duration) -> Duration {
+    cost.saturating_mul(20).clamp(Duration::from_millis(250), Duration::from_secs(1))
+}
+
+/// Reads the netns in which it was opened. After an error, open another: answers may be left over.
+pub struct Diag {
+    netlink: Netlink,
+    sockstat: Sockstat,
+}
+
+impl Diag {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { netlink: Netlink::open(NETLINK_SOCK_DIAG)?, sockstat: Sockstat::open() })
+    }
+
+    /// The sockets in a live state, and those in the states `also`.
+    ///
+    /// This walks the whole node's socket table, unless the netns's counters show no need to.
+    pub fn snapshot(&mut self, also: &[State]) -> io::Result<Vec<Flow>> {
+        match self.snapshot_without_walk(also)? {
+            Some(flows) => Ok(flows),
+            None => self.walk(also),
+        }
+    }
+
+    /// `None` unless the netns has nothing but listeners, which have a small table of their own.
+    fn snapshot_without_walk(&mut self, also: &[State]) -> io::Result<Option<Vec<Flow>>> {
+        let has_no_stubs = |count: &Sockets| count.closed == 0 || !also.contains(&State::FinWait2);
+        let count =
+            self.sockstat.read().filter(has_no_stubs).filter(|_| !also.contains(&State::TimeWait));
+        match count {
+            Some(Sockets { open: 0, .. }) => Ok(Some(Vec::new())),
+            Some(Sockets { open: open @ ..=FEW_LISTENERS, .. })
+                if also.contains(&State::Listen) =>
+            {
+                let listeners = self.dump([State::Listen].into_iter())?;
+                Ok((listeners.len() as u64 == open).then_some(listeners))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn walk(&mut self, also: &[State]) -> io::Result<Vec<Flow>> {
+        self.dump(State::LIVE.iter().chain(also).copied())
+    }
+
+    /// The same sockets as they are now, in any state, less those that have gone. Its cost does
+    /// not depend on the node.
+    pub fn refresh<'a>(
+        &mut self,
+        flows: impl IntoIterator<Item = &'a Flow>,
+    ) -> io::Result<Vec<Flow>> {
+        let request = |flow| SockDiagMessage::InetRequest(messages::one_socket(flow));
+        let mut found = Vec::new();
+        self.netlink.ask_each(flows.into_iter().map(request), false, |answer| {
+            match answer {
+                Err(error) if is_gone(&error) => {}
+                answer => found.extend(parse_flow(answer?)?),
+            }
+            Ok(())
+        })?;
+        self.add_mptcp_queues(&mut found)?;
+        Ok(found)
+    }
+
+    /// Whether the kernel has `SOCK_DESTROY`. This asks for a socket that cannot exist.
+    pub fn can_destroy(&mut self) -> io::Result<bool> {
+        let nowhere = SocketAddr::from(([0, 0, 0, 0], 0));
+        match self.destroy(&Flow { local: nowhere, peer: nowhere, cookie: 0, ..Flow::example() }) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(false),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(true),
+        }
+    }
+
+    /// Aborts the socket. It sends an RST from most states, but not from all.
+    pub fn destroy(&mut self, flow: &Flow) -> io::Result<()> {
+        let request = SockDiagMessage::InetRequest(messages::one_socket(flow));
+        self.netlink.execute(SockDiagDestroy::new(request))
+    }
+
+    fn dump(&mut self, states: impl Iterator<Item = State>) -> io::Result<Vec<Flow>> {
+        let mut flows = Vec::new();
+        self.netlink.dump(messages::dump_both_families(states), |payload| {
+            flows.extend(parse_flow(payload)?);
+            Ok(())
+        })?;
+        self.add_mptcp_queues(&mut flows)?;
+        Ok(flows)
+    }
+
+    /// MPTCP gives a subflow only what its window has room for, and keeps the rest itself.
+    fn add_mptcp_queues(&mut self, flows: &mut [Flow]) -> io::Result<()> {
+        let mut tokens = HashSet::new();
+        for flow in flows.iter_mut().filter(|flow| flow.state.is_live()) {
+            let Some(token) = flow.mptcp_token.filter(|&token| tokens.insert(token)) else {
+                continue;
+            };
+            let mut queued = None;
+            self.netlink.ask_each([messages::mptcp_connection(flow, token)], false, |answer| {
+                queued = answer.ok().and_then(messages::parse_mptcp_queue);
+                Ok(())
+            })?;
+            // It has fallen back to plain TCP, or the kernel has no mptcp_diag.
+            let Some(queued) = queued else {
+                flow.mptcp_token = None;
+                continue;
+            };
+            let in_flight = flow.in_flight();
+            flow.unacknowledged = queued.saturating_add(flow.state.owes_fin().into());
+            flow.info.not_sent = flow.unacknowledged.saturating_sub(in_flight);
+        }
+        Ok(())
+    }
+}
+
+/// Whether a request for one socket failed because there is no such socket any more.
+pub fn is_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESTALE))
+}
