@@ -71,7 +71,7 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo check --locked --workspace").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
-    for target in ["aarch64-apple-darwin", "x86_64-pc-windows-gnu"] {
+    for target in ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"] {
         let options = ["--package=drain-api", "--all-features", "--target-dir=target/portable"];
         let check =
             cmd!(sh, "cargo check --locked -Z build-std=std {options...} --target {target}");
