@@ -102,7 +102,7 @@ spec:
             - --max-flows=262144
             - --netns-dir=/var/run/netns
             - --gate-port=9755
-            - --gate-defaults=min=0s&quiet=2s&requestTimeout=10s&until=quiet
+            - --gate-defaults=keepAlive=close&min=0s&quiet=2s&sleep=15s&until=safe
             - --log-format=text
             - --log-level=info
           env:

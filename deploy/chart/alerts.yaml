@@ -11,7 +11,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: With no agent, pods terminate as if they had no preStop hook. DEL still holds.
+          summary: With no agent, hooks only sleep, and those of new pods do nothing. DEL still holds.
       - alert: CniDrainNotInstalled
         expr: cni_drain_installed == 0
         for: 10m

@@ -34,13 +34,19 @@ cni:
 # The preStop gate's port, and the defaults of its parameters.
 gate:
   port: 9755
+  # safe, quiet or idle. docs/gate.md explains each parameter.
+  until: safe
+  # The sleep that the gate replaces.
+  sleep: 15s
+  # close overwrites one header line of HTTP/1.1 responses while a gate runs. leave changes nothing.
+  keepAlive: close
   quiet: 2s
   # The pod's grace period less 5 s, and at least half of it, if empty.
   timeout: ""
-  requestTimeout: 10s
+  # 60s under until=safe and otherwise 10s, if empty.
+  requestTimeout: ""
   min: 0s
   ports: []
-  until: quiet
 
 evacuation:
   forceDeleteOnNoExecuteTaint: false

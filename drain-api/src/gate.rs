@@ -1,5 +1,7 @@
 //! How one hook ended, for history and for the pod's owner.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -14,7 +16,11 @@ pub enum GateOutcome {
     Drained,
     /// The awaited requests were answered, but clients went on using their connections.
     Busy,
+    /// It waited for `sleep`, and something was still unproved.
+    Slept,
     Deadline,
+    /// The pod had a hook, and no agent answered it.
+    Missed,
     Released,
     OptedOut,
     NotDeleting,
@@ -26,7 +32,7 @@ pub enum GateOutcome {
 impl GateOutcome {
     /// Whether a connection that arrives afterwards is one that the gate should have waited for.
     pub fn ends_the_pod(self) -> bool {
-        matches!(self, Self::Drained | Self::Busy | Self::Deadline | Self::Released)
+        matches!(self, Self::Drained | Self::Busy | Self::Slept | Self::Deadline | Self::Released)
     }
 }
 
@@ -35,9 +41,69 @@ impl GateOutcome {
 pub enum HeldBy {
     Arrivals,
     Request,
+    /// One that may be in use, with no request that is known to be running.
+    Connection,
     Min,
     #[serde(other)]
     Other,
+}
+
+/// Why a gate could not be sure that SIGTERM would fail no client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Unproved {
+    Request,
+    Download,
+    Arrivals,
+    SparseArrivals,
+    Stream,
+    StalledReader,
+    HalfClosed,
+    UnknownProtocol,
+    UnusedConnection,
+    Unwatched,
+    UnservedPorts,
+    #[serde(other)]
+    Other,
+}
+
+impl fmt::Display for Unproved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Request => "a request was still running",
+            Self::Download => "a client was still reading a response of unknown length",
+            Self::Arrivals => "traffic was still arriving",
+            Self::SparseArrivals => "traffic is too sparse to show that it has stopped",
+            Self::Stream => "a response had not ended",
+            Self::StalledReader => "a client had stopped reading",
+            Self::HalfClosed => "a client that had closed its side may have awaited an answer",
+            Self::UnknownProtocol => "a connection that is not plain HTTP/1 was in use",
+            Self::UnusedConnection => "a new connection had sent nothing yet",
+            Self::Unwatched => "some of the pod's traffic could not be watched",
+            Self::UnservedPorts => "nothing listens on the hook's ports",
+            Self::Other => "something that this version has no name for",
+        })
+    }
+}
+
+/// The connections that were in use during a gate and still open at its end, by why.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NotMoved {
+    /// TLS, HTTP/2 and all else that is not plain HTTP/1.
+    pub unknown_protocol: u64,
+    /// The response had neither `Date` nor `Connection: keep-alive`.
+    pub no_header: u64,
+    /// The client was told to close, and did not.
+    pub ignored: u64,
+    /// No response could be changed with certainty.
+    pub in_doubt: u64,
+}
+
+impl NotMoved {
+    pub fn total(self) -> u64 {
+        self.unknown_protocol + self.no_header + self.ignored + self.in_doubt
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -58,6 +124,23 @@ pub struct GateRun {
     pub busy: Vec<Connection>,
     /// Connections that arrived between the answer and DEL. Filled in at DEL.
     pub late_connections: u64,
+    /// Empty for a gate that ended early.
+    #[serde(default)]
+    pub unproved: Vec<Unproved>,
+    /// Those of the hook's `ports` that the pod does not serve.
+    #[serde(default)]
+    pub unserved_ports: Vec<u16>,
+    /// The deletion allowed less time than the pod's spec asks for.
+    #[serde(default)]
+    pub was_forced: bool,
+    /// Connections whose client was told to close, and did.
+    #[serde(default)]
+    pub connections_moved: u64,
+    /// The total of `not_moved`.
+    #[serde(default)]
+    pub connections_not_moved: u64,
+    #[serde(default)]
+    pub not_moved: NotMoved,
     pub ended_at_ms: u64,
     pub ended: Uptime,
 }
@@ -65,6 +148,13 @@ pub struct GateRun {
 impl GateRun {
     pub fn new(sandbox: &Sandbox) -> Self {
         Self { key: sandbox.key.clone(), name: sandbox.name.clone(), ..Self::default() }
+    }
+
+    /// Whether a client has likely failed, or the hook has a mistake.
+    pub fn is_warning(&self) -> bool {
+        use GateOutcome::{Drained, NotDeleting, OptedOut, Slept};
+        !matches!(self.outcome, Drained | Slept | OptedOut | NotDeleting)
+            || !self.unserved_ports.is_empty()
     }
 
     pub fn set_busy(&mut self, mut connections: impl Iterator<Item = Connection>) {

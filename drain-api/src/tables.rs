@@ -80,6 +80,8 @@ pub fn history(history: &History, now: Uptime) -> String {
             seconds(run.waited_ms),
             run.busy_connections.to_string(),
             run.late_connections.to_string(),
+            run.connections_moved.to_string(),
+            run.connections_not_moved.to_string(),
             run.held_by_flow
                 .map(|flow| flow.to_string())
                 .or(run.held_by.map(label))
@@ -98,6 +100,8 @@ pub fn history(history: &History, now: Uptime) -> String {
             "WAITED",
             "BUSY",
             "LATE",
+            "MOVED",
+            "NOT MOVED",
             "HELD BY",
             "REASON",
         ],

@@ -17,6 +17,10 @@ impl Uptime {
         Self(nanos / 1000)
     }
 
+    pub fn as_nanos(self) -> u64 {
+        self.0.saturating_mul(1000)
+    }
+
     /// Zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))

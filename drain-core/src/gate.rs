@@ -1,4 +1,4 @@
-//! When a preStop gate answers.
+//! When a preStop gate answers under `until=quiet` and `until=idle`.
 
 use std::{collections::HashMap, time::Duration};
 

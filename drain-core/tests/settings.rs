@@ -123,14 +123,40 @@ fn a_gates_query_is_laid_over_the_defaults() {
 
 #[test]
 fn a_gates_timeout_follows_the_grace_period() {
-    for (query, grace, expected) in
-        [("", 30, 25), ("", 8, 4), ("", 0, 0), ("timeout=7", 30, 7), ("timeout=7&min=9", 30, 9)]
-    {
+    for (query, grace, expected) in [
+        ("", 30, 25),
+        ("", 8, 4),
+        ("", 0, 0),
+        ("timeout=7", 30, 7),
+        ("timeout=7&min=9", 30, 9),
+        ("timeout=29", 30, 29),
+        ("timeout=30", 30, 25),
+        ("min=2m", 30, 25),
+    ] {
         assert_eq!(
             Parameters::default().with_query(query).0.timeout_within(seconds(grace)),
             seconds(expected)
         );
     }
+}
+
+#[test]
+fn a_gates_sleep_yields_to_its_timeout_and_to_what_else_was_asked_for() {
+    for (query, grace, expected) in [
+        ("", 30, 15),
+        ("", 10, 5),
+        ("Sleep=40", 60, 40),
+        ("timeout=7", 30, 7),
+        ("min=20", 30, 20),
+        ("quiet=20", 30, 20),
+        ("quiet=20&sleep=5", 30, 5),
+    ] {
+        let (parameters, warnings) = Parameters::default().with_query(query);
+        assert_eq!(parameters.sleep_within(seconds(grace)), seconds(expected), "{query}");
+        assert!(warnings.is_empty());
+    }
+    let (short, _) = Parameters::default().with_query("sleep=1");
+    assert_eq!(short.with_query("min=0").0.sleep, seconds(1));
 }
 
 fn any_value() -> impl Strategy<Value = Value> {

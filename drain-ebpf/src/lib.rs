@@ -1,8 +1,17 @@
-//! The keys and values of cni-drain's eBPF maps.
+//! The keys and values of cni-drain's eBPF maps, and the pure logic that changes them.
 //!
-//! Every type is `repr(C)` and has no padding, so its bytes can cross the kernel boundary.
+//! Every type in a map is `repr(C)` and has no padding, so its bytes can cross the kernel boundary.
 
 #![no_std]
+
+mod arrivals;
+mod line;
+mod message;
+mod notes;
+
+pub use arrivals::{Arrivals, FIRST_EPHEMERAL_PORT, Source, Tally};
+pub use line::{Payload, WINDOW};
+pub use notes::{Notes, Span, Stage, is_after};
 
 /// Raise this whenever a pinned map changes its meaning. The agent then replaces the pins.
 pub const LAYOUT_VERSION: u64 = 1;
@@ -61,9 +70,9 @@ pub struct Watch {
     pub evicted: u32,
     /// Send an event when a flow ends.
     pub held: u8,
-    /// Note the origin of inbound flows.
+    /// Note the origin of inbound flows, and count them in `drain_arrivals`.
     pub has_gate: u8,
-    /// Count connections in `drain_arrivals`.
+    /// Count refused connections there too.
     pub gating: u8,
     pub shielded: u8,
 }
@@ -107,26 +116,33 @@ pub const LARGE_TAIL: u64 = 16 << 10;
 /// The value of `drain_ports`, keyed by a pod's address: where it has last accepted connections.
 pub type Ports = [u16; 8];
 
-/// The key of `drain_arrivals`.
+/// One TCP connection to a pod. It is laid out as `bpf_sock_tuple` is for IPv6.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ArrivalKind {
+#[derive(Clone, Copy, Debug)]
+pub struct Tuple {
+    pub source: Address,
+    pub destination: Address,
+    /// In network order.
+    pub ports: [u16; 2],
+}
+
+/// The value of `drain_calls`, keyed by [`Tuple`]: a call to a gate's port that has no answer yet.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub began_ns: u64,
+    /// Until then the caller is kept waiting. An agent that is working on it moves this on.
+    pub kept_until_ns: u64,
+    /// The SYN's sequence number, which tells a repeat from a new call.
+    pub seq: u64,
+}
+
+/// The key of `drain_closing`, whose value is until when responses from this port say `close`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct PodPort {
     pub netns_cookie: u64,
-    pub origin_cgroup: u64,
     pub port: u64,
-}
-
-impl ArrivalKind {
-    /// Stands for every arrival that found the map full. The agent makes this entry.
-    pub const LOST: Self = Self { netns_cookie: 0, origin_cgroup: 0, port: 0 };
-}
-
-/// The value of `drain_arrivals`.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Arrivals {
-    pub connections: u64,
-    pub last_ns: u64,
 }
 
 /// An entry of the ring buffer `drain_events`.

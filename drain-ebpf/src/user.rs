@@ -1,8 +1,8 @@
 //! What a loader needs.
 
 use crate::{
-    ArrivalKind, Arrivals, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Origin, Stopwatch,
-    Tail, Watch,
+    Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Notes, Origin, PodPort,
+    Stopwatch, Tail, Tuple, Watch,
 };
 
 #[cfg(target_endian = "big")]
@@ -24,25 +24,25 @@ macro_rules! plain_data {
 }
 
 plain_data!(
-    ArrivalKind,
-    Arrivals,
-    Counts,
-    CutSecond,
-    Dial,
-    Faults,
-    Flow,
-    Layout,
-    Origin,
-    Stopwatch,
-    Tail,
-    Watch
+    Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Notes, Origin, PodPort,
+    Stopwatch, Tail, Tuple, Watch
 );
 
 impl Event {
     /// Reads an entry of the ring buffer.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        // SAFETY: the length is right, and any bytes make a valid `Event`.
-        (bytes.len() == size_of::<Self>())
-            .then(|| unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() })
+        read(bytes)
     }
+}
+
+impl Notes {
+    /// Reads a socket's storage, as sock_diag gives it.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        read(bytes)
+    }
+}
+
+fn read<T: aya::Pod>(bytes: &[u8]) -> Option<T> {
+    // SAFETY: the length is right, and any bytes make a valid `T`.
+    (bytes.len() == size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }

@@ -32,6 +32,9 @@ fn values_are_taken_as_people_type_them_and_mistakes_are_named() {
         "plugin.reset=false",
         "gate.ports={80,443}",
         "gate.min=1m30s",
+        "gate.until=Safe",
+        "gate.keepAlive=Leave",
+        "gate.sleep=20",
         "privileged=true",
         "cni.trustBinDir=true",
     ];
@@ -39,7 +42,7 @@ fn values_are_taken_as_people_type_them_and_mistakes_are_named() {
     for expected in [
         r#"\"deadline\":15"#,
         r#"\"reset\":false"#,
-        "min=1m30s&ports=80,443",
+        "keepAlive=Leave&min=1m30s&ports=80,443&quiet=2s&sleep=20&until=Safe",
         "privileged: true",
         r#"TRUST_BIN_DIR, value: "true""#,
     ] {
@@ -48,6 +51,7 @@ fn values_are_taken_as_people_type_them_and_mistakes_are_named() {
     for (value, named) in [
         ("plugin.deadline=soon", "deadline"),
         ("plugin.dedline=5s", "dedline"),
+        ("gate.keepAlive=off", "keepAlive"),
         ("evacuation.after=later", "after"),
         ("cni.binDir=bin", "binDir"),
     ] {

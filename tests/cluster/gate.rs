@@ -93,14 +93,15 @@ tests! { newest on Newest:
     a_request_that_computes_silently_is_answered,
     probes_and_idle_keep_alives_do_not_hold,
     node_port_traffic_holds,
-    a_busy_keep_alive_is_reported_and_not_awaited,
+    until_quiet_reports_a_busy_keep_alive_and_does_not_await_it,
     until_idle_awaits_it_up_to_the_timeout,
     connections_that_come_too_late_are_reported,
     each_container_has_its_own_hook,
-    a_liveness_restart_is_answered_at_once,
+    a_liveness_restart_waits_for_the_sleep_at_most,
     mistakes_in_a_hook_leave_an_event,
     strangers_learn_nothing_and_change_nothing,
     a_pod_can_opt_out,
+    a_force_delete_is_not_told_to_raise_the_timeout,
     a_gate_survives_an_upgrade,
     listeners_come_back_with_the_api_server_away,
     a_release_during_a_restart_leaves_the_pod_its_real_gate,
@@ -173,8 +174,8 @@ fn node_port_traffic_holds(cluster: &Cluster) {
     assert_eq!(agent::gate("front")["outcome"], "drained");
 }
 
-fn a_busy_keep_alive_is_reported_and_not_awaited(cluster: &Cluster) {
-    let pod = start(cluster, server("busy").gate(""));
+fn until_quiet_reports_a_busy_keep_alive_and_does_not_await_it(cluster: &Cluster) {
+    let pod = start(cluster, server("busy").gate("?until=quiet"));
     let mut stream = connect(cluster, pod.address());
     with_traffic(
         move || drop(http::exchange(&mut stream, "/")),
@@ -183,7 +184,7 @@ fn a_busy_keep_alive_is_reported_and_not_awaited(cluster: &Cluster) {
             assert_eq!(assert_gate(&pod, "busy", "request")["busyConnections"], 1);
         },
     );
-    assert!(cluster::event("busy", "GateOpenedBusy").contains("until=idle"));
+    assert!(cluster::event("busy", "GateOpenedBusy").contains("ignored Connection: close"));
     assert!(agent::metric("gate_busy_connections_total") >= Some(1.0));
 }
 
@@ -227,7 +228,7 @@ fn each_container_has_its_own_hook(cluster: &Cluster) {
         server("pair")
             .gate("?ports=8080")
             .sidecar(json!(["workload", "pause"]))
-            .gate("?ports=9090&min=3s"),
+            .gate("?ports=9090&sleep=3s"),
     );
     let gates = || {
         agent::list(&["history"], "gates").into_iter().filter(|gate| gate["pod"] == "pair").count()
@@ -236,24 +237,45 @@ fn each_container_has_its_own_hook(cluster: &Cluster) {
         || drop(cluster.client.enter(|| http::get(pod.address(), "/")).unwrap()),
         || {
             pod.delete();
-            assert_gate(&pod, "drained", "min");
+            assert_gate(&pod, "slept", "arrivals");
             assert_eq!(agent::sandbox("pair").unwrap()["gate"], "holding");
         },
     );
     eventually("the other hook", || gates() == 2);
+    assert!(cluster::event("pair", "GateMisconfigured").contains("nothing listens on port 9090"));
+    pod.await_gone();
+    assert_eq!(cluster::event_reasons("pair"), ["GateMisconfigured"]);
 }
 
-fn a_liveness_restart_is_answered_at_once(_: &Cluster) {
+fn a_liveness_restart_waits_for_the_sleep_at_most(_: &Cluster) {
     let failing = json!({"tcpSocket": {"port": 1}, "initialDelaySeconds": 5, "periodSeconds": 1, "failureThreshold": 1});
-    cluster::create(&server("sick").gate("?min=80s").container("livenessProbe", failing).0);
-    assert_eq!(agent::gate("sick")["outcome"], "not-deleting");
-    kubectl("annotate pod sick cni-drain/enabled=false");
-    kubectl("delete pod sick --wait=false");
+    for (name, query) in [("sick", "?min=80s&sleep=3"), ("old-style", "?min=80s&until=quiet")] {
+        cluster::create(&server(name).gate(query).container("livenessProbe", failing.clone()).0);
+    }
+    assert_eq!(agent::gate("old-style")["outcome"], "not-deleting");
+    assert!(agent::gate("sick")["waitedMs"].as_u64() >= Some(3000));
 }
 
 fn mistakes_in_a_hook_leave_an_event(cluster: &Cluster) {
     let taken = server("taken").gate("").container("ports", json!([{"containerPort": 9755}]));
-    let [typo, _] = cluster.start_pods([server("typo").gate("?quiet=soon"), taken]);
+    let hook = |path| json!({"preStop": {"httpGet": {"path": path, "port": 9755}}});
+    let [typo, ..] = cluster.start_pods([
+        server("typo").gate("?quiet=soon"),
+        taken,
+        server("path").container("lifecycle", hook("/cni_drain")),
+        server("patient").gate("?timeout=5m"),
+        server("half")
+            .gate("")
+            .sidecar(json!(["workload", "pause"]))
+            .container("lifecycle", Value::Null),
+    ]);
+    for (pod, remedy) in [
+        ("path", "its path must be /cni-drain"),
+        ("patient", "raise terminationGracePeriodSeconds"),
+        ("half", "container sidecar has no preStop hook"),
+    ] {
+        assert!(cluster::event(pod, "GateMisconfigured").contains(remedy));
+    }
     assert!(cluster::event("typo", "GateMisconfigured").contains(r#"quiet = "soon""#));
     assert!(cluster::event("taken", "GateMisconfigured").contains("declares port 9755"));
     assert!(fail(&mut cluster::exec_agent(&["doctor", "taken"])).contains("not listening"));
@@ -284,6 +306,9 @@ fn strangers_learn_nothing_and_change_nothing(cluster: &Cluster) {
         ]
     };
     let while_running = answers();
+    assert!(
+        cluster::event("probed-at", "GateMisconfigured").contains("not seen to come from the node")
+    );
 
     let mut crowd = Vec::new();
     with_traffic(
@@ -306,6 +331,15 @@ fn strangers_learn_nothing_and_change_nothing(cluster: &Cluster) {
         !sh(format!("bpftool map dump pinned {}/drain_gated", agent::PIN_DIR))
             .contains(&format!(": {netns}\n"))
     });
+}
+
+fn a_force_delete_is_not_told_to_raise_the_timeout(cluster: &Cluster) {
+    let pod = start(cluster, server("hurried").gate(""));
+    let mut stream = connect(cluster, pod.address());
+    http::send(&mut stream, "/think/60").unwrap();
+    kubectl("delete pod hurried --grace-period=4 --wait=false");
+    let message = cluster::event("hurried", "GateTimedOut");
+    assert!(message.contains("grace period short") && !message.contains("raise"), "{message}");
 }
 
 fn a_pod_can_opt_out(cluster: &Cluster) {
@@ -340,8 +374,7 @@ fn a_gate_survives_an_upgrade(cluster: &Cluster) {
 
 fn listeners_come_back_with_the_api_server_away(cluster: &Cluster) {
     let pod = start(cluster, server("offline").gate(""));
-    let listens =
-        || cluster.client.enter(|| http::get((pod.ip, 9755).into(), "/cni-drain")).is_ok();
+    let listens = || !pod.netns().sh("ss -tlH sport 9755").is_empty();
     cluster.daemons.kill("kube-apiserver");
     agent::signal(Signal::SIGKILL);
     eventually("the listener to close", || !listens());
@@ -349,9 +382,6 @@ fn listeners_come_back_with_the_api_server_away(cluster: &Cluster) {
 }
 
 fn a_release_during_a_restart_leaves_the_pod_its_real_gate(cluster: &Cluster) {
-    // If the agent cannot ask whether a pod is being deleted, a restart's hook holds too.
-    let rules = json!([{"apiGroups": [""], "resources": ["pods", "events"], "verbs": ["list", "watch", "create"]}]);
-    cluster::patch("clusterrole cni-drain", &json!({"rules": rules}));
     let probe = json!({"exec": {"command": ["sh", "-c", "! rm /dev/shm/sick"]}, "periodSeconds": 1, "failureThreshold": 1});
     let pod = start(cluster, server("restarted").gate("?min=6s").container("livenessProbe", probe));
     kubectl("exec restarted -- touch /dev/shm/sick");
@@ -368,7 +398,7 @@ fn a_release_during_a_restart_leaves_the_pod_its_real_gate(cluster: &Cluster) {
 
     pod.delete();
     pod.await_gone();
-    assert_gate(&pod, "drained", "min");
+    assert!(agent::gate("restarted")["waitedMs"].as_u64() >= Some(6000));
     assert_eq!(agent::metric("gate_late_connections_total"), Some(0.0));
 }
 

@@ -1,11 +1,13 @@
 //! A real kubelet and containerd. Run with `cargo xtask test --layer cluster`.
 
+mod against_sleep;
 mod api;
 mod chart;
 mod evacuation;
 mod gate;
 mod holds;
 mod install;
+mod keep_alive;
 mod two_nodes;
 
 use std::{fs, thread};

@@ -1,5 +1,6 @@
 //! The real binaries on a node made of namespaces. Run with `cargo xtask test --layer node`.
 
+mod against_sleep;
 mod cli;
 mod count;
 mod doctor;
@@ -12,18 +13,21 @@ mod late;
 mod limits;
 mod loss;
 mod mptcp;
+mod notes;
 mod owners;
 mod reap;
 mod report;
 mod reset;
+mod rewrite;
 mod scale;
 mod shield;
 mod soak;
+mod stand_in;
 mod table;
 mod unreachable;
 mod verbs;
 
-use drain_tests::{agent::Agent, isolated, lab::Lab};
+use drain_tests::{agent::Agent, gate, isolated, lab::Lab};
 
 /// A node with no agent.
 fn on_node(scenario: impl FnOnce(&Lab)) {
@@ -32,4 +36,12 @@ fn on_node(scenario: impl FnOnce(&Lab)) {
 
 fn with_agent(scenario: impl FnOnce(&Lab, &Agent)) {
     on_node(|lab| scenario(lab, &Agent::start()));
+}
+
+/// An agent, and the pods that will have a hook, each with its query.
+fn with_gates(pods: &[(&str, &str)], scenario: impl FnOnce(&Lab, Agent)) {
+    on_node(|lab| {
+        pods.iter().for_each(|(name, query)| gate::declare(name, query));
+        scenario(lab, Agent::start());
+    });
 }

@@ -5,7 +5,7 @@ use std::process::{Child, Command};
 use drain_tests::{
     agent,
     lab::{FAMILIES, Family},
-    shell::{self, eventually, kill},
+    shell::{self, eventually},
     traffic::{End, Received},
 };
 use nix::sys::signal::Signal;
@@ -15,13 +15,22 @@ use crate::{on_node, with_agent};
 
 const TRACE: &str = "/run/trace";
 
-/// Makes system calls of a running DEL's main thread fail or hang.
+/// Makes system calls of a running DEL's main thread fail.
 fn inject(del: &Child, fault: &str) -> Child {
     let (fault, pid) = (format!("--inject={fault}"), del.id().to_string());
     Command::new("strace")
         .args(["--quiet=all", "--output", TRACE, &fault, "--attach", &pid])
         .spawn()
         .unwrap()
+}
+
+fn stall_until_the_watchdog(del: &Child) {
+    shell::signal(del, Signal::SIGSTOP);
+    let alarm = format!("ShdPnd:\t{:016x}", 1 << (Signal::SIGALRM as u32 - 1));
+    eventually("the watchdog", || {
+        std::fs::read_to_string(format!("/proc/{}/status", del.id())).unwrap().contains(&alarm)
+    });
+    shell::signal(del, Signal::SIGCONT);
 }
 
 #[test]
@@ -57,10 +66,11 @@ fn a_del_that_is_stuck_crashes_or_is_told_to_stop_still_leaves_its_line_and_reco
             let (download, del) = (pod.download(Family::V4), pod.call("DEL").spawn());
             pod.await_hold();
             signal.into_iter().for_each(|signal| shell::signal(&del, signal));
-            let tracer = signal.is_none().then(|| inject(&del, "poll,ppoll:delay_enter=100s"));
+            if signal.is_none() {
+                stall_until_the_watchdog(&del);
+            }
             let del = pod.finish_after(del);
             let drain = agent::drain(name);
-            tracer.into_iter().for_each(kill);
             let log = del.finish();
             assert_eq!((log.outcome(), log.number("flowsNotReset")), ("unknown", 1), "{log:?}");
             assert!(

@@ -76,23 +76,25 @@ fn a_download_goes_on_while_thousands_of_idle_flows_are_reset_ahead_of_the_deadl
 fn a_del_walks_the_nodes_socket_table_once_and_not_at_all_for_a_mere_listener() {
     with_agent(|lab, _| {
         let walks = |pod: &Pod| {
-            let call = pod.call("DEL").traced("--output=/run/trace --trace=sendto");
+            let call =
+                pod.call("DEL").traced("--output=/run/trace --trace=sendto --string-limit=64");
             let log = pod.finish_after(call.spawn()).finish();
             let trace = fs::read_to_string("/run/trace").unwrap();
             let count = |length| trace.matches(&format!("nlmsg_len={length},")).count();
-            (count(76), count(72), log)
+            // Listeners have a small table of their own. A request ends with its mask of states.
+            let of_listeners = trace.matches(r#"\x00\x04\x00\x00\x00\x00\x00\x00"], 76"#).count();
+            (count(76) - of_listeners, count(72), log)
         };
-        // The first dump of each DEL is of the listeners, which have a small table of their own.
         let pod = lab.pod_with("busy", json!({"deadline": "2s"}));
         let _download = pod.download(Family::V4);
         let (dumps, by_tuple, log) = walks(&pod);
         assert!(
-            dumps == 2 && by_tuple > 3 && log.number("flowsReset") == 1,
+            dumps == 1 && by_tuple > 3 && log.number("flowsReset") == 1,
             "{dumps}, {by_tuple}, {log:?}"
         );
 
         let pod = lab.pod("listening");
         let _listener = pod.listen(Family::V4);
-        assert_eq!(walks(&pod).0, 1);
+        assert_eq!(walks(&pod).0, 0);
     });
 }

@@ -44,7 +44,7 @@ pub fn receive(stream: &mut TcpStream) -> io::Result<Response> {
     let status = number(" ").ok_or(io::ErrorKind::InvalidData)? as u16;
     Ok(Response {
         status,
-        closes: head.contains("connection: close"),
+        closes: head.replace(' ', "").contains("\nconnection:close\r"),
         body: String::from_utf8_lossy(&body).into_owned(),
     })
 }

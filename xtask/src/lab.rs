@@ -14,6 +14,9 @@ use crate::{binaries, image, suite, tools};
 /// The Debian suite that has containerd 2 and CNI plugins that speak spec 1.1.0.
 const NEWEST_SUITE: &str = "forky";
 
+/// The suite whose servers and clients the gate is tried with.
+const PROGRAMS_SUITE: &str = "trixie";
+
 pub struct Lab<'a> {
     sh: &'a Shell,
     /// Where `cni-drain` and `drain-agent` are.
@@ -29,7 +32,15 @@ pub struct Lab<'a> {
 impl<'a> Lab<'a> {
     /// Enough for pods made of namespaces and the reference plugins.
     pub fn namespaces(sh: &'a Shell) -> anyhow::Result<Self> {
-        tools::install(sh, &[("ip", "iproute2"), ("nft", "nftables"), ("unshare", "util-linux")])?;
+        tools::install(
+            sh,
+            &[
+                ("ethtool", "ethtool"),
+                ("ip", "iproute2"),
+                ("nft", "nftables"),
+                ("unshare", "util-linux"),
+            ],
+        )?;
         let cni_plugins =
             tools::unpack(sh, "cni-plugins", &["containernetworking-plugins"])?.join("usr/lib/cni");
         Ok(Self {
@@ -58,12 +69,15 @@ impl<'a> Lab<'a> {
                 )],
             )?;
         }
-        tools::install(sh, &[("curl", "curl"), ("ethtool", "ethtool"), ("strace", "strace")])?;
+        tools::install(sh, &[("curl", "curl"), ("openssl", "openssl"), ("strace", "strace")])?;
         let root = tools::unpack(
             sh,
             "witnesses",
             &["libfaketime", "nghttp2-client", "nghttp2-server", "prometheus"],
         )?;
+        let programs = ["base-files", "curl", "haproxy", "nodejs", "python3"];
+        let debian = suite::unpack_root(sh, "programs", PROGRAMS_SUITE, &programs)?;
+        self.variables.push(("CNI_DRAIN_DEBIAN", debian.into()));
         self.variables.push(("CNI_DRAIN_WITNESSES", root.clone().into()));
         self.variables.push(("CNI_DRAIN_DYNAMIC_PLUGIN", binaries::dynamic_plugin(sh)?.into()));
         self.use_programs_in(&root);
@@ -73,10 +87,7 @@ impl<'a> Lab<'a> {
     /// Enough for a Kubernetes of one or two nodes.
     pub fn cluster(sh: &'a Shell) -> anyhow::Result<Self> {
         let mut lab = Self::namespaces(sh)?.with_witnesses()?;
-        tools::install(
-            sh,
-            &[("iptables", "iptables"), ("conntrack", "conntrack"), ("openssl", "openssl")],
-        )?;
+        tools::install(sh, &[("iptables", "iptables"), ("conntrack", "conntrack")])?;
         let daemons = tools::unpack(
             sh,
             "daemons",

@@ -74,8 +74,10 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Test { layer, filter } => layers::test(sh, &layer, &filter),
         Command::Lint => layers::lint(sh),
         Command::Bench { names } => {
-            let needs_cluster =
-                names.is_empty() || names.iter().any(|name| name == "rollout" || name == "stall");
+            let needs_cluster = names.is_empty()
+                || names
+                    .iter()
+                    .any(|name| ["filters", "rollout", "stall"].contains(&name.as_str()));
             let lab = if needs_cluster {
                 Lab::cluster(sh)?
             } else {

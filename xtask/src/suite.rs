@@ -9,9 +9,30 @@ use crate::tools;
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
+/// The packages alone.
+pub fn unpack(sh: &Shell, name: &str, suite: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
+    fetch(sh, name, suite, &["download"], packages)
+}
+
+/// With all that they depend on, which makes a root that they can run in.
+pub fn unpack_root(
+    sh: &Shell,
+    name: &str,
+    suite: &str,
+    packages: &[&str],
+) -> anyhow::Result<PathBuf> {
+    fetch(sh, name, suite, &["install", "--download-only", "--no-install-recommends"], packages)
+}
+
 /// It uses the machine's own Debian mirror. apt checks the suite's signature against `KEYRING`,
 /// and each package against the signed index.
-pub fn unpack(sh: &Shell, name: &str, suite: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
+fn fetch(
+    sh: &Shell,
+    name: &str,
+    suite: &str,
+    command: &[&str],
+    packages: &[&str],
+) -> anyhow::Result<PathBuf> {
     let contents: Vec<_> = packages.iter().map(|package| format!("{package}/{suite}")).collect();
     let contents: Vec<_> = contents.iter().map(String::as_str).collect();
     tools::once(sh, name, &contents, |root| {
@@ -30,6 +51,7 @@ pub fn unpack(sh: &Shell, name: &str, suite: &str, packages: &[&str]) -> anyhow:
             format!("Dir::State::Lists={dir}/lists"),
             "Dir::State::Status=/dev/null".to_owned(),
             format!("Dir::Cache={dir}"),
+            format!("Dir::Cache::Archives={dir}"),
             "APT::Sandbox::User=root".to_owned(),
             // Whatever the machine's own configuration allows.
             "Acquire::AllowInsecureRepositories=false".to_owned(),
@@ -38,7 +60,7 @@ pub fn unpack(sh: &Shell, name: &str, suite: &str, packages: &[&str]) -> anyhow:
         .map(|option| format!("--option={option}"));
         let options = &options;
         cmd!(sh, "apt-get -qq {options...} update --error-on=any").quiet().run()?;
-        cmd!(sh, "apt-get -qq {options...} download {packages...}").quiet().run()?;
+        cmd!(sh, "apt-get -qq {options...} {command...} {packages...}").quiet().run()?;
         tools::extract_all(sh, root)
     })
 }

@@ -19,7 +19,10 @@ use crate::{
 
 const SERIES: [&str; 2] = ["6.1", "6.12"];
 
-const SCENARIOS: [&str; 12] = [
+const SCENARIOS: [&str; 15] = [
+    "notes::",
+    "rewrite::",
+    "stand_in::a_hook_is_a_sleep",
     "count::flows_are_counted",
     "count::reconciling_finds_sockets",
     "half_closed::a_peer_that_only_writes",
@@ -104,7 +107,7 @@ pub fn test(sh: &Shell) -> anyhow::Result<()> {
         ];
         let boot = cmd!(
             sh,
-            "timeout 600 {emulator} -machine {machine} {options...} {firmware...} -kernel {image} -initrd {initramfs} -append {append}"
+            "timeout 1200 {emulator} -machine {machine} {options...} {firmware...} -kernel {image} -initrd {initramfs} -append {append}"
         );
         let mut boot = Command::from(
             boot.env("LD_LIBRARY_PATH", std::env::join_paths(&libraries)?)
@@ -172,8 +175,9 @@ fn root_filesystem(
     programs.extend(PRODUCT.map(|name| lab.product.join(name)));
     programs.extend(["host-local", "ptp"].map(|name| lab.cni_plugins.join(name)));
     // busybox's own shell would prefer its applets to these.
-    programs
-        .extend(["sh", "ip", "ss", "tc", "nft", "unshare"].into_iter().filter_map(tools::which));
+    programs.extend(
+        ["sh", "ethtool", "ip", "ss", "tc", "nft", "unshare"].into_iter().filter_map(tools::which),
+    );
     for program in programs {
         binaries::copy_with_libraries(sh, &program, root)?;
     }

@@ -89,7 +89,9 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     gate_warnings.into_iter().chain(key_warnings).for_each(|warning| warn!("{warning}"));
 
     let web = http::bind(options.listen)?;
-    let Loaded { programs, events, logger, shield } = ebpf::load(pins, &cgroup, options.max_flows)?;
+    let setup = ebpf::Setup { pins, max_flows: options.max_flows, gate_port: *gate_port };
+    let Loaded { programs, events, logger, shield, filters, filter_problem } =
+        ebpf::load(setup, &cgroup)?;
     let cluster = match cluster {
         Some(cluster) => Some((kube::client().await?, cluster)),
         None => None,
@@ -97,6 +99,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     let info = Info {
         is_pinned: pins.is_some(),
         has_shield: shield.is_some(),
+        filter_problem,
         watches_pods: cluster.is_some(),
         runtime: String::new(),
     };
@@ -110,11 +113,11 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
         netns_dir: options.netns_dir.clone(),
         entry: installer.entry.clone(),
         gate_port: *gate_port,
-        gate_defaults,
+        gate_defaults: gate_defaults.clone(),
         notices: cluster.is_some().then(|| notices.clone()),
         deletion_checks: cluster.is_some().then_some(checks),
     };
-    let (node, node_task) = node::start(config, &programs, shield, events)?;
+    let (node, node_task) = node::start(config, &programs, shield, filters, events)?;
     let mut tasks = Tasks::default();
     tasks.spawn("the node", node_task);
     tasks.spawn("eBPF's log", async move {
@@ -132,6 +135,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
             client: client.clone(),
             node_name: node_name.clone(),
             gate_port: *gate_port,
+            gate_defaults,
             evacuate_after: *evacuate_after,
             node: node.clone(),
             run_dir: installer.run_dir.clone(),
@@ -177,6 +181,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
 /// Says whether this is an uninstall.
 async fn wind_down(running: Running, stop: &mut Stop) -> anyhow::Result<bool> {
     let Running { mut tasks, node, keeper, installation } = running;
+    node.leave_new_hooks();
     let steps = async {
         // Asked first, while an uninstall may still have left us the right to.
         let is_uninstall = match installation {
@@ -197,7 +202,7 @@ async fn wind_down(running: Running, stop: &mut Stop) -> anyhow::Result<bool> {
     tasks.during(steps).await
 }
 
-/// kubelet never retries a hook, so one that we hung up on would mean SIGTERM at once.
+/// kubelet never retries a hook, so one that we hung up on would be only a sleep.
 /// Holds need no such care: they go on without us.
 async fn finish_hooks(node: &Handle) {
     while node.running_hooks().await > 0 {

@@ -104,6 +104,13 @@ fn programs(pin_dir: &Path, info: Option<&Info>) -> Finding {
         Some(info) if !info.is_pinned => Ok(info.has_shield),
         _ => Pins::new(pin_dir).check(),
     };
+    if let (Ok(_), Some(problem)) =
+        (&has_shield, info.and_then(|info| info.filter_problem.as_ref()))
+    {
+        return Finding::Warn(format!(
+            "the counter is attached; gates sleep for each connection in use, and move no client: {problem}"
+        ));
+    }
     match has_shield {
         Ok(true) => Finding::Ok("the counter is attached, and the shield is loaded".to_owned()),
         Ok(false) => Finding::Warn(match ebpf::kernel_offsets() {

@@ -2,7 +2,10 @@
 
 use std::{
     fs::{self, File},
-    os::{fd::AsFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::Path,
 };
 
@@ -10,7 +13,8 @@ use anyhow::{Context, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Map, MapData, RingBuf},
-    programs::{CgroupAttachMode, SchedClassifier, SockOps, links::FdLink},
+    programs::{CgroupAttachMode, ProgramType, SchedClassifier, SockOps, links::FdLink},
+    sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
 use drain_core::netns;
@@ -18,7 +22,7 @@ use drain_ebpf::{KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT};
 use tracing::{info, warn};
 
 use super::{
-    Maps, Pins, Shield, kernel_offsets,
+    Filters, GateMaps, Maps, Pins, Shield, kernel_offsets,
     link::PinnedLink,
     pins::{COUNT_LINK, COUNT_PROGRAM, MAPS, SHIELD_PROGRAM},
 };
@@ -27,8 +31,10 @@ pub struct Loaded {
     pub programs: Programs,
     pub events: RingBuf<MapData>,
     pub logger: EbpfLogger<&'static dyn log::Log>,
-    /// `None` on a kernel that cannot load it.
+    /// Each is `None` on a kernel that cannot load it.
     pub shield: Option<Shield>,
+    pub filters: Option<Filters>,
+    pub filter_problem: Option<String>,
 }
 
 /// Programs that are not pinned stay attached for as long as this lives.
@@ -36,17 +42,40 @@ pub struct Programs(Ebpf);
 
 impl Programs {
     pub fn maps(&self) -> anyhow::Result<Maps> {
-        Maps::open(&|name| match self.0.map(name) {
-            Some(Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data)) => {
-                Ok(MapData::from_fd(data.fd().as_fd().try_clone_to_owned()?)?)
-            }
-            _ => bail!("the object has no such map"),
-        })
+        Maps::open(&|name| self.map(name))
+    }
+
+    pub fn gate_maps(&self) -> anyhow::Result<GateMaps> {
+        GateMaps::open(&|name| self.map(name))
+    }
+
+    /// For sock_diag, which gives each socket's notes with the socket.
+    pub fn notes(&self) -> anyhow::Result<OwnedFd> {
+        Ok(self.map("drain_notes")?.fd().as_fd().try_clone_to_owned()?)
+    }
+
+    fn map(&self, name: &str) -> anyhow::Result<MapData> {
+        let Some(
+            Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data) | Map::SkStorage(data),
+        ) = self.0.map(name)
+        else {
+            bail!("the object has no such map")
+        };
+        Ok(MapData::from_fd(data.fd().as_fd().try_clone_to_owned()?)?)
     }
 }
 
-/// `pins` is `None` on a host with no bpffs.
-pub fn load(pins: Option<&Pins>, cgroup: &Path, max_flows: u32) -> anyhow::Result<Loaded> {
+/// What the programs are loaded for.
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    /// `None` on a host with no bpffs.
+    pub pins: Option<&'a Pins>,
+    pub max_flows: u32,
+    pub gate_port: u16,
+}
+
+pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
+    let Setup { pins, max_flows, .. } = setup;
     let cgroup = File::open(cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
     let cgroup_id = cgroup.metadata()?.ino();
     if let Some(pins) = pins {
@@ -59,18 +88,16 @@ pub fn load(pins: Option<&Pins>, cgroup: &Path, max_flows: u32) -> anyhow::Resul
         pins.remove(SHIELD_PROGRAM)?;
     }
 
-    let with_offsets = kernel_offsets().and_then(|offsets| load_counter(pins, max_flows, &offsets));
+    let with_offsets = kernel_offsets().and_then(|offsets| load_counter(setup, &offsets));
     let (ebpf, has_offsets) = match with_offsets {
         Ok(ebpf) => (ebpf, true),
         Err(error) => {
             warn!("the shield is off, and gates will take probes for traffic: {error:#}");
-            (load_counter(pins, max_flows, &[])?, false)
+            (load_counter(setup, &[])?, false)
         }
     };
     let mut programs = Programs(ebpf);
-    let mut maps = programs.maps()?;
-    maps.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
-    maps.reset_arrivals()?;
+    programs.maps()?.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
     let ebpf = &mut programs.0;
     attach_counter(program(ebpf, COUNT_PROGRAM)?, pins, &cgroup)
         .context("cannot attach to the cgroup: another sock_ops program may be attached without the multi flag")?;
@@ -81,8 +108,16 @@ pub fn load(pins: Option<&Pins>, cgroup: &Path, max_flows: u32) -> anyhow::Resul
     let shield = has_offsets
         .then(|| load_shield(ebpf, pins))
         .and_then(|loaded| loaded.inspect_err(|error| warn!("the shield is off: {error:#}")).ok());
+    let filters = load_filters(ebpf);
+    let filter_problem = match &filters {
+        Err(error) => Some(format!("the kernel refused the gate's filters: {error:#}")),
+        Ok(_) => (!has_loop()).then(|| "reading HTTP/1 takes Linux 5.17".to_owned()),
+    };
+    filter_problem
+        .iter()
+        .for_each(|why| warn!("gates will sleep for each connection in use: {why}"));
     release_free_memory();
-    Ok(Loaded { programs, events, logger, shield })
+    Ok(Loaded { programs, events, logger, shield, filters: filters.ok(), filter_problem })
 }
 
 /// aya parses all of the kernel's BTF, and glibc would keep that much heap for good.
@@ -94,8 +129,13 @@ fn release_free_memory() {
     }
 }
 
-fn load_counter(pins: Option<&Pins>, max_flows: u32, offsets: &[u32]) -> anyhow::Result<Ebpf> {
-    let per_sandbox = max_flows / 4;
+fn has_loop() -> bool {
+    is_helper_supported(ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_loop).unwrap_or(false)
+}
+
+fn load_counter(setup: Setup<'_>, offsets: &[u32]) -> anyhow::Result<Ebpf> {
+    let Setup { pins, max_flows, gate_port } = setup;
+    let (per_sandbox, has_loop) = (max_flows / 4, u8::from(has_loop()));
     let host_netns =
         netns::current_cookie().context("the kernel has no netns cookies: it takes Linux 5.15")?;
     let mut loader = EbpfLoader::new();
@@ -104,6 +144,8 @@ fn load_counter(pins: Option<&Pins>, max_flows: u32, offsets: &[u32]) -> anyhow:
         .btf(None)
         .map_max_entries("drain_flows", max_flows)
         .override_global("FLOWS_PER_SANDBOX", &per_sandbox, true)
+        .override_global("GATE_PORT", &gate_port, true)
+        .override_global("HAS_LOOP", &has_loop, true)
         .override_global("HOST_NETNS", &host_netns, true);
     for (field, offset) in KERNEL_FIELDS.iter().zip(offsets) {
         loader.override_global(field.global, offset, true);
@@ -148,6 +190,15 @@ fn load_shield(ebpf: &mut Ebpf, pins: Option<&Pins>) -> anyhow::Result<Shield> {
         SchedClassifier::from_program_info(shield.info()?, SHIELD_PROGRAM.into())?,
         pins,
     ))
+}
+
+fn load_filters(ebpf: &mut Ebpf) -> anyhow::Result<Filters> {
+    let mut load = |name: &'static str| {
+        let filter: &mut SchedClassifier = program(ebpf, name)?;
+        filter.load()?;
+        anyhow::Ok(SchedClassifier::from_program_info(filter.info()?, name.into())?)
+    };
+    Ok(Filters { ingress: load("drain_gate_in")?, egress: load("drain_gate_out")? })
 }
 
 fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>

@@ -1,6 +1,8 @@
 //! The user side of `drain-ebpf`. Where there is a bpffs it is pinned, and counts on while the agent restarts.
 
 mod btf;
+mod filters;
+mod gate_maps;
 mod link;
 mod load;
 mod maps;
@@ -8,7 +10,9 @@ mod pins;
 mod shield;
 
 pub use btf::kernel_offsets;
-pub use load::{Loaded, Programs, load};
+pub use filters::Filters;
+pub use gate_maps::GateMaps;
+pub use load::{Loaded, Programs, Setup, load};
 pub use maps::Maps;
 pub use pins::Pins;
 pub use shield::Shield;

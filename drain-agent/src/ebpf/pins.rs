@@ -11,8 +11,8 @@ use aya::{
     programs::ProgramInfo,
 };
 use drain_ebpf::{
-    Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Faults, Flow, LAYOUT_VERSION, Layout,
-    Origin, Ports, Tail, Watch,
+    Address, Arrivals, Call, Counts, CutSecond, Dial, Faults, Flow, LAYOUT_VERSION, Layout, Notes,
+    Origin, PodPort, Ports, Tail, Tuple, Watch,
 };
 
 use super::link::PinnedLink;
@@ -24,23 +24,38 @@ pub const COUNT_LINK: &str = "drain_count_link";
 pub const SHIELD_PROGRAM: &str = "drain_shield";
 
 /// The pinned maps, with the sizes of their keys and values.
-pub const MAPS: [(&str, usize, usize); 12] = [
-    ("drain_arrivals", size_of::<ArrivalKind>(), size_of::<Arrivals>()),
+pub const MAPS: [(&str, usize, usize); 17] = [
+    ("drain_arrivals", 8, size_of::<Arrivals>()),
+    ("drain_calls", size_of::<Tuple>(), size_of::<Call>()),
+    ("drain_closing", size_of::<PodPort>(), 8),
     ("drain_counts", 8, size_of::<Counts>()),
     ("drain_cuts", size_of::<CutSecond>(), 8),
+    ("drain_early", size_of::<Tuple>(), size_of::<Notes>()),
     ("drain_events", 0, 0),
     ("drain_faults", 4, size_of::<Faults>()),
     ("drain_flows", 8, size_of::<Flow>()),
     ("drain_gated", size_of::<Address>(), 8),
     ("drain_layout", 4, size_of::<Layout>()),
+    ("drain_notes", 4, size_of::<Notes>()),
     ("drain_origins", size_of::<Dial>(), size_of::<Origin>()),
     ("drain_ports", size_of::<Address>(), size_of::<Ports>()),
+    ("drain_stand_ins", 8, 8),
     ("drain_tails", 8, size_of::<Tail>()),
     ("drain_watches", 8, size_of::<Watch>()),
 ];
 
 /// Those that layout 1 did not have at first. They start empty, so pins that lack them still fit.
-const LATER_MAPS: [&str; 4] = ["drain_arrivals", "drain_cuts", "drain_ports", "drain_tails"];
+const LATER_MAPS: [&str; 9] = [
+    "drain_arrivals",
+    "drain_calls",
+    "drain_closing",
+    "drain_cuts",
+    "drain_early",
+    "drain_notes",
+    "drain_ports",
+    "drain_stand_ins",
+    "drain_tails",
+];
 
 #[derive(Clone)]
 pub struct Pins(PathBuf);

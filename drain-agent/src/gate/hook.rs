@@ -1,10 +1,11 @@
 //! Drives one hook: look at the netns on another thread, ask `wait.rs`, sleep, and look again.
 
-use std::{io, time::Duration};
+use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
 use drain_api::gate::{GateOutcome, GateRun};
 use drain_core::{
     diag,
+    hook::{KeepAlive, Until},
     protocol::Fault,
     time::{Uptime, millis, unix_millis},
 };
@@ -12,31 +13,46 @@ use tokio::{io::AsyncReadExt, net::TcpStream, sync::oneshot, task, time};
 
 use super::{
     Admitted, Context, DeletionCheck,
-    sockets::{read_arrivals, read_inbound},
+    listener::Caller,
+    sockets::Sockets,
     wait::{Next, Seen, Wait},
 };
 use crate::{
     journal::metrics::METRICS,
-    model::{Answered, Filter, Target},
+    model::{Answered, Cookie, Filter, HookFacts, Pod, Target},
 };
 
 const API_PATIENCE: Duration = Duration::from_secs(2);
 
+/// What a hook asks of eBPF lapses after this, unless it is renewed. So it ends with a dead agent.
+const LEASE: Duration = Duration::from_secs(3);
+
 /// Returns when the hook should be answered.
 pub async fn run(
     admitted: &Admitted,
-    kubelet_cgroup: u64,
+    caller: Caller,
     stream: &mut TcpStream,
-    context: &Context,
+    context: &Arc<Context>,
 ) -> Answered {
-    let started = Uptime::now();
-    let parameters = context.defaults.with_query(&admitted.hook.query).0;
-    let filter = Filter { kubelet_cgroup, gate_port: context.port, parameters };
+    // The time that kubelet has waited for an agent counts.
+    let started = context.maps().call_began(caller.local, caller.peer).unwrap_or_else(Uptime::now);
+    let filter = Filter {
+        kubelet_cgroup: caller.cgroup.unwrap_or(0),
+        gate_port: context.port,
+        left_out: Vec::new(),
+        parameters: context.defaults.with_query(&admitted.hook.query).0,
+    };
     let mut answered =
         Answered { run: GateRun::new(&admitted.record), filter, arrivals_by_then: 0 };
 
     let hung_up =
         async { while stream.read(&mut [0; 256]).await.is_ok_and(|length| length > 0) {} };
+    let keeps_caller = async {
+        loop {
+            context.maps().keep_call(caller.local, caller.peer, Uptime::now() + LEASE);
+            time::sleep(LEASE / 3).await;
+        }
+    };
     let cut_short = tokio::select! {
         result = wait(admitted, started, &mut answered, context) => result.err().map(|error| {
             let problem = format!("cannot read the pod's sockets: {error}");
@@ -44,6 +60,7 @@ pub async fn run(
             (GateOutcome::Unknown, problem)
         }),
         () = hung_up => Some((GateOutcome::Deadline, "kubelet stopped waiting".to_owned())),
+        never = keeps_caller => never,
     };
     let run = &mut answered.run;
     if let Some((outcome, reason)) = cut_short {
@@ -58,48 +75,129 @@ async fn wait(
     admitted: &Admitted,
     started: Uptime,
     answered: &mut Answered,
-    context: &Context,
+    context: &Arc<Context>,
 ) -> io::Result<()> {
-    if is_surely_not_deleting(admitted, context).await {
+    let parameters = answered.filter.parameters.clone();
+    let refreshed = refresh_deletion(admitted, context);
+    if let Some(refreshed) = refreshed.filter(|_| parameters.until != Until::Safe)
+        && time::timeout(API_PATIENCE, refreshed).await == Ok(Ok(()))
+        && !admitted.facts.borrow().is_terminating
+    {
         answered.run.outcome = GateOutcome::NotDeleting;
         return Ok(());
     }
     let target =
         Target { path: admitted.record.netns.clone(), cookie: admitted.record.netns_cookie };
     let mut facts = admitted.facts.clone();
-    let mut wait = Wait::new(answered.filter.parameters.clone());
+    let mut watcher = Watcher {
+        closing: Closing {
+            cookie: target.cookie,
+            ports: BTreeSet::new(),
+            context: context.clone(),
+        },
+        target,
+        pod: admitted.pod.clone(),
+        started,
+        wait: Wait::new(parameters.clone()),
+        told_before: None,
+    };
     loop {
-        let began = Uptime::now();
-        let (mut latest, target, maps) = (answered.clone(), target.clone(), context.maps.clone());
-        let known = facts.borrow_and_update().clone();
+        let (began, mut latest, known) =
+            (Uptime::now(), answered.clone(), facts.borrow_and_update().clone());
+        let sleep = parameters.sleep_within(Duration::from_secs(known.grace_seconds));
         // A pod can have so many flows that even judging them would hold up the other tasks.
         let look = move || {
-            let inbound = read_inbound(&target, &latest.filter, &maps)?;
-            let arrivals = read_arrivals(&maps, target.cookie).tally(&latest.filter);
-            latest.arrivals_by_then = arrivals.connections;
-            let (now, last_arrival) = (started.elapsed(), arrivals.last.since(started));
-            let seen = Seen { now, last_arrival, inbound: &inbound, facts: &known };
-            let next = wait.step(&seen, &mut latest.run);
-            io::Result::Ok((wait, latest, next))
+            let next = watcher.look(&mut latest, &known);
+            (watcher, latest, next)
         };
         let next;
-        (wait, *answered, next) = task::spawn_blocking(look).await??;
-        let Next::LookAgainBy(at) = next else { return Ok(()) };
+        (watcher, *answered, next) = task::spawn_blocking(look).await?;
+        let by = match next {
+            Ok(Next::Answer) => return Ok(()),
+            Ok(Next::LookAgainBy(at)) => at,
+            // Not being able to look proves nothing.
+            Err(_) if started.elapsed() < sleep && facts.borrow().release.is_none() => sleep,
+            Err(error) => return Err(error),
+        };
         tokio::select! {
-            () = time::sleep((started + at).remaining().min(diag::tick(began.elapsed()))) => {}
+            () = time::sleep((started + by).remaining().min(diag::tick(began.elapsed()))) => {}
             Ok(()) = facts.changed() => {}
         }
     }
 }
 
-/// kubelet can hear of a deletion before our watch does, so a "no" is checked with the API
-/// server. In doubt the gate holds: a late restart costs less than failed requests.
-async fn is_surely_not_deleting(admitted: &Admitted, context: &Context) -> bool {
-    let is_terminating = || admitted.facts.borrow().is_terminating;
-    let Some(checks) = context.deletion_checks.as_ref().filter(|_| !is_terminating()) else {
-        return false;
-    };
+/// kubelet can hear of a deletion before our watch does, so a "no" is checked with the API server.
+fn refresh_deletion(admitted: &Admitted, context: &Context) -> Option<oneshot::Receiver<()>> {
+    let checks =
+        context.deletion_checks.as_ref().filter(|_| !admitted.facts.borrow().is_terminating)?;
     let (reply, refreshed) = oneshot::channel();
-    let _ = checks.try_send(DeletionCheck { pod: admitted.pod.clone(), reply });
-    time::timeout(API_PATIENCE, refreshed).await == Ok(Ok(())) && !is_terminating()
+    let _ = checks.try_send(DeletionCheck { pod: admitted.pod.name.clone(), reply });
+    Some(refreshed)
+}
+
+/// What a hook keeps from one look to the next.
+struct Watcher {
+    target: Target,
+    pod: Pod,
+    started: Uptime,
+    wait: Wait,
+    closing: Closing,
+    /// How many clients had been told to close by earlier gates. `None` before the first look.
+    told_before: Option<u64>,
+}
+
+impl Watcher {
+    fn look(&mut self, answered: &mut Answered, facts: &HookFacts) -> io::Result<Next> {
+        let Answered { run, filter, arrivals_by_then } = answered;
+        let sockets = Sockets::read(&self.target, &self.closing.context)?;
+        if self.told_before.is_none()
+            && filter.parameters.until == Until::Safe
+            && filter.parameters.ports.is_empty()
+        {
+            filter.left_out = self.pod.ports_left_out(&sockets.tcp_ports);
+        }
+        let scene = sockets.into_scene(filter, &self.closing.context);
+        *arrivals_by_then = scene.traffic.connections;
+        let now = self.started.elapsed();
+        let next = self.wait.step(&Seen { started: self.started, now, scene: &scene, facts }, run);
+
+        let told = scene.traffic.told - *self.told_before.get_or_insert(scene.traffic.told);
+        if filter.parameters.keep_alive == KeepAlive::Close && !facts.is_opted_out {
+            run.not_moved = scene.not_moved(now);
+            run.connections_not_moved = run.not_moved.total();
+            run.connections_moved = told.saturating_sub(run.not_moved.ignored);
+            if next != Next::Answer {
+                self.closing.renew(&scene.tcp_ports);
+            }
+        }
+        Ok(next)
+    }
+}
+
+/// While this is renewed, and until it is dropped, responses from these ports say `close`.
+struct Closing {
+    cookie: Cookie,
+    ports: BTreeSet<u16>,
+    context: Arc<Context>,
+}
+
+impl Closing {
+    fn renew(&mut self, ports: &BTreeSet<u16>) {
+        self.ports.extend(ports);
+        self.set(Uptime::now() + LEASE);
+    }
+
+    /// A failure leaves clients where they are, and the gate's report then says so.
+    fn set(&self, until: Uptime) {
+        for &port in &self.ports {
+            let _ = self.context.maps().set_closing(self.cookie, port, until);
+        }
+    }
+}
+
+/// Another hook of the pod's that is still running renews the ports at its next look.
+impl Drop for Closing {
+    fn drop(&mut self) {
+        self.set(Uptime::default());
+    }
 }

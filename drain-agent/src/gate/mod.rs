@@ -3,11 +3,17 @@
 
 mod hook;
 mod listener;
+mod proof;
 mod request;
+mod safe;
+mod scene;
 mod sockets;
 mod wait;
 
-use std::sync::Arc;
+use std::{
+    os::fd::OwnedFd,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use drain_core::{
     hook::Parameters,
@@ -18,28 +24,38 @@ use tokio::sync::{mpsc, oneshot, watch};
 pub use self::{
     listener::{Listener, bind},
     request::Request,
-    sockets::read_arrivals,
 };
 use crate::{
-    ebpf::Maps,
-    model::{Answered, Cookie, Hook, HookFacts, HookId},
+    ebpf::{GateMaps, Maps},
+    model::{Answered, Cookie, Hook, HookFacts, HookId, Pod},
 };
 
 /// What all listeners share.
 pub struct Context {
     pub port: u16,
     pub defaults: Parameters,
-    pub maps: Arc<Maps>,
+    pub flows: Maps,
+    /// Locked for one call to the kernel at a time.
+    pub maps: Mutex<GateMaps>,
+    /// The map that holds each socket's notes.
+    pub notes: OwnedFd,
     pub messages: mpsc::UnboundedSender<Message>,
     /// `None` when the agent runs with no cluster.
     pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
 }
 
+impl Context {
+    pub fn maps(&self) -> MutexGuard<'_, GateMaps> {
+        self.maps.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub enum Message {
-    /// Something on the node has called. `reply` is dropped unless it is one of the pod's hooks.
+    /// Someone has called. `reply` is dropped unless it is one of the pod's hooks.
     Called {
         cookie: Cookie,
         request: Request,
+        is_from_node: bool,
         reply: oneshot::Sender<Admitted>,
     },
     Ended {
@@ -53,7 +69,7 @@ pub enum Message {
 pub struct Admitted {
     pub id: HookId,
     pub record: Sandbox,
-    pub pod: PodName,
+    pub pod: Pod,
     pub hook: Hook,
     pub facts: watch::Receiver<HookFacts>,
     pub answered: Option<Answered>,

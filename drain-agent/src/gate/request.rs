@@ -6,7 +6,7 @@ use std::time::Duration;
 use drain_core::hook;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::model::Hook;
+use crate::model::{Hook, Pod};
 
 const MAX_BYTES: usize = 8 << 10;
 const READ_TIME: Duration = Duration::from_secs(2);
@@ -42,6 +42,20 @@ impl Request {
             target: target.to_owned(),
             user_agent: agent.map_or("", |(_, value)| value.trim()).to_owned(),
         })
+    }
+
+    /// Why the call gets no gate, if it may well be kubelet's all the same.
+    pub fn why_unrecognised(&self, is_from_node: bool, pod: &Pod) -> Option<&'static str> {
+        hook::query_of(&self.target)?;
+        if is_from_node {
+            pod.is_terminating.then_some(
+                "a call from the node lacked kubelet's user agent, and was answered at once: let nothing rewrite or proxy the hook",
+            )
+        } else {
+            self.hook(&pod.hooks).map(|_| {
+                "a call with kubelet's user agent was not seen to come from the node, and was answered at once: keep the gate's port out of any mesh sidecar, and see that the agent's --cgroup holds kubelet"
+            })
+        }
     }
 
     /// Which of the pod's hooks this is. The request only picks one; it never gives a parameter.

@@ -2,21 +2,34 @@
 
 use std::time::Duration;
 
-use drain_api::gate::{GateOutcome, GateRun, HeldBy};
+use drain_api::gate::{GateOutcome, GateRun, HeldBy, Unproved};
 use drain_core::{
     flow::Flow,
     gate::{Blocker, Gate, is_busy},
-    hook::Parameters,
+    hook::{Parameters, Until},
+    time::Uptime,
 };
 
+use super::{proof::doubt, safe::Safe, scene::Scene};
 use crate::model::HookFacts;
 
-/// Times are counted from the start of the hook.
 pub struct Seen<'a> {
+    pub started: Uptime,
+    /// Durations are counted from the start of the hook.
     pub now: Duration,
-    pub last_arrival: Duration,
-    pub inbound: &'a [Flow],
+    pub scene: &'a Scene,
     pub facts: &'a HookFacts,
+}
+
+impl Seen<'_> {
+    pub fn since_start(&self, at: Uptime) -> Duration {
+        at.since(self.started)
+    }
+
+    /// When nothing will have arrived for `quiet`, if nothing more does.
+    pub fn quiet_at(&self, quiet: Duration) -> Duration {
+        self.scene.traffic.last.map_or(Duration::ZERO, |last| self.since_start(last + quiet))
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -26,80 +39,125 @@ pub enum Next {
     LookAgainBy(Duration),
 }
 
+/// A hook's parameters as its pod allows them. None is longer than the next.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub min: Duration,
+    pub sleep: Duration,
+    pub timeout: Duration,
+}
+
+impl Limits {
+    fn new(parameters: &Parameters, facts: &HookFacts) -> Self {
+        let grace = Duration::from_secs(facts.grace_seconds);
+        let mut timeout = parameters.timeout_within(grace);
+        // It may be a restart of a server that hangs.
+        if !facts.is_terminating {
+            timeout = timeout.min(parameters.sleep);
+        }
+        Self {
+            min: parameters.min.min(timeout),
+            sleep: parameters.sleep_within(grace).min(timeout),
+            timeout,
+        }
+    }
+}
+
 pub struct Wait {
     parameters: Parameters,
-    gate: Gate,
+    rule: Rule,
+}
+
+enum Rule {
+    Safe(Safe),
+    QuietOrIdle(Gate),
 }
 
 impl Wait {
     pub fn new(parameters: Parameters) -> Self {
-        Self { gate: Gate::new(parameters.clone()), parameters }
+        let rule = match parameters.until {
+            Until::Safe => Rule::Safe(Safe::default()),
+            Until::Quiet | Until::Idle => Rule::QuietOrIdle(Gate::new(parameters.clone())),
+        };
+        Self { parameters, rule }
     }
 
     /// Keeps `run` up to date, and gives it its outcome before it says to answer.
     pub fn step(&mut self, seen: &Seen<'_>, run: &mut GateRun) -> Next {
-        let parameters = &self.parameters;
-        let answer = |run: &mut GateRun, outcome| {
-            run.outcome = outcome;
-            Next::Answer
-        };
+        let Self { parameters, rule } = self;
         if seen.facts.is_opted_out {
-            return answer(run, GateOutcome::OptedOut);
+            run.outcome = GateOutcome::OptedOut;
+            return Next::Answer;
         }
-        run.set_busy(
-            seen.inbound.iter().filter(|flow| is_busy(flow, parameters)).map(Flow::connection),
-        );
+        let limits = Limits::new(parameters, seen.facts);
+        run.was_forced = seen.facts.is_forced;
+        run.unserved_ports = parameters.ports.clone();
+        run.unserved_ports.retain(|&port| !seen.scene.serves(port));
+        let outcome = match rule {
+            Rule::Safe(safe) => safe.step(seen, parameters, limits, run),
+            Rule::QuietOrIdle(gate) => step_quiet_or_idle(gate, seen, parameters, limits, run),
+        };
         if let Some(reason) = &seen.facts.release {
-            run.reason = Some(reason.clone());
-            return answer(run, GateOutcome::Released);
+            (run.outcome, run.reason) = (GateOutcome::Released, Some(reason.clone()));
+            return Next::Answer;
         }
-        (run.held_by, run.held_by_flow) =
-            match self.gate.blocker(seen.now, seen.last_arrival, seen.inbound) {
-                None if run.busy_connections == 0 => return answer(run, GateOutcome::Drained),
-                None => return answer(run, GateOutcome::Busy),
-                Some(Blocker::Arrivals) => (Some(HeldBy::Arrivals), None),
-                Some(Blocker::Min) => (Some(HeldBy::Min), None),
-                Some(Blocker::Request(flow)) => (Some(HeldBy::Request), Some(flow.connection())),
-            };
-        let timeout = parameters.timeout_within(Duration::from_secs(seen.facts.grace_seconds));
-        if seen.now >= timeout {
-            return answer(run, GateOutcome::Deadline);
+        if let Some(outcome) = outcome {
+            let reasons: Vec<_> = run.unproved.iter().map(ToString::to_string).collect();
+            (run.outcome, run.reason) =
+                (outcome, (!reasons.is_empty()).then(|| reasons.join("; ")));
+            return Next::Answer;
         }
-        let milestones = [seen.last_arrival.saturating_add(parameters.quiet), parameters.min];
+        let traffic = &seen.scene.traffic;
+        let ends = [traffic.last_connection + parameters.quiet, traffic.expected_until];
+        let milestones = ends.map(|at| seen.since_start(at)).into_iter().chain([
+            seen.quiet_at(parameters.quiet),
+            parameters.quiet,
+            limits.min,
+            limits.sleep,
+        ]);
         Next::LookAgainBy(
-            milestones.into_iter().filter(|&at| at > seen.now).fold(timeout, Duration::min),
+            milestones.filter(|&at| at > seen.now).fold(limits.timeout, Duration::min),
         )
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_situation_has_its_outcome_or_its_next_look() {
-        let secs = Duration::from_secs;
-        let running = HookFacts { grace_seconds: 30, ..HookFacts::default() };
-        let opted_out = HookFacts { is_opted_out: true, ..running.clone() };
-        let released = HookFacts { release: Some("by hand".to_owned()), ..running.clone() };
-        let sending = [Flow { unacknowledged: 100, ..Flow::example() }];
-        for (now, last_arrival, inbound, facts, expected) in [
-            (0, 0, &[][..], &running, Err(2)),
-            (2, 0, &[], &running, Ok(GateOutcome::Drained)),
-            (2, 1, &[], &running, Err(3)),
-            (2, 0, &sending, &running, Err(25)),
-            (25, 0, &sending, &running, Ok(GateOutcome::Deadline)),
-            (24, 24, &[], &running, Err(25)),
-            (0, 0, &sending, &opted_out, Ok(GateOutcome::OptedOut)),
-            (0, 0, &sending, &released, Ok(GateOutcome::Released)),
-        ] {
-            let seen = Seen { now: secs(now), last_arrival: secs(last_arrival), inbound, facts };
-            let mut run = GateRun::default();
-            let found = match Wait::new(Parameters::default()).step(&seen, &mut run) {
-                Next::Answer => Ok(run.outcome),
-                Next::LookAgainBy(at) => Err(at.as_secs()),
-            };
-            assert_eq!(found, expected, "at {now} s");
+fn step_quiet_or_idle(
+    gate: &mut Gate,
+    seen: &Seen<'_>,
+    parameters: &Parameters,
+    limits: Limits,
+    run: &mut GateRun,
+) -> Option<GateOutcome> {
+    let Scene { inbound, http, traffic, .. } = seen.scene;
+    run.set_busy(inbound.iter().filter(|flow| is_busy(flow, parameters)).map(Flow::connection));
+    let Some(blocker) = gate.blocker(seen.now, seen.since_start(traffic.last_connection), inbound)
+    else {
+        run.unproved = Vec::from_iter((run.busy_connections > 0).then_some(Unproved::Arrivals));
+        return Some(if run.busy_connections == 0 {
+            GateOutcome::Drained
+        } else {
+            GateOutcome::Busy
+        });
+    };
+    let unproved;
+    (run.held_by, run.held_by_flow, unproved) = match blocker {
+        Blocker::Min => (Some(HeldBy::Min), None, None),
+        Blocker::Arrivals => (Some(HeldBy::Arrivals), None, Some(Unproved::Arrivals)),
+        Blocker::Request(flow) => {
+            let stage = http.get(&flow.cookie).map(|http| http.stage);
+            let is_reading = flow.info.since_data_sent < parameters.request_timeout;
+            let of_flow = doubt(flow, stage, is_reading, Duration::MAX);
+            // Under `idle` it is one request after another that holds the gate.
+            let why =
+                of_flow.filter(|_| parameters.until == Until::Quiet).unwrap_or(Unproved::Arrivals);
+            (Some(HeldBy::Request), Some(flow.connection()), Some(why))
         }
-    }
+    };
+    run.unproved = Vec::from_iter(unproved);
+    let outcome =
+        if seen.facts.is_terminating { GateOutcome::Deadline } else { GateOutcome::Slept };
+    (seen.now >= limits.timeout).then_some(outcome)
 }
+
+#[cfg(test)]
+mod tests;

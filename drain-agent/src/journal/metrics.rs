@@ -41,6 +41,8 @@ pub struct Metrics {
     gate_duration: Histogram,
     gate_busy_connections: Counter,
     pub gate_late_connections: Counter,
+    pub gate_connections_moved: Counter,
+    pub gate_connections_not_moved: Counter,
     pub wakeups: Counter,
     pub corrections: Counter,
     pub reaped: Counter,
@@ -126,6 +128,16 @@ impl Metrics {
                 "gate_late_connections",
                 "Connections that arrived after a gate opened",
             ),
+            gate_connections_moved: register(
+                r,
+                "gate_connections_moved",
+                "Connections whose client a gate told to close, and which closed",
+            ),
+            gate_connections_not_moved: register(
+                r,
+                "gate_connections_not_moved",
+                "Connections that were used during a gate and still open at its end",
+            ),
             wakeups: register(r, "wakeups", "Times that eBPF's count woke a hold"),
             corrections: register(
                 r,
@@ -182,7 +194,7 @@ impl Metrics {
     pub fn count_gate(&self, run: &GateRun) {
         let held_by = run.held_by.map_or("nothing".to_owned(), label);
         self.gates.get_or_create(&[("outcome", label(run.outcome)), ("held_by", held_by)]).inc();
-        if run.outcome != GateOutcome::NotDeleting {
+        if !matches!(run.outcome, GateOutcome::NotDeleting | GateOutcome::Missed) {
             self.gate_duration.observe(seconds(run.waited_ms));
         }
         self.gate_busy_connections.inc_by(run.busy_connections as u64);

@@ -16,10 +16,17 @@ use self::{history::History, metrics::METRICS};
 /// Something that a pod's owner may want to read. Whoever receives it finds the words.
 pub enum Notice {
     Drained(Drain),
+    /// The one of a pod's hooks that says most.
     GateOpened(GateRun),
     LateConnections(GateRun),
-    BadHooks { pod: PodName, problems: Vec<String> },
-    NoListener { pod: PodName, problem: String },
+    BadHooks {
+        pod: PodName,
+        problems: Vec<String>,
+    },
+    GateFailed {
+        pod: PodName,
+        problem: String,
+    },
 }
 
 pub struct Journal {
@@ -65,12 +72,24 @@ impl Journal {
             outcome = label(run.outcome),
             waited_ms = run.waited_ms,
             busy_connections = run.busy_connections,
+            connections_moved = run.connections_moved,
             reason = run.reason,
             "gate opened"
         );
         METRICS.count_gate(&run);
-        self.notify(Notice::GateOpened(run.clone()));
         self.gates.put(run);
+    }
+
+    /// For the hooks of one pod that ran together, which all saw the same connections.
+    pub fn record_hooks_ended(&self, runs: Vec<GateRun>) {
+        let most = |count: fn(&GateRun) -> u64| runs.iter().map(count).max().unwrap_or(0);
+        METRICS.gate_connections_moved.inc_by(most(|run| run.connections_moved));
+        METRICS.gate_connections_not_moved.inc_by(most(|run| run.connections_not_moved));
+        let weight = |run: &GateRun| (run.is_warning(), run.waited_ms);
+        runs.into_iter()
+            .max_by_key(weight)
+            .into_iter()
+            .for_each(|run| self.notify(Notice::GateOpened(run)));
     }
 
     /// Amends the gates of one pod with the connections that came after they had opened.

@@ -1,6 +1,9 @@
 //! Leaves Events on pods.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
@@ -19,12 +22,22 @@ const INTERVAL: Duration = Duration::from_secs(2);
 const BURST: u32 = 50;
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// Hooks that are answered at once do not overlap, and yet belong to one stop of their pod.
+const SAME_STOP: Duration = Duration::from_secs(2);
+
 /// Returns only when nobody can send a notice any more.
 pub async fn send_events(client: Client, host: String, mut notices: mpsc::Receiver<Notice>) {
     let mut recorder = Recorder::new(client, Some(host));
+    let mut lately: HashMap<_, Instant> = HashMap::new();
     while let Some(notice) = notices.recv().await {
+        let is_of_hooks = matches!(notice, Notice::GateOpened(_));
         // With no UID it is no pod of the cluster's.
-        if let Some(event) = PodEvent::of(notice).filter(|event| !event.pod.uid.is_empty()) {
+        let Some(event) = PodEvent::of(notice).filter(|event| !event.pod.uid.is_empty()) else {
+            continue;
+        };
+        lately.retain(|_, at| at.elapsed() < SAME_STOP);
+        let key = (event.pod.uid.clone(), event.reason);
+        if !is_of_hooks || lately.insert(key, Instant::now()).is_none() {
             recorder.record(event);
         }
     }

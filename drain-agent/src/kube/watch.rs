@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use drain_core::{protocol::Fault, store::RunDir, time::Uptime};
+use drain_core::{hook::Parameters, protocol::Fault, store::RunDir, time::Uptime};
 use futures_util::{StreamExt, stream};
 use k8s_openapi::{
     api::core::v1::{Node as NodeObject, Pod as PodObject, Taint, Toleration},
@@ -44,6 +44,7 @@ pub struct PodWatch {
     pub client: Client,
     pub node_name: String,
     pub gate_port: u16,
+    pub gate_defaults: Parameters,
     pub evacuate_after: Option<EvacuateAfter>,
     pub node: Handle,
     pub run_dir: RunDir,
@@ -155,7 +156,7 @@ impl Follower {
     }
 
     fn apply(&mut self, object: &PodObject) {
-        let mut pod = pod::read(object, self.config.gate_port);
+        let mut pod = pod::read(object, self.config.gate_port, &self.config.gate_defaults);
         let problems = pod.problems();
         if !problems.is_empty() && self.warned.insert(pod.name.uid.clone()) {
             let _ =

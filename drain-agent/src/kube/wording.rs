@@ -2,7 +2,7 @@
 
 use drain_api::{
     flow::Verdict,
-    gate::{GateOutcome, GateRun},
+    gate::{GateOutcome, GateRun, Unproved},
 };
 use drain_core::{
     record::{Drain, Outcome, PodName, label},
@@ -38,7 +38,7 @@ impl PodEvent {
             Notice::BadHooks { pod, problems } => {
                 Some(Self::warning(pod, "GateMisconfigured", problems.join("; ")))
             }
-            Notice::NoListener { pod, problem } => Some(Self::warning(pod, "GateFailed", problem)),
+            Notice::GateFailed { pod, problem } => Some(Self::warning(pod, "GateFailed", problem)),
         }
     }
 }
@@ -87,30 +87,111 @@ fn drained(drain: Drain) -> Option<PodEvent> {
 }
 
 fn gate_opened(run: GateRun) -> Option<PodEvent> {
-    let (reason, remedy) = match run.outcome {
-        GateOutcome::Drained => ("GateOpened", ""),
-        GateOutcome::Busy => (
-            "GateOpenedBusy",
-            "; SIGTERM cuts busy keep-alive connections: stop the server gracefully, or set until=idle and limit connection age",
-        ),
-        GateOutcome::Deadline => (
-            "GateTimedOut",
-            "; raise timeout and terminationGracePeriodSeconds, or leave out scrapes and health checks with ports",
-        ),
-        GateOutcome::Released => ("GateReleased", ""),
-        GateOutcome::OptedOut | GateOutcome::NotDeleting | GateOutcome::Unknown => return None,
+    let reason = match run.outcome {
+        GateOutcome::OptedOut | GateOutcome::NotDeleting => return None,
+        GateOutcome::Missed => {
+            let why = run.reason.unwrap_or_default();
+            let message =
+                format!("outcome missed: {why}; `drain-agent doctor` on the node says more");
+            return Some(PodEvent::warning(run.name, "GateMissed", message));
+        }
+        GateOutcome::Drained | GateOutcome::Slept if !run.unserved_ports.is_empty() => {
+            "GateMisconfigured"
+        }
+        GateOutcome::Drained => "GateOpened",
+        GateOutcome::Slept => "GateSlept",
+        GateOutcome::Busy => "GateOpenedBusy",
+        GateOutcome::Deadline => "GateTimedOut",
+        GateOutcome::Released => "GateReleased",
+        GateOutcome::Unknown => "GateFailed",
     };
     let mut message =
         format!("outcome {}: waited {:.1}s", label(run.outcome), seconds(run.waited_ms));
     match (run.held_by_flow, run.held_by) {
-        (Some(flow), _) => message += &format!(", last for a request from {flow}"),
+        (Some(flow), Some(held_by)) => {
+            message += &format!(", last for a {} from {flow}", label(held_by))
+        }
         (None, Some(held_by)) => message += &format!(", last for {}", label(held_by)),
-        (None, None) => {}
+        (_, None) => {}
     }
     message += &format!(", {} connections busy", run.busy_connections);
+    if run.connections_moved > 0 {
+        message += &format!(", {} moved", run.connections_moved);
+    }
     if let Some(why) = &run.reason {
         message += &format!(" ({why})");
     }
-    let is_warning = run.outcome != GateOutcome::Drained;
-    Some(PodEvent { pod: run.name, is_warning, reason, message: message + remedy })
+    for remedy in remedies(&run) {
+        message += &format!("; {remedy}");
+    }
+    Some(PodEvent { is_warning: run.is_warning(), pod: run.name, reason, message })
+}
+
+fn remedies(run: &GateRun) -> Vec<String> {
+    let mut remedies = Vec::new();
+    if !run.unserved_ports.is_empty() {
+        let ports: Vec<_> = run.unserved_ports.iter().map(u16::to_string).collect();
+        remedies.push(format!(
+            "nothing listens on port {}: name the container's port in ports, not the Service's",
+            ports.join(", ")
+        ));
+    }
+    if matches!(run.outcome, GateOutcome::Drained | GateOutcome::Released) {
+        return remedies;
+    }
+    if run.was_forced {
+        remedies.push("the deletion cut the pod's grace period short".to_owned());
+        return remedies;
+    }
+    let is_late = run.outcome == GateOutcome::Deadline;
+    let not_moved = run.not_moved;
+    for (count, why) in [
+        (
+            not_moved.unknown_protocol,
+            "they are not plain HTTP/1: have the server close them gracefully at SIGTERM, or limit their age",
+        ),
+        (
+            not_moved.no_header,
+            "their responses have no Date and no Connection: keep-alive: have the server send either",
+        ),
+        (not_moved.ignored, "their clients ignored Connection: close"),
+    ] {
+        remedies.extend(
+            (count > 0).then(|| format!("{count} connections could not be moved, because {why}")),
+        );
+    }
+    let of_unproved = run.unproved.iter().filter_map(|unproved| match unproved {
+        Unproved::Request if is_late => Some("raise timeout and terminationGracePeriodSeconds"),
+        Unproved::Download if is_late => Some("if that response ends by itself, it needs a longer grace period"),
+        Unproved::Arrivals => Some(
+            "leave out scrapes and health checks with ports, set sleep above the time that balancers take to hear of a deletion, and keep another replica ready",
+        ),
+        Unproved::Stream => Some("have the server end its streams at SIGTERM"),
+        _ => None,
+    });
+    remedies.extend(of_unproved.map(str::to_owned));
+    remedies
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_longer_timeout_is_advised_only_where_it_would_help() {
+        for (unproved, was_forced, is_advised) in [
+            (Unproved::Request, false, true),
+            (Unproved::Request, true, false),
+            (Unproved::Arrivals, false, false),
+            (Unproved::Stream, false, false),
+            (Unproved::Download, false, false),
+            (Unproved::StalledReader, false, false),
+        ] {
+            let outcome = GateOutcome::Deadline;
+            let run =
+                GateRun { outcome, unproved: vec![unproved], was_forced, ..GateRun::default() };
+            let message = gate_opened(run).unwrap().message;
+            assert_eq!(message.contains("raise timeout"), is_advised, "{message}");
+        }
+    }
 }

@@ -1,44 +1,69 @@
-//! The connections that eBPF saw arrive at a gated netns, and which of them a hook cares about.
+//! What eBPF saw arrive at a gated netns, and which of it a hook cares about.
+
+use std::time::Duration;
 
 use drain_api::gate::GateRun;
 use drain_core::{hook::Parameters, time::Uptime};
+use drain_ebpf::{Arrivals, FIRST_EPHEMERAL_PORT, Source};
 
-#[derive(Clone, Debug)]
+/// Under sparse traffic, a silence proves something only when it is this many times the longest.
+const PAUSES: u32 = 3;
+
+#[derive(Clone, Debug, Default)]
 pub struct Filter {
     /// The cgroup that the hook came from, or 0 if the kernel cannot tell.
     pub kubelet_cgroup: u64,
     pub gate_port: u16,
+    /// The pod's ports for metrics and health checks.
+    pub left_out: Vec<u16>,
     pub parameters: Parameters,
 }
 
 impl Filter {
-    pub fn counts(&self, origin_cgroup: u64, port: u16) -> bool {
-        let is_kubelets = origin_cgroup != 0 && origin_cgroup == self.kubelet_cgroup;
-        !is_kubelets && port != self.gate_port && self.parameters.covers(port)
+    pub fn counts(&self, source: Source) -> bool {
+        let Source { cgroup, port, is_udp } = source;
+        if is_udp {
+            let is_meant = |&named: &u16| named.min(FIRST_EPHEMERAL_PORT) == port;
+            return self.parameters.ports.is_empty() || self.parameters.ports.iter().any(is_meant);
+        }
+        let is_kubelets = cgroup != 0 && cgroup == self.kubelet_cgroup as u32;
+        let is_left_out = port == self.gate_port || self.left_out.contains(&port);
+        !is_kubelets && !is_left_out && self.parameters.covers(port)
     }
 }
 
+/// The sum of the arrivals that count for a hook.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Traffic {
     pub connections: u64,
-    pub last: Uptime,
+    pub last_connection: Uptime,
+    /// Of a connection, a request or a datagram.
+    pub last: Option<Uptime>,
+    /// Until when another would be no surprise, going by the pauses so far.
+    pub expected_until: Uptime,
+    /// Connections whose client was told to close.
+    pub told: u64,
 }
 
-#[derive(Debug, Default)]
-pub struct Arrivals {
-    /// Each with its origin cgroup and port.
-    pub tallies: Vec<(u64, u16, Tally)>,
-    /// When the node's map last had no room for an arrival, which may have been one here.
-    pub last_lost: Uptime,
-}
-
-impl Arrivals {
-    pub fn tally(&self, filter: &Filter) -> Tally {
-        let counted = self.tallies.iter().filter(|(origin, port, _)| filter.counts(*origin, *port));
-        counted.fold(Tally { connections: 0, last: self.last_lost }, |sum, (.., tally)| Tally {
-            connections: sum.connections + tally.connections,
-            last: sum.last.max(tally.last),
-        })
+impl Traffic {
+    pub fn of(arrivals: &Arrivals, filter: &Filter, now: Uptime) -> Self {
+        let mut sum = Self::default();
+        for tally in arrivals.tallies.iter().chain([&arrivals.others]) {
+            if Source::unpack(tally.source).is_none_or(|source| filter.counts(source)) {
+                let last = Uptime::from_nanos(tally.last_ns);
+                let pause = Duration::from_millis(tally.longest_pause_ms(now.as_nanos()).into());
+                sum = Self {
+                    connections: sum.connections + tally.connections,
+                    last_connection: sum
+                        .last_connection
+                        .max(Uptime::from_nanos(tally.last_connection_ns)),
+                    last: sum.last.max((tally.last_ns != 0).then_some(last)),
+                    expected_until: sum.expected_until.max(last + pause * PAUSES),
+                    told: sum.told + tally.told,
+                };
+            }
+        }
+        sum
     }
 }
 
@@ -53,7 +78,7 @@ pub struct Answered {
 impl Answered {
     /// The run with its late connections filled in, if it had any.
     pub fn with_late(self, arrivals: &Arrivals) -> Option<GateRun> {
-        let all = arrivals.tally(&self.filter).connections;
+        let all = Traffic::of(arrivals, &self.filter, self.run.ended).connections;
         let late_connections = all.saturating_sub(self.arrivals_by_then);
         (late_connections > 0).then_some(GateRun { late_connections, ..self.run })
     }

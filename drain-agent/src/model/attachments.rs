@@ -91,6 +91,7 @@ impl Model {
         if earlier.as_ref().is_some_and(|end| drain.ended <= end.at) {
             return;
         }
+        self.note_missed(&drain);
         if let Some(attachment) = self.untrack(cookie, &ifname) {
             drain.bytes_lost_before_hold = attachment.bytes_cut();
             // The plugin removes its own record, and a new ADD may have written that one again.
@@ -187,8 +188,8 @@ impl Model {
         if was_last {
             self.unindex_name(cookie);
             let netns = self.netns.remove(&cookie)?;
-            if netns.wants_arrivals() {
-                self.emit(Effect::EndArrivals(cookie, netns.answered));
+            if !netns.answered.is_empty() {
+                self.emit(Effect::CountLate(cookie, netns.answered));
             }
             netns.parts.into_keys().for_each(|part| self.emit(Effect::Stop(cookie, part)));
             netns.pod.iter().for_each(|uid| self.forget_pod_if_unused(uid));

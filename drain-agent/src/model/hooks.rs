@@ -1,15 +1,30 @@
 //! The hooks that are running in a netns. All that concerns one hook goes when it ends.
 
+use std::time::Duration;
+
+use drain_api::gate::{GateOutcome, GateRun};
+use drain_core::{record::Drain, time::Uptime};
+
 use super::{Answered, Cookie, Effect, HookId, Model};
+
+/// How long past its grace period a pod's DEL may end. An older hook was for an earlier restart.
+const STOP_TO_DEL: Duration = Duration::from_secs(120);
 
 impl Model {
     pub(super) fn begin_hook(&mut self, id: HookId, cookie: Cookie) {
         self.change(cookie, |netns| drop(netns.hooks.insert(id, None)));
     }
 
-    pub(super) fn end_hook(&mut self, id: HookId, cookie: Cookie, answered: Option<Answered>) {
-        if let Some(answered) = &answered {
-            self.emit(Effect::GateOpened(answered.run.clone()));
+    pub(super) fn end_hook(
+        &mut self,
+        id: HookId,
+        cookie: Cookie,
+        answered: Option<Answered>,
+        now: Uptime,
+    ) {
+        let run = answered.as_ref().map(|answered| answered.run.clone());
+        if let Some(run) = &run {
+            self.emit(Effect::GateOpened(run.clone()));
         }
         let Some(netns) = self.netns.get_mut(&cookie) else { return };
         if netns.hooks.remove(&id).is_none() {
@@ -19,8 +34,14 @@ impl Model {
         // To a pod that lives on, no connection comes too late.
         let is_ending = self.pods.get(&netns.pod).is_some_and(|pod| pod.is_terminating);
         netns.answered.extend(answered.filter(|hook| is_ending && hook.run.outcome.ends_the_pod()));
-        if !netns.wants_arrivals() {
-            self.emit(Effect::EndArrivals(cookie, Vec::new()));
+        let answered_pod = netns.pod.clone().filter(|_| run.is_some());
+        netns.unreported.extend(run);
+        if netns.hooks.is_empty() && !netns.unreported.is_empty() {
+            let runs = std::mem::take(&mut netns.unreported);
+            self.emit(Effect::HooksEnded(runs));
+        }
+        if let Some(uid) = answered_pod {
+            self.change_pod(&uid, |pod| pod.last_hook = Some(now));
         }
     }
 
@@ -28,5 +49,44 @@ impl Model {
         self.change(cookie, |netns| {
             netns.hooks.values_mut().for_each(|release| *release = Some(reason.to_owned()));
         });
+    }
+
+    /// Once for a netns, so that a stranger can cause no flood.
+    pub(super) fn note_unrecognised(&mut self, cookie: Cookie, problem: String) {
+        let Some(netns) = self.netns.get_mut(&cookie) else { return };
+        if netns.hooks.is_empty() && netns.unrecognised.is_none() {
+            netns.unrecognised = Some(problem.clone());
+            let pod = self.pods.get(&netns.pod).map_or(&netns.name, |pod| &pod.name).clone();
+            self.emit(Effect::Unrecognised { pod, problem });
+        }
+    }
+
+    /// Records a hook that kubelet must have called before this DEL, and that no agent answered.
+    pub(super) fn note_missed(&mut self, drain: &Drain) {
+        let netns = self.netns.get(&drain.netns_cookie);
+        let pod = netns.and_then(|netns| self.pods.get(&netns.pod)).or(self.pods.find(&drain.name));
+        let Some(pod) = pod.filter(|pod| pod.expects_hook) else { return };
+        let longest = Duration::from_secs(pod.grace_seconds).saturating_add(STOP_TO_DEL);
+        let was_answered = pod.last_hook.is_some_and(|at| drain.ended.since(at) < longest);
+        if was_answered || netns.is_some_and(|netns| !netns.hooks.is_empty()) {
+            return;
+        }
+        let reason = netns
+            .and_then(|netns| netns.unrecognised.clone().or_else(|| netns.gate_problems().next()))
+            .or_else(|| pod.hook_problems.first().filter(|_| pod.hooks.is_empty()).cloned())
+            .unwrap_or_else(|| "no agent answered the hook".to_owned());
+        let run = GateRun {
+            key: drain.key.clone(),
+            name: pod.name.clone(),
+            outcome: GateOutcome::Missed,
+            reason: Some(reason),
+            ended: drain.ended,
+            ended_at_ms: drain.ended_at_ms,
+            ..GateRun::default()
+        };
+        // Once for a pod, which may have more attachments.
+        self.change_pod(&run.name.uid, |pod| pod.last_hook = Some(drain.ended));
+        self.emit(Effect::GateOpened(run.clone()));
+        self.emit(Effect::HooksEnded(vec![run]));
     }
 }

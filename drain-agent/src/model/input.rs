@@ -92,6 +92,12 @@ pub enum Input {
         answered: Option<Answered>,
     },
 
+    /// A call that looked like kubelet's was answered with no gate.
+    HookUnrecognised {
+        cookie: Cookie,
+        problem: String,
+    },
+
     /// Ends the holds that are running in one netns, or in all.
     ReleaseHolds {
         cookie: Option<Cookie>,
@@ -139,8 +145,14 @@ pub enum Effect {
     /// The sandbox went with no DEL.
     Reaped(Drain),
     GateOpened(GateRun),
-    /// Arrivals matter no more. Count those that came after these answers, and forget them all.
-    EndArrivals(Cookie, Vec<Answered>),
+    /// The last of a pod's hooks that ran together has ended. Each was a `GateOpened` too.
+    HooksEnded(Vec<GateRun>),
+    Unrecognised {
+        pod: PodName,
+        problem: String,
+    },
+    /// Count the connections that came after these answers.
+    CountLate(Cookie, Vec<Answered>),
 }
 
 #[derive(Debug, Default)]

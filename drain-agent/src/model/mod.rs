@@ -19,13 +19,14 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use drain_core::{
+    hook::Parameters,
     record::{Key, Outcome},
     settings::Entry,
     time::Uptime,
 };
 
 pub use self::{
-    arrivals::{Answered, Arrivals, Filter, Tally},
+    arrivals::{Answered, Filter, Traffic},
     cuts::seconds_before_hold,
     input::{Changes, Effect, HoldId, HookId, Input, Target},
     parts::Part,
@@ -37,12 +38,20 @@ use self::{ended::Ended, netns::Netns, pods::Pods};
 /// The kernel's number for a netns. Unlike a path or an inode number, it is never used again.
 pub type Cookie = u64;
 
+/// What is fixed for as long as the agent runs.
+#[derive(Debug, Default)]
+pub struct Setup {
+    /// The plugin's keys, if the agent was given them. They are newer than those in a record.
+    pub entry: Option<Entry>,
+    pub gate_defaults: Parameters,
+    /// What the kernel has loaded.
+    pub has_shield: bool,
+    pub has_filters: bool,
+}
+
 #[derive(Debug, Default)]
 pub struct Model {
-    /// The plugin's keys, if the agent was given them. They are newer than those in a record.
-    entry: Option<Entry>,
-    /// Whether the kernel has loaded the shield.
-    has_shield: bool,
+    setup: Setup,
     netns: BTreeMap<Cookie, Netns>,
     by_attachment: HashMap<Key, Cookie>,
     /// By the namespace and name that the runtime gave. Not every runtime gives the UID.
@@ -54,8 +63,8 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(entry: Option<Entry>, has_shield: bool) -> Self {
-        Self { entry, has_shield, ..Self::default() }
+    pub fn new(setup: Setup) -> Self {
+        Self { setup, ..Self::default() }
     }
 
     pub fn apply(&mut self, input: Input, now: Uptime) -> Changes {
@@ -76,7 +85,8 @@ impl Model {
             Input::PodsListed { uids } => self.keep_listed(&uids),
             Input::PodDue { uid, reason } => self.change_pod(&uid, |pod| pod.release = reason),
             Input::HookBegan { id, cookie } => self.begin_hook(id, cookie),
-            Input::HookEnded { id, cookie, answered } => self.end_hook(id, cookie, answered),
+            Input::HookEnded { id, cookie, answered } => self.end_hook(id, cookie, answered, now),
+            Input::HookUnrecognised { cookie, problem } => self.note_unrecognised(cookie, problem),
             Input::ReleaseHolds { cookie, release } => self.release_holds(cookie, &release),
             Input::ReleaseHooks { cookie, reason } => self.release_hooks(cookie, &reason),
             Input::Tried { cookie, part, result } => self.note_attempt(cookie, part, result, now),

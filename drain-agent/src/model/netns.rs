@@ -5,6 +5,7 @@ use std::{
     path::PathBuf,
 };
 
+use drain_api::gate::GateRun;
 use drain_core::{
     protocol::Release,
     record::{PodName, Sandbox},
@@ -26,6 +27,10 @@ pub struct Netns {
     pub hooks: BTreeMap<HookId, Option<String>>,
     /// The hooks that were answered while the pod was being deleted.
     pub answered: Vec<Answered>,
+    /// The hooks that have ended while another still runs.
+    pub unreported: Vec<GateRun>,
+    /// Why a call that looked like kubelet's got no gate, if one did.
+    pub unrecognised: Option<String>,
     pub parts: BTreeMap<Part, Progress>,
 }
 
@@ -73,8 +78,20 @@ impl Netns {
         self.attachments.values().any(Attachment::is_held)
     }
 
-    pub fn wants_arrivals(&self) -> bool {
-        !self.hooks.is_empty() || !self.answered.is_empty()
+    /// Why its listener, and then its filters, could not be set up.
+    pub fn gate_problems(&self) -> impl Iterator<Item = String> {
+        let of_gate = self
+            .parts
+            .iter()
+            .filter(|(part, _)| matches!(part, Part::Listener | Part::Filters { .. }));
+        of_gate.filter_map(|(_, progress)| Some(progress.problem()?.to_owned()))
+    }
+
+    /// Whether the gate's filters are on every interface.
+    pub fn has_filters(&self) -> bool {
+        self.attachments.keys().all(|ifname| {
+            self.parts.get(&Part::Filters { ifname: ifname.clone() }) == Some(&Progress::Done)
+        })
     }
 }
 

@@ -14,6 +14,9 @@ pub enum Part {
     /// That the agent can open the netns at all.
     Access,
     Listener,
+    Filters {
+        ifname: String,
+    },
     Shield {
         ifname: String,
     },

@@ -1,6 +1,9 @@
 //! What should be true of a netns now. It is derived afresh from the facts each time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use drain_core::{
     protocol::{Directive, Release},
@@ -10,8 +13,9 @@ use drain_core::{
 };
 
 use super::{
-    Cookie, HoldId, HookId, Model, Part, Pod,
+    Cookie, HoldId, Hook, HookId, Model, Part, Pod,
     netns::{Attachment, Hold},
+    parts::Progress,
 };
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -19,7 +23,10 @@ pub struct Plan {
     pub parts: BTreeSet<Part>,
     /// Whether eBPF should say when a flow ends.
     pub wakes_holds: bool,
-    pub counts_arrivals: bool,
+    /// Whether it should count the connections that find no server.
+    pub counts_refused: bool,
+    /// For how long the filters should keep a hook waiting when no agent answers it.
+    pub stand_in: Option<Duration>,
     /// For each DEL that is waiting. The count of flows is not the model's to know.
     pub directives: BTreeMap<HoldId, Directive>,
     pub hooks: BTreeMap<HookId, HookFacts>,
@@ -30,6 +37,8 @@ pub struct Plan {
 pub struct HookFacts {
     pub is_terminating: bool,
     pub is_opted_out: bool,
+    pub is_forced: bool,
+    pub has_filters: bool,
     pub grace_seconds: u64,
     pub release: Option<String>,
 }
@@ -48,13 +57,17 @@ impl Model {
         let mut plan = Plan {
             parts: [Part::Access].into(),
             wakes_holds: netns.is_held(),
-            counts_arrivals: netns.wants_arrivals(),
+            counts_refused: !netns.hooks.is_empty() || !netns.answered.is_empty(),
             ..Plan::default()
         };
-        if pod.is_some_and(|pod| !pod.hooks.is_empty()) {
+        let has_gate = pod.is_some_and(|pod| !pod.hooks.is_empty());
+        if has_gate {
             plan.parts.insert(Part::Listener);
         }
         for (ifname, attachment) in &netns.attachments {
+            if has_gate && self.setup.has_filters {
+                plan.parts.insert(Part::Filters { ifname: ifname.clone() });
+            }
             if self.wants_shield(attachment, pod) {
                 plan.parts.insert(Part::Shield { ifname: ifname.clone() });
             }
@@ -63,9 +76,21 @@ impl Model {
                 .extend(hold.waiting.iter().map(|&id| (id, self.direct(pod, Some(hold)))));
         }
         if let Some((pod, attachment)) = pod.zip(netns.attachments.values().next()) {
+            let is_opted_out = self.policy(&attachment.record, Some(pod)) == Policy::OptedOut;
+            // With no listener of ours, the port may be the pod's own.
+            let has_port = netns.parts.get(&Part::Listener).and_then(Progress::problem).is_none();
+            if has_port && !is_opted_out && pod.release.is_none() {
+                let grace = Duration::from_secs(pod.grace_seconds);
+                let of = |hook: &Hook| {
+                    self.setup.gate_defaults.with_query(&hook.query).0.stand_in_within(grace)
+                };
+                plan.stand_in = pod.hooks.iter().map(of).max();
+            }
             let facts = |release: &Option<String>| HookFacts {
                 is_terminating: pod.is_terminating,
-                is_opted_out: self.policy(&attachment.record, Some(pod)) == Policy::OptedOut,
+                is_opted_out,
+                is_forced: pod.is_forced,
+                has_filters: netns.has_filters(),
                 grace_seconds: pod.grace_seconds,
                 release: release.clone().or_else(|| pod.release.clone()),
             };
@@ -86,7 +111,7 @@ impl Model {
     }
 
     pub(super) fn settings(&self, record: &Sandbox) -> Settings {
-        self.entry.as_ref().unwrap_or(&record.entry).settings().0
+        self.setup.entry.as_ref().unwrap_or(&record.entry).settings().0
     }
 
     pub(super) fn policy(&self, record: &Sandbox, pod: Option<&Pod>) -> Policy {
@@ -100,7 +125,7 @@ impl Model {
             pod.is_some_and(|pod| pod.is_terminating)
                 && matches!(self.policy(&attachment.record, pod), Policy::Hold { .. })
         };
-        self.has_shield
+        self.setup.has_shield
             && (attachment.hold().is_some() || will_hold())
             && self.settings(&attachment.record).shield
     }
@@ -112,7 +137,7 @@ impl Model {
             annotations: pod.map(|pod| pod.annotations.clone()),
             held_since: hold.and_then(|hold| hold.since),
             release: for_pod.or_else(|| hold?.release.clone()),
-            entry: self.entry.clone(),
+            entry: self.setup.entry.clone(),
             ..Directive::default()
         }
     }

@@ -1,8 +1,8 @@
 //! What a cluster says of one pod. No type here is Kubernetes's own.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
-use drain_core::{hook::Parameters, record::PodName, settings::Annotations};
+use drain_core::{hook::Parameters, record::PodName, settings::Annotations, time::Uptime};
 use serde::{Deserialize, Serialize};
 
 /// Kept in the run dir too, so that gates come back after a restart with the API server away.
@@ -18,8 +18,18 @@ pub struct Pod {
     /// kubelet runs it from a file. Its API object is only a mirror, and may go while it lives.
     pub is_static: bool,
     pub grace_seconds: u64,
+    /// Its deletion allows less than its spec's grace period.
+    pub is_forced: bool,
     pub hooks: Vec<Hook>,
-    /// Why a hook, as it is written, can get no gate.
+    /// It cannot end without kubelet calling a hook that is meant for us.
+    pub expects_hook: bool,
+    /// When an agent last answered one.
+    pub last_hook: Option<Uptime>,
+    /// The ports that it declares only for metrics or health checks.
+    pub side_ports: Vec<u16>,
+    /// The port that Prometheus is told to scrape, which may well serve clients too.
+    pub scraped_port: Option<u16>,
+    /// What is wrong with its hooks as they are written.
     pub hook_problems: Vec<String>,
     /// Why nothing may wait for this pod any more.
     pub release: Option<String>,
@@ -34,6 +44,14 @@ pub struct Hook {
 }
 
 impl Pod {
+    /// The ports that a hook leaves out by default, if the pod serves these.
+    pub fn ports_left_out(&self, served: &BTreeSet<u16>) -> Vec<u16> {
+        let serves_another = |scraped: &u16| {
+            served.iter().any(|port| port != scraped && !self.side_ports.contains(port))
+        };
+        self.side_ports.iter().copied().chain(self.scraped_port.filter(serves_another)).collect()
+    }
+
     /// All that is wrong with its hooks, their parameters included.
     pub fn problems(&self) -> Vec<String> {
         let warnings =

@@ -45,6 +45,11 @@ impl Model {
         let old = self.pods.0.get(&uid).map(|known| &known.pod);
         // A list can be older than what we have seen, and a deletion is never undone.
         pod.is_terminating |= !pod.is_static && old.is_some_and(|old| old.is_terminating);
+        pod.last_hook = pod.last_hook.or(old.and_then(|old| old.last_hook));
+        // Its containers stop after their hooks.
+        if let Some(old) = old.filter(|old| old.is_terminating) {
+            pod.expects_hook = old.expects_hook && pod.grace_seconds > 0;
+        }
         let mut is_news = old != Some(&pod);
         for cookie in self.by_pod_name.get(&name_of(&pod.name)).into_iter().flatten() {
             let netns = self.netns.get_mut(cookie).filter(|netns| netns.pod.is_none());

@@ -85,6 +85,10 @@ impl Model {
         self.pods.uids().cloned().collect()
     }
 
+    pub fn has_filters(&self, cookie: Cookie) -> bool {
+        self.netns.get(&cookie).is_some_and(Netns::has_filters)
+    }
+
     pub fn running_hooks(&self) -> usize {
         self.netns.values().map(|netns| netns.hooks.len()).sum()
     }
@@ -92,7 +96,7 @@ impl Model {
     fn gate_status(&self, netns: &Netns) -> (GateState, Vec<String>) {
         let mut problems = self.pods.get(&netns.pod).map(Pod::problems).unwrap_or_default();
         let listener = netns.parts.get(&Part::Listener);
-        problems.extend(listener.and_then(Progress::problem).map(str::to_owned));
+        problems.extend(netns.gate_problems());
         let state = match listener {
             Some(Progress::Done) if netns.hooks.is_empty() => GateState::Listening,
             Some(Progress::Done) => GateState::Holding,

@@ -60,7 +60,7 @@ impl Counts {
             evicted: known.unwrap_or_else(|| self.maps.watch(cookie)).evicted,
             held: plan.wakes_holds.into(),
             has_gate: plan.parts.contains(&Part::Listener).into(),
-            gating: plan.counts_arrivals.into(),
+            gating: plan.counts_refused.into(),
             shielded: plan.is_shielded().into(),
         };
         if known != Some(watch) {
@@ -91,6 +91,11 @@ impl Counts {
         self.counted.get(&cookie).is_some_and(has_seen_all)
     }
 
+    /// Whether the netns is known never to have had a connection.
+    pub fn is_unused(&self, cookie: Cookie) -> bool {
+        self.knows_tails(cookie) && self.maps.counts(cookie).opened == 0
+    }
+
     pub fn retry_writes(&mut self) {
         let unwritten = self.counted.iter().filter(|(_, counted)| !counted.is_written);
         for cookie in Vec::from_iter(unwritten.map(|(&cookie, _)| cookie)) {
@@ -117,7 +122,6 @@ impl Counts {
                 self.retire(cookie);
             }
         }
-        self.maps.remove_gated_where(|netns| !self.counted.contains_key(&netns));
     }
 
     pub fn retired(&self) -> HashSet<Cookie> {

@@ -22,10 +22,12 @@ impl Node {
             Effect::Start(target, Part::Access) => self.probe(target),
             Effect::Start(target, Part::Listener) => self.listen(target),
             Effect::Start(target, Part::Shield { ifname }) => self.attach_shield(target, ifname),
-            Effect::Stop(_, Part::Access) => {}
+            Effect::Start(target, Part::Filters { ifname }) => self.attach_filters(target, ifname),
+            // The filters go with their interface.
+            Effect::Stop(_, Part::Access | Part::Filters { .. }) => {}
             Effect::Stop(cookie, Part::Listener) => {
                 self.listeners.remove(&cookie);
-                self.counts.maps.remove_gated_where(|netns| netns == cookie);
+                self.gate.maps().remove_where(|netns| netns == cookie);
             }
             Effect::Stop(cookie, Part::Shield { ifname }) => {
                 self.detach_shields(move |shield| shield.detach(cookie, &ifname));
@@ -41,7 +43,12 @@ impl Node {
                 self.journal.record_drain(drain);
             }
             Effect::GateOpened(run) => self.journal.record_gate(run),
-            Effect::EndArrivals(cookie, answered) => self.end_arrivals(cookie, answered),
+            Effect::HooksEnded(runs) => self.journal.record_hooks_ended(runs),
+            Effect::Unrecognised { pod, problem } => {
+                METRICS.fault(Fault::Gate, format_args!("{pod}: {problem}"));
+                self.journal.notify(Notice::BadHooks { pod, problems: vec![problem] });
+            }
+            Effect::CountLate(cookie, answered) => self.count_late(cookie, answered),
         }
     }
 
@@ -95,9 +102,24 @@ impl Node {
         socket: TcpListener,
         addresses: &[IpAddr],
     ) -> anyhow::Result<()> {
-        addresses.iter().try_for_each(|&ip| self.counts.maps.add_gated(ip, cookie))?;
+        self.gate.maps().add(cookie, addresses, self.counts.is_unused(cookie))?;
         self.listeners.insert(cookie, Listener::serve(socket, cookie, self.gate.clone())?);
         Ok(())
+    }
+
+    fn attach_filters(&self, target: Target, ifname: String) {
+        let (Some(worker), handle) = (&self.filter_worker, self.handle.clone()) else { return };
+        worker.run(move |filters| {
+            let result = open(&target).and_then(|netns| filters.attach(&netns, &ifname));
+            let result = result.map_err(|error| {
+                format!("cannot attach the gate's filters to {ifname}: {error:#}")
+            });
+            handle.send(Input::Tried {
+                cookie: target.cookie,
+                part: Part::Filters { ifname },
+                result,
+            });
+        });
     }
 
     fn attach_shield(&self, target: Target, ifname: String) {
@@ -127,25 +149,21 @@ impl Node {
         });
     }
 
-    fn end_arrivals(&self, cookie: Cookie, answered: Vec<Answered>) {
-        let handle = self.handle.clone();
-        self.netns_worker.run(move |maps| {
-            let arrivals = gate::read_arrivals(maps, cookie);
-            maps.remove_arrivals_where(|netns| netns == cookie);
-            let late = answered.into_iter().filter_map(|hook| hook.with_late(&arrivals)).collect();
-            handle.tell(move |node| node.journal.record_late(late));
-        });
+    fn count_late(&mut self, cookie: Cookie, answered: Vec<Answered>) {
+        let Some(arrivals) = self.gate.maps().arrivals(cookie) else { return };
+        let late = answered.into_iter().filter_map(|hook| hook.with_late(&arrivals));
+        self.journal.record_late(late.collect());
     }
 
     fn report_failure(&self, pod: PodName, part: &Part, problem: String) {
         let fault = match part {
             Part::Access => Fault::Netns,
-            Part::Listener => Fault::Gate,
+            Part::Listener | Part::Filters { .. } => Fault::Gate,
             Part::Shield { .. } => Fault::Shield,
         };
         METRICS.fault(fault, format_args!("{pod}: {problem}; trying again"));
-        if *part == Part::Listener {
-            self.journal.notify(Notice::NoListener { pod, problem });
+        if fault == Fault::Gate {
+            self.journal.notify(Notice::GateFailed { pod, problem });
         }
     }
 }

@@ -107,8 +107,9 @@ impl Handle {
     }
 
     pub async fn tails(&self, sockets: Vec<u64>) -> anyhow::Result<Vec<Tail>> {
-        let maps = self.ask(|node| node.gate.maps.clone()).await;
-        let look_up = move || sockets.into_iter().filter_map(|socket| maps.tail(socket)).collect();
+        let shared = self.ask(|node| node.gate.clone()).await;
+        let look_up =
+            move || sockets.into_iter().filter_map(|socket| shared.flows.tail(socket)).collect();
         Ok(task::spawn_blocking(look_up).await?)
     }
 
@@ -119,6 +120,11 @@ impl Handle {
     /// The pods that exist, or have a sandbox that has outlived them.
     pub async fn pod_uids(&self) -> HashSet<String> {
         self.ask(|node| node.model.pod_uids()).await
+    }
+
+    /// Leaves the hooks that come from now on to the next agent.
+    pub fn leave_new_hooks(&self) {
+        self.tell(|node| node.leave_new_hooks());
     }
 
     pub async fn running_hooks(&self) -> usize {

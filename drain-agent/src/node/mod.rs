@@ -16,7 +16,11 @@ use std::{collections::HashMap, io, path::PathBuf, sync::Arc, thread::Thread};
 
 use aya::maps::{MapData, RingBuf};
 use drain_core::{
-    hook::Parameters, protocol::Directive, settings::Entry, store::RunDir, time::Uptime,
+    hook::Parameters,
+    protocol::{Directive, Fault},
+    settings::Entry,
+    store::RunDir,
+    time::Uptime,
 };
 use drain_ebpf::Event;
 use tokio::{
@@ -27,10 +31,10 @@ use tokio::{
 pub use self::handle::{Handle, Hold};
 use self::{counts::Counts, handle::Call, records::Records, worker::Worker};
 use crate::{
-    ebpf::{Maps, Programs, Shield},
+    ebpf::{Filters, Programs, Shield},
     gate::{self, DeletionCheck, Listener},
     journal::{Journal, Notice, metrics::METRICS},
-    model::{Cookie, HoldId, HookFacts, HookId, Input, Model},
+    model::{Cookie, HoldId, HookFacts, HookId, Input, Model, Part, Setup},
     readable::Readable,
 };
 
@@ -56,8 +60,9 @@ struct Node {
     holds: HashMap<HoldId, watch::Sender<Directive>>,
     hooks: HashMap<HookId, watch::Sender<HookFacts>>,
     last_id: u64,
-    /// Opens netns and binds listeners. It never queues behind the shield's slower work.
-    netns_worker: Worker<Maps>,
+    /// Opens netns and binds listeners. It never queues behind the slower work of the other two.
+    netns_worker: Worker<()>,
+    filter_worker: Option<Worker<Filters>>,
     shield_worker: Option<Worker<Shield>>,
     janitor: Thread,
     janitor_seen: Uptime,
@@ -69,19 +74,27 @@ pub fn start(
     config: Config,
     programs: &Programs,
     shield: Option<Shield>,
+    filters: Option<Filters>,
     ring: RingBuf<MapData>,
 ) -> anyhow::Result<(Handle, impl Future<Output = io::Result<()>> + use<>)> {
     let (handle, calls) = Handle::new();
     let (messages, from_gates) = mpsc::unbounded_channel();
     let gate = gate::Context {
         port: config.gate_port,
-        defaults: config.gate_defaults,
-        maps: Arc::new(programs.maps()?),
+        defaults: config.gate_defaults.clone(),
+        flows: programs.maps()?,
+        maps: programs.gate_maps()?.into(),
+        notes: programs.notes()?,
         messages,
         deletion_checks: config.deletion_checks,
     };
     let mut node = Node {
-        model: Model::new(config.entry, shield.is_some()),
+        model: Model::new(Setup {
+            entry: config.entry,
+            gate_defaults: config.gate_defaults,
+            has_shield: shield.is_some(),
+            has_filters: filters.is_some(),
+        }),
         counts: Counts::new(programs.maps()?),
         journal: Journal::open(&config.run_dir, config.notices),
         records: Records::new(config.run_dir.clone()),
@@ -91,7 +104,8 @@ pub fn start(
         holds: HashMap::new(),
         hooks: HashMap::new(),
         last_id: 0,
-        netns_worker: Worker::spawn("netns", programs.maps()?)?,
+        netns_worker: Worker::spawn("netns", ())?,
+        filter_worker: filters.map(|filters| Worker::spawn("filters", filters)).transpose()?,
         shield_worker: shield.map(|shield| Worker::spawn("shield", shield)).transpose()?,
         janitor: janitor::spawn(
             handle.clone(),
@@ -137,6 +151,11 @@ impl Node {
         if self.counts.follow(cookie, &plan) {
             self.janitor.unpark();
         }
+        if plan.parts.contains(&Part::Listener)
+            && let Err(error) = self.gate.maps().set_stand_in(cookie, plan.stand_in)
+        {
+            METRICS.fault(Fault::Gate, format_args!("a hook will not wait for an agent: {error}"));
+        }
         for (id, directive) in plan.directives {
             self.holds.get(&id).map(|hold| hold.send_replace(self.complete(directive, cookie)));
         }
@@ -169,6 +188,7 @@ impl Node {
         }
         self.read_run_dir();
         self.counts.retire_leftovers();
+        self.gate.maps().remove_where(|netns| self.model.target(netns).is_none());
         self.detach_leftover_shields();
     }
 

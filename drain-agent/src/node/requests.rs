@@ -104,9 +104,9 @@ impl Node {
 
     pub(super) fn on_gate(&mut self, message: Message) {
         match message {
-            Message::Called { cookie, request, reply } => {
+            Message::Called { cookie, request, is_from_node, reply } => {
                 // If the caller has gone, dropping the admission ends the hook.
-                if let Some(admitted) = self.admit(cookie, &request) {
+                if let Some(admitted) = self.admit(cookie, &request, is_from_node) {
                     let _ = reply.send(admitted);
                 }
             }
@@ -117,10 +117,20 @@ impl Node {
         }
     }
 
-    fn admit(&mut self, cookie: Cookie, request: &Request) -> Option<Admitted> {
+    /// With no filters nothing would keep a new hook waiting, so those listeners stay.
+    pub(super) fn leave_new_hooks(&self) {
+        let filtered = self.listeners.iter().filter(|(cookie, _)| self.model.has_filters(**cookie));
+        filtered.for_each(|(_, listener)| listener.stop_accepting());
+    }
+
+    fn admit(&mut self, cookie: Cookie, request: &Request, is_from_node: bool) -> Option<Admitted> {
         let (record, pod) = self.model.pod_in(cookie)?;
-        let (hook, record, pod) =
-            (request.hook(&pod.hooks)?.clone(), record.clone(), pod.name.clone());
+        let Some(hook) = request.hook(&pod.hooks).filter(|_| is_from_node) else {
+            let problem = request.why_unrecognised(is_from_node, pod)?.to_owned();
+            self.apply(Input::HookUnrecognised { cookie, problem });
+            return None;
+        };
+        let (hook, record, pod) = (hook.clone(), record.clone(), pod.clone());
         let (id, (sender, facts)) = (HookId(self.next_id()), watch::channel(Default::default()));
         self.hooks.insert(id, sender);
         self.apply(Input::HookBegan { id, cookie });

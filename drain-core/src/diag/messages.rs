@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    os::fd::{AsRawFd, BorrowedFd},
     time::Duration,
 };
 
@@ -25,6 +26,9 @@ const INET_DIAG_INFO: u16 = 2;
 /// `INET_DIAG_ULP_INFO`, `INET_ULP_INFO_MPTCP`, `MPTCP_SUBFLOW_ATTR_TOKEN_LOC`.
 const MPTCP_TOKEN: [u16; 3] = [19, 3, 2];
 
+/// `INET_DIAG_SK_BPF_STORAGES`, `SK_DIAG_BPF_STORAGE`, `SK_DIAG_BPF_STORAGE_MAP_VALUE`.
+const STORAGE_VALUE: [u16; 3] = [20, 1, 3];
+
 /// `struct inet_diag_req`. Each dump walks the whole node's socket table, and this older request
 /// is the only one that covers IPv4 and IPv6 in one walk.
 pub fn dump_both_families(states: impl Iterator<Item = State>) -> RawRequest {
@@ -35,6 +39,21 @@ pub fn dump_both_families(states: impl Iterator<Item = State>) -> RawRequest {
     payload[3] = ExtensionFlags::INFO.bits();
     payload[52..56].copy_from_slice(&mask.to_ne_bytes());
     RawRequest { kind: TCPDIAG_GETSOCK, payload }
+}
+
+/// The same, with each socket's value in an eBPF map of socket storage.
+pub fn dump_with_storage(states: impl Iterator<Item = State>, map: BorrowedFd<'_>) -> RawRequest {
+    const INET_DIAG_REQ_SK_BPF_STORAGES: u16 = 2;
+    const SK_DIAG_BPF_STORAGE_REQ_MAP_FD: u16 = 1;
+
+    let mut request = dump_both_families(states);
+    let maps = attribute(SK_DIAG_BPF_STORAGE_REQ_MAP_FD, &map.as_raw_fd().to_ne_bytes());
+    request.payload.extend(attribute(INET_DIAG_REQ_SK_BPF_STORAGES, &maps));
+    request
+}
+
+pub fn parse_storage(payload: &[u8]) -> Option<&[u8]> {
+    find_attribute(payload.get(HEADER_BYTES..)?, &STORAGE_VALUE)
 }
 
 /// Names one socket. The cookie keeps a later one with the same addresses from being taken for it.

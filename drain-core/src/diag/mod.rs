@@ -5,7 +5,7 @@ mod messages;
 mod obituaries;
 mod tracker;
 
-use std::{collections::HashSet, io, net::SocketAddr, time::Duration};
+use std::{collections::HashSet, io, net::SocketAddr, os::fd::BorrowedFd, time::Duration};
 
 use netlink_packet_sock_diag::{SockDiagDestroy, SockDiagMessage};
 use nix::libc;
@@ -48,6 +48,24 @@ impl Diag {
             Some(flows) => Ok(flows),
             None => self.walk(also),
         }
+    }
+
+    /// The listeners and the sockets in a live state. `stored` gets each that has a value in `map`,
+    /// an eBPF map of socket storage, and the value as it was at that same moment.
+    pub fn snapshot_with_storage(
+        &mut self,
+        map: BorrowedFd<'_>,
+        mut stored: impl FnMut(&Flow, &[u8]),
+    ) -> io::Result<Vec<Flow>> {
+        let (states, mut flows) = (State::LIVE.iter().copied().chain([State::Listen]), Vec::new());
+        self.netlink.dump(messages::dump_with_storage(states, map), |payload| {
+            let Some(flow) = parse_flow(payload)? else { return Ok(()) };
+            messages::parse_storage(payload).inspect(|value| stored(&flow, value));
+            flows.push(flow);
+            Ok(())
+        })?;
+        self.add_mptcp_queues(&mut flows)?;
+        Ok(flows)
     }
 
     /// `None` unless the netns has nothing but listeners, which have a small table of their own.

@@ -65,8 +65,11 @@ impl<'a> Tracker<'a> {
     }
 
     /// Whether a connection may have been made since the last snapshot.
-    pub fn has_new_flows(&self) -> bool {
-        self.totals().zip(self.dumped).is_none_or(|(now, (then, _))| now.opened != then.opened)
+    pub fn has_new_flows(&mut self) -> bool {
+        match self.dumped {
+            Some((then, _)) => self.totals().is_none_or(|now| now.opened != then.opened),
+            None => !matches!(self.snapshot_if_idle(&[State::Listen]), Ok(Some(_))),
+        }
     }
 
     /// Whether a connection may have been aborted since the first snapshot.

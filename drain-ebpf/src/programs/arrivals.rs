@@ -1,7 +1,6 @@
-//! Counts the connections that arrive at a sandbox whose gate is running.
+//! Counts what arrives at a pod that has a gate.
 
-use aya_ebpf::bindings::BPF_NOEXIST;
-use drain_ebpf::{ArrivalKind, Arrivals};
+use drain_ebpf::{Source, Tally};
 
 use crate::{
     maps::{add, drain_arrivals},
@@ -9,16 +8,45 @@ use crate::{
 };
 
 #[inline(always)]
-pub fn note(netns_cookie: u64, origin_cgroup: u64, port: u16) {
-    let mut kind = ArrivalKind { netns_cookie, origin_cgroup, port: port.into() };
-    if drain_arrivals.get_ptr_mut(kind).is_none() {
-        let _ = drain_arrivals.insert(kind, Arrivals::default(), BPF_NOEXIST.into());
-        if drain_arrivals.get_ptr_mut(kind).is_none() {
-            kind = ArrivalKind::LOST;
+pub fn note_connection(netns_cookie: u64, source: Source) {
+    let Some(tally) = tally(netns_cookie, source.pack()) else { return };
+    add!(tally.connections, 1);
+    let now = now_ns();
+    // SAFETY: `tally` points into a map value.
+    let tally = unsafe { &mut *tally };
+    tally.last_connection_ns = now;
+    tally.note(now);
+}
+
+/// For a request or a datagram.
+#[inline(always)]
+pub fn note(netns_cookie: u64, source: u64) {
+    if let Some(tally) = tally(netns_cookie, source) {
+        // SAFETY: `tally` points into a map value.
+        unsafe { (*tally).note(now_ns()) };
+    }
+}
+
+#[inline(always)]
+pub fn note_told(netns_cookie: u64, source: u64) {
+    if let Some(tally) = tally(netns_cookie, source) {
+        add!(tally.told, 1);
+    }
+}
+
+/// If two CPUs claim one tally at once, one arrival counts for the other's source.
+#[inline(always)]
+fn tally(netns_cookie: u64, source: u64) -> Option<*mut Tally> {
+    // SAFETY: RCU keeps the value until the program returns.
+    let arrivals = unsafe { &mut *drain_arrivals.get_ptr_mut(netns_cookie)? };
+    for tally in &mut arrivals.tallies {
+        if tally.source == 0 {
+            tally.source = source;
+            return Some(tally);
+        }
+        if tally.source == source {
+            return Some(tally);
         }
     }
-    let Some(arrivals) = drain_arrivals.get_ptr_mut(kind) else { return };
-    add!(arrivals.connections, 1);
-    // SAFETY: `arrivals` came from a map lookup.
-    unsafe { (*arrivals).last_ns = now_ns() };
+    Some(&raw mut arrivals.others)
 }

@@ -11,7 +11,7 @@ use aya_ebpf::{
     macros::sock_ops,
     programs::SockOpsContext,
 };
-use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Tail};
+use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Source, Tail};
 
 use crate::{
     arrivals,
@@ -85,9 +85,7 @@ fn accepted(ctx: &SockOpsContext) {
         && watch.has_gate != 0
     {
         origin_cgroup = origin::cgroup_of(&Dial { address: local, port, source_port });
-        if watch.gating != 0 {
-            arrivals::note(netns_cookie, origin_cgroup, port);
-        }
+        arrivals::note_connection(netns_cookie, Source::tcp(origin_cgroup, port));
     }
     enter(ctx, counts, Flow { netns_cookie, origin_cgroup });
 }

@@ -7,13 +7,18 @@
 #![allow(internal_features)]
 
 mod arrivals;
+mod close;
 mod count;
+mod filters;
+mod follow;
 mod kernel;
 mod maps;
 mod origin;
+mod packet;
 mod ports;
 mod segment;
 mod shield;
+mod stand_in;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -11,8 +11,8 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use drain_ebpf::{
-    Address, ArrivalKind, Arrivals, Counts, CutSecond, Dial, Event, Faults, Flow, Layout,
-    MAX_SANDBOXES, Origin, Ports, Tail, Watch,
+    Address, Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES,
+    Notes, Origin, PodPort, Ports, Tail, Tuple, Watch,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -35,10 +35,26 @@ pub static drain_gated: HashMap<Address, u64, { 2 * MAX_SANDBOXES }, ON_DEMAND> 
 #[btf_map]
 pub static drain_origins: LruHashMap<Dial, Origin, 8192> = LruHashMap::new();
 
-/// The agent removes a netns's entries when its gate has no more use for them.
 #[btf_map]
-pub static drain_arrivals: HashMap<ArrivalKind, Arrivals, { 4 * MAX_SANDBOXES }, ON_DEMAND> =
-    HashMap::new();
+pub static drain_arrivals: HashMap<u64, Arrivals, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+/// The kernel frees a socket's notes with it.
+#[btf_map]
+pub static drain_notes: SkStorage<Notes> = SkStorage::new();
+
+/// The notes of connections whose first request came before they had a socket.
+#[btf_map]
+pub static drain_early: LruHashMap<Tuple, Notes, 1024> = LruHashMap::new();
+
+#[btf_map]
+pub static drain_closing: LruHashMap<PodPort, u64, MAX_SANDBOXES> = LruHashMap::new();
+
+/// For how many nanoseconds a netns's hooks are kept waiting when no agent answers them.
+#[btf_map]
+pub static drain_stand_ins: HashMap<u64, u64, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+#[btf_map]
+pub static drain_calls: LruHashMap<Tuple, Call, MAX_SANDBOXES> = LruHashMap::new();
 
 /// Only the last few seconds are ever read, so the oldest entries can make room.
 #[btf_map]

@@ -1,26 +1,20 @@
-//! Reads and rewrites an inbound TCP segment.
+//! Reads and rewrites a TCP segment.
 
 use aya_ebpf::{
-    bindings::{BPF_F_CURRENT_NETNS, bpf_sock},
+    bindings::bpf_sock,
     helpers::{bpf_sk_lookup_tcp, bpf_skb_change_tail},
     programs::TcContext,
 };
-use drain_ebpf::Address;
+use drain_ebpf::Tuple;
 
-use crate::count::V4_MAPPED;
+use crate::packet::{IP, Packet, TCP, find_socket};
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
 
-const ETHERTYPE: usize = 12;
-const IP: usize = 14;
-const IPV4: u16 = 0x0800;
-const IPV6: u16 = 0x86dd;
-const IPV6_HEADER: usize = 40;
-const PROTOCOL_TCP: u8 = 6;
-const FRAGMENTED: u16 = 0x3fff;
+const TCP_HEADER: usize = 20;
 const TCP_FLAGS: usize = 13;
 const TCP_CHECKSUM: usize = 16;
 
@@ -35,57 +29,28 @@ struct TcpHeader {
     window: u16,
 }
 
-/// Laid out as `bpf_sock_tuple` is for IPv6.
-#[repr(C)]
-pub struct Tuple {
-    pub source: Address,
-    pub destination: Address,
-    ports: [u16; 2],
-}
-
 pub struct Segment {
     pub tuple: Tuple,
     pub seq: u32,
     pub ack: u32,
     pub flags: u8,
     pub payload_len: u32,
-    is_v4: bool,
+    pub is_v4: bool,
     tcp_start: usize,
     tcp_len: usize,
 }
 
 impl Segment {
-    /// `None` for anything but unfragmented TCP straight after IP, in an Ethernet frame.
+    /// `None` for anything but unfragmented TCP straight after IP.
     #[inline(always)]
-    pub fn parse(ctx: &TcContext) -> Option<Self> {
-        let be16 = |offset| ctx.load(offset).ok().map(u16::from_be);
-        let byte = |offset| ctx.load::<u8>(offset).ok();
-        let ethertype = be16(ETHERTYPE)?;
-        // On a device with no Ethernet header the two differ.
-        if ethertype != u16::from_be(ctx.skb.protocol() as u16) {
+    pub fn parse(ctx: &TcContext, packet: &Packet) -> Option<Self> {
+        let &Packet { source, destination, is_v4, start: tcp_start, end, .. } = packet;
+        if packet.protocol != TCP || !packet.is_whole {
             return None;
         }
-        let (source, destination, tcp_start, stated_len, stated_from) = match ethertype {
-            IPV4 if byte(IP + 9)? == PROTOCOL_TCP && be16(IP + 6)? & FRAGMENTED == 0 => {
-                let [from, to]: [u32; 2] = ctx.load(IP + 12).ok()?;
-                let tcp_start = IP + usize::from(byte(IP)? & 0xf) * 4;
-                ([0, 0, V4_MAPPED, from], [0, 0, V4_MAPPED, to], tcp_start, be16(IP + 2)?, IP)
-            }
-            IPV6 if byte(IP + 6)? == PROTOCOL_TCP => {
-                let [from, to]: [Address; 2] = ctx.load(IP + 8).ok()?;
-                (from, to, IP + IPV6_HEADER, be16(IP + 4)?, IP + IPV6_HEADER)
-            }
-            _ => return None,
-        };
-        // An aggregate of more than 64 KiB states a length of zero.
-        let end = if stated_len == 0 {
-            ctx.len() as usize
-        } else {
-            stated_from + usize::from(stated_len)
-        };
         let tcp: TcpHeader = ctx.load(tcp_start).ok()?;
         let tcp_len = usize::from(tcp.offset >> 4) * 4;
-        if tcp_len < 20 {
+        if tcp_len < TCP_HEADER {
             return None;
         }
         Some(Self {
@@ -94,7 +59,7 @@ impl Segment {
             ack: u32::from_be(tcp.ack),
             flags: tcp.flags,
             payload_len: end.checked_sub(tcp_start + tcp_len)? as u32,
-            is_v4: ethertype == IPV4,
+            is_v4,
             tcp_start,
             tcp_len,
         })
@@ -110,24 +75,34 @@ impl Segment {
     /// release it.
     #[inline(always)]
     pub fn lookup_socket(&self, ctx: &TcContext, port: u16) -> *mut bpf_sock {
-        #[repr(C)]
-        struct TupleV4([u32; 2], [u16; 2]);
+        let tuple = Tuple { ports: [self.tuple.ports[0], port.to_be()], ..self.tuple };
+        find_socket(ctx, bpf_sk_lookup_tcp, &tuple, self.is_v4)
+    }
 
-        #[inline(always)]
-        fn lookup<T>(ctx: &TcContext, tuple: &T) -> *mut bpf_sock {
-            let tuple = core::ptr::from_ref(tuple).cast_mut().cast();
-            let netns = BPF_F_CURRENT_NETNS as u64;
-            // SAFETY: the helper only reads the tuple, and tells the family by its size.
-            unsafe { bpf_sk_lookup_tcp(ctx.skb.skb.cast(), tuple, size_of::<T>() as u32, netns, 0) }
-        }
+    #[inline(always)]
+    pub fn payload_start(&self) -> u32 {
+        (self.tcp_start + self.tcp_len) as u32
+    }
 
-        let Tuple { source, destination, ports } = self.tuple;
-        let ports = [ports[0], port.to_be()];
-        if self.is_v4 {
-            lookup(ctx, &TupleV4([source[3], destination[3]], ports))
-        } else {
-            lookup(ctx, &Tuple { source, destination, ports })
-        }
+    /// Whether it has no option but a timestamp. MPTCP and signatures cover the payload too.
+    #[inline(always)]
+    pub fn has_plain_options(&self, ctx: &TcContext) -> bool {
+        const TIMESTAMP: [u8; 4] = [1, 1, 8, 10];
+
+        self.tcp_len == TCP_HEADER
+            || (self.tcp_len == TCP_HEADER + 12
+                && ctx.load(self.tcp_start + TCP_HEADER) == Ok(u32::from_ne_bytes(TIMESTAMP)))
+    }
+
+    /// The kernel first copies the payload that it shares with the socket or the page cache.
+    #[inline(always)]
+    pub fn overwrite(&self, ctx: &TcContext, offset: u32, byte: u8) -> Option<()> {
+        let at = (self.payload_start() + offset) as usize;
+        let in_word = |byte: u8| u64::from(byte) << (offset % 2 * 8);
+        let old = ctx.load(at).ok()?;
+        // This leaves a checksum alone that the device has yet to make.
+        ctx.l4_csum_replace(self.tcp_start + TCP_CHECKSUM, in_word(old), in_word(byte), 2).ok()?;
+        ctx.store(at, &byte, 0).ok()
     }
 
     /// Cuts the segment down to its header, with these flags.
@@ -152,7 +127,7 @@ impl Segment {
 
     #[inline(always)]
     fn header_checksum(&self, ctx: &TcContext) -> Option<u16> {
-        let mut sum = u64::from((self.tcp_len as u32 + u32::from(PROTOCOL_TCP)).to_be());
+        let mut sum = u64::from((self.tcp_len as u32 + u32::from(TCP)).to_be());
         // The 0xffff of a mapped IPv4 address is zero in ones' complement.
         for word in 0..4 {
             sum += u64::from(self.tuple.source[word]) + u64::from(self.tuple.destination[word]);

@@ -5,29 +5,29 @@
 
 use aya_ebpf::{
     bindings::{
-        BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_FIN_WAIT1, BPF_TCP_LISTEN, TC_ACT_SHOT, TC_ACT_UNSPEC,
-        bpf_sock,
+        BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_FIN_WAIT1, BPF_TCP_LISTEN, TC_ACT_SHOT, bpf_sock,
     },
     helpers::{bpf_sk_release, bpf_sk_storage_get, bpf_tcp_sock},
     macros::classifier,
     programs::TcContext,
 };
-use drain_ebpf::Dial;
+use drain_ebpf::{Dial, Source};
 
 use crate::{
     arrivals,
     kernel::TcpSock,
     maps::{add, drain_counts, drain_shielded, watch},
-    origin, ports,
+    origin,
+    packet::{NEXT, Packet},
+    ports,
     segment::{ACK, FIN, RST, SYN, Segment},
 };
 
-/// Hands the packet to the next program, under both tcx and clsact.
-const NEXT: i32 = TC_ACT_UNSPEC;
-
 #[classifier]
 pub fn drain_shield(ctx: TcContext) -> i32 {
-    let Some(segment) = Segment::parse(&ctx) else { return NEXT };
+    let Some(segment) = Packet::parse(&ctx).and_then(|packet| Segment::parse(&ctx, &packet)) else {
+        return NEXT;
+    };
     let mut socket = segment.lookup_socket(&ctx, segment.ports()[1]);
     if segment.flags & (SYN | ACK) == SYN && socket.is_null() {
         report_refused(&segment);
@@ -147,6 +147,6 @@ fn report_refused(segment: &Segment) {
     {
         let [source_port, port] = segment.ports();
         let origin_cgroup = origin::cgroup_of(&Dial { address, port, source_port });
-        arrivals::note(netns_cookie, origin_cgroup, port);
+        arrivals::note_connection(netns_cookie, Source::tcp(origin_cgroup, port));
     }
 }

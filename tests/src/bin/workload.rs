@@ -1,7 +1,7 @@
 //! The program inside the test pods. It stops at SIGTERM, with no grace.
 //!
-//! - `serve [MAX_AGE_MS]` answers HTTP on port 8080: `/think/SECONDS` after that long, anything
-//!   else at once. It asks a client to close a connection that is older than `MAX_AGE_MS`.
+//! - `serve` answers HTTP on port 8080: `/think/SECONDS` after that long, anything
+//!   else at once.
 //! - `job` sends the body to one client on that port, and exits.
 //! - `pause` waits. `body` prints the body.
 
@@ -9,7 +9,7 @@ use std::{
     io::{self, Write},
     net::{TcpListener, TcpStream},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use drain_tests::{http::read_head, traffic::BODY};
@@ -31,32 +31,22 @@ fn main() -> io::Result<()> {
             stream.write_all(&[b"HTTP/1.1 200 OK\r\n\r\n", &BODY[..]].concat())
         }
         _ => {
-            let max_age = args
-                .get(1)
-                .map_or(Duration::MAX, |millis| Duration::from_millis(millis.parse().unwrap()));
             for stream in TcpListener::bind("0.0.0.0:8080")?.incoming().flatten() {
-                thread::spawn(move || serve(stream, max_age));
+                thread::spawn(move || serve(stream));
             }
             Ok(())
         }
     }
 }
 
-fn serve(mut stream: TcpStream, max_age: Duration) -> io::Result<()> {
-    let opened = Instant::now();
+fn serve(mut stream: TcpStream) -> io::Result<()> {
     loop {
         let head = read_head(&mut stream)?;
         let seconds =
             head.strip_prefix("GET /think/").and_then(|rest| rest.split(' ').next()?.parse().ok());
         thread::sleep(Duration::from_secs(seconds.unwrap_or(0)));
-        let closes = opened.elapsed() > max_age;
-        let connection = if closes { "close" } else { "keep-alive" };
         stream.write_all(
-            format!("HTTP/1.1 200 OK\r\nConnection: {connection}\r\nContent-Length: 3\r\n\r\nok\n")
-                .as_bytes(),
+            b"HTTP/1.1 200 OK\r\nConnection: keep-alive\r\nContent-Length: 3\r\n\r\nok\n",
         )?;
-        if closes {
-            return Ok(());
-        }
     }
 }

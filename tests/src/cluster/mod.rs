@@ -2,6 +2,7 @@
 
 mod node;
 mod pods;
+mod rollout;
 mod second;
 
 use std::{
@@ -11,6 +12,7 @@ use std::{
 
 pub use node::{CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
+pub use rollout::{deploy, roll};
 use serde_json::{Value, json};
 
 use self::{node::Daemons, second::SecondNode};
@@ -158,6 +160,15 @@ pub fn expose(app: &str, node_port: u16) -> std::net::IpAddr {
 pub fn event(pod: &str, reason: &str) -> String {
     let selector = format!("events --field-selector involvedObject.name={pod},reason={reason}");
     wait_for(&selector, || Some(get(&selector)?["items"][0]["message"].as_str()?.to_owned()))
+}
+
+/// The reasons of the Events that we have left on the pod.
+pub fn event_reasons(pod: &str) -> Vec<String> {
+    let query = format!("get events --field-selector involvedObject.name={pod},source=cni-drain");
+    kubectl(&format!("{query} --output=jsonpath={{..reason}}"))
+        .split_whitespace()
+        .map(str::to_owned)
+        .collect()
 }
 
 /// Installs or upgrades the chart, and does not wait.

@@ -1,4 +1,4 @@
-//! Test pods. All of them pass Pod Security `restricted`.
+//! Test pods. They pass Pod Security `restricted`, unless they run one of Debian's programs.
 
 use std::{
     fs,
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Cluster, create, get, is_ready, kubectl, node::SECOND};
 use crate::{
     agent::RUN_DIR,
-    http, lab,
+    debian, http, lab,
     netns::Netns,
     shell::{eventually, wait_for},
     traffic::{Download, Unplugged},
@@ -64,6 +64,23 @@ impl PodSpec {
             "lifecycle",
             json!({"preStop": {"httpGet": {"path": format!("/cni-drain{query}"), "port": 9755}}}),
         )
+    }
+
+    pub fn sleep(self, seconds: u32) -> Self {
+        self.container("lifecycle", json!({"preStop": {"sleep": {"seconds": seconds}}}))
+    }
+
+    /// Runs one of Debian's programs, for which the namespace must allow more than `restricted`.
+    pub fn debian(self, words: &str) -> Self {
+        debian::mount();
+        self.set(&["spec", "securityContext"], Value::Null)
+            .set(
+                &["spec", "volumes"],
+                json!([{"name": "debian", "hostPath": {"path": debian::ROOT}}]),
+            )
+            .container("securityContext", Value::Null)
+            .container("volumeMounts", json!([{"name": "debian", "mountPath": "/debian"}]))
+            .container("command", debian::chrooted("/debian", words).into())
     }
 
     pub fn on_node(self, name: &str) -> Self {

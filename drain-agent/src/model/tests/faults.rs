@@ -29,12 +29,14 @@ fn a_hook_of_a_pod_that_lives_on_leaves_nothing_behind() {
     let before = bench.plan();
     bench.apply(Input::HookBegan { id: HookId(1), cookie: 1 });
     bench.apply(Input::ReleaseHooks { cookie: 1, reason: "by hand".into() });
-    assert!(bench.plan().hooks[&HookId(1)].release.is_some() && bench.plan().counts_arrivals);
+    assert!(bench.plan().hooks[&HookId(1)].release.is_some() && bench.plan().counts_refused);
     let answered_first = answered(GateOutcome::Released);
     let effects =
         bench.apply(Input::HookEnded { id: HookId(1), cookie: 1, answered: answered_first });
     assert_eq!(bench.plan(), before);
-    assert!(matches!(effects.last(), Some(Effect::EndArrivals(1, late)) if late.is_empty()));
+    assert!(
+        effects.iter().any(|effect| matches!(effect, Effect::HooksEnded(runs) if runs.len() == 1))
+    );
 
     bench.apply(Input::PodSeen(Pod { is_terminating: true, ..pod(1) }));
     bench.apply(Input::HookBegan { id: HookId(2), cookie: 1 });
@@ -48,7 +50,7 @@ fn a_hook_of_a_pod_that_lives_on_leaves_nothing_behind() {
     assert!(
         effects
             .iter()
-            .any(|effect| matches!(effect, Effect::EndArrivals(1, late) if late.len() == 1))
+            .any(|effect| matches!(effect, Effect::CountLate(1, late) if late.len() == 1))
     );
 }
 

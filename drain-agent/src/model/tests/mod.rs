@@ -1,6 +1,7 @@
 //! The model with no kernel: inputs in, plans and effects out.
 
 mod faults;
+mod hooks;
 mod property;
 
 use std::time::Duration;
@@ -9,10 +10,7 @@ use drain_api::{
     gate::{GateOutcome, GateRun},
     status::SandboxStatus,
 };
-use drain_core::{
-    hook::Parameters,
-    record::{Drain, PodName, Sandbox},
-};
+use drain_core::record::{Drain, PodName, Sandbox};
 
 use super::*;
 
@@ -26,7 +24,11 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let now = Uptime::default() + Duration::from_secs(100);
-        Self { model: Model::new(None, true), now, effects: Vec::new() }
+        Self {
+            model: Model::new(Setup { has_shield: true, has_filters: true, ..Setup::default() }),
+            now,
+            effects: Vec::new(),
+        }
     }
 
     /// With pod 1 running, which has a hook.
@@ -87,7 +89,7 @@ fn record(number: u64, ifname: &str) -> Sandbox {
 }
 
 fn answered(outcome: GateOutcome) -> Option<Answered> {
-    let filter = Filter { kubelet_cgroup: 9, gate_port: 9755, parameters: Parameters::default() };
+    let filter = Filter { kubelet_cgroup: 9, gate_port: 9755, ..Filter::default() };
     Some(Answered { run: GateRun { outcome, ..GateRun::default() }, filter, arrivals_by_then: 0 })
 }
 

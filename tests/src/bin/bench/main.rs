@@ -14,12 +14,13 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 13] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
     ("ebpf", overhead::ebpf_time),
     ("traffic", overhead::traffic),
+    ("filters", overhead::filters),
     ("node", fleet::full_node),
     ("scale", fleet::scale),
     ("resets", resets::many_peers),

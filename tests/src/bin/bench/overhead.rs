@@ -1,4 +1,4 @@
-//! What counting costs a running pod.
+//! What counting, and the gate's filters, cost a running pod.
 //!
 //! Each rival's programs are attached to a cgroup of their own, and this process moves between
 //! those. The kernel's own `bpf_stats` would be a machine-wide switch, so two small programs read
@@ -7,7 +7,9 @@
 use std::{
     fs,
     io::{Read, Write},
+    net::TcpStream,
     path::{Path, PathBuf},
+    process::Command,
     time::Instant,
 };
 
@@ -15,11 +17,13 @@ use aya::maps::{Array, PerCpuArray};
 use drain_ebpf::Stopwatch;
 use drain_tests::{
     agent::Agent,
-    cgroup,
+    cgroup, gate,
     instruments::Instruments,
     lab::{Family, Lab, Pod},
     netns::{Netns, sysctl},
+    shell::{eventually, sh},
 };
+use serde_json::json;
 
 use crate::stats::{Samples, in_turn, ratio_at_most, target};
 
@@ -45,7 +49,7 @@ fn connections(lab: &Lab, pod: &Pod) {
     lab.client.enter(|| {
         sysctl("ipv4/tcp_max_tw_buckets", "0");
         for _ in 0..CONNECTIONS {
-            drop((std::net::TcpStream::connect(address).unwrap(), listener.accept().unwrap()));
+            drop((TcpStream::connect(address).unwrap(), listener.accept().unwrap()));
         }
     });
 }
@@ -105,38 +109,97 @@ pub fn ebpf_time() {
     }
 }
 
-pub fn traffic() {
-    const BULK_BYTES: usize = 256 << 20;
+const BULK_BYTES: usize = 256 << 20;
+const REQUESTS: usize = 2000;
 
+/// The pod's end of a connection and the client's. One thread drives both, which takes the
+/// scheduler out of the figure.
+fn pair(lab: &Lab, pod: &Pod) -> (TcpStream, TcpStream) {
+    let (listener, address) = pod.listen(Family::V4);
+    let client = lab.client.enter(|| TcpStream::connect(address)).unwrap();
+    let (server, _) = listener.accept().unwrap();
+    socket2::SockRef::from(&server).set_tcp_congestion(b"cubic").unwrap();
+    (server, client)
+}
+
+fn pass(from: &mut TcpStream, to: &mut TcpStream, bytes: &[u8], buffer: &mut [u8]) {
+    from.write_all(bytes).and_then(|()| to.read_exact(&mut buffer[..bytes.len()])).unwrap();
+}
+
+const REQUEST: &[u8] = b"GET /cart/items HTTP/1.1\r\nHost: shop.example\r\nUser-Agent: curl/8.14.1\r\nAccept: */*\r\n\r\n";
+const RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nDate: Fri, 25 Dec 2026 09:00:00 GMT\r\nConnection: keep-alive\r\nContent-Length: 3\r\n\r\nok\n";
+
+fn bulk(lab: &Lab, pod: &Pod) {
+    let ((mut server, mut client), chunk) = (pair(lab, pod), vec![0; 256 << 10]);
+    let mut buffer = chunk.clone();
+    pass(&mut client, &mut server, REQUEST, &mut buffer);
+    let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {BULK_BYTES}\r\n\r\n");
+    pass(&mut server, &mut client, head.as_bytes(), &mut buffer);
+    (0..BULK_BYTES / chunk.len()).for_each(|_| pass(&mut server, &mut client, &chunk, &mut buffer));
+}
+
+fn ping_pong(lab: &Lab, pod: &Pod) {
+    let ((mut server, mut client), mut buffer) = (pair(lab, pod), [0; 256]);
+    for _ in 0..REQUESTS {
+        pass(&mut client, &mut server, REQUEST, &mut buffer);
+        pass(&mut server, &mut client, RESPONSE, &mut buffer);
+    }
+}
+
+/// `load` runs for our side with 0, and for the rival's with 1.
+fn compare(unit: &str, amount: usize, least: Option<f64>, load: impl Fn(usize)) {
+    let mut rates: [Samples; 2] = Default::default();
+    for rival in in_turn::<2>(100) {
+        let began = Instant::now();
+        load(rival);
+        rates[rival].push(amount as f64 / began.elapsed().as_secs_f64());
+    }
+    let ratio = rates[0].median() / rates[1].median();
+    println!("{unit} a second: with {:.0}, without {:.0}, ratio {ratio:.3}", rates[0], rates[1]);
+    least.into_iter().for_each(|least| target(format_args!("at least {least}"), ratio >= least));
+}
+
+/// A pod with no hook, with the agent's programs and without.
+pub fn traffic() {
     let lab = Lab::start();
     let cgroups = ["with-agent", "without"].map(child_cgroup);
     let _agent = start_agent(&cgroups[0]);
     let pod = lab.pod("web");
-    let bulk = || {
-        let (listener, address) = pod.listen(Family::V4);
-        let mut client = lab.client.enter(|| std::net::TcpStream::connect(address)).unwrap();
-        let (mut server, _) = listener.accept().unwrap();
-        socket2::SockRef::from(&server).set_tcp_congestion(b"cubic").unwrap();
-        // One thread does both ends, which takes the scheduler out of the figure.
-        let mut chunk = vec![0; 256 << 10];
-        for _ in 0..BULK_BYTES / chunk.len() {
-            server.write_all(&chunk).and_then(|()| client.read_exact(&mut chunk)).unwrap();
-        }
-    };
-    let loads: [(&str, f64, &dyn Fn()); 2] = [
-        ("connections a second", CONNECTIONS as f64, &|| connections(&lab, &pod)),
-        ("MB a second", BULK_BYTES as f64 / 1e6, &bulk),
-    ];
+    let loads =
+        [("connections", CONNECTIONS, connections as fn(_, _)), ("MiB", BULK_BYTES >> 20, bulk)];
     for (unit, amount, load) in loads {
-        let mut rates: [Samples; 2] = Default::default();
-        for rival in in_turn::<2>(100) {
+        compare(unit, amount, Some(0.97), |rival| {
             join(&cgroups[rival]);
-            let began = Instant::now();
-            load();
-            rates[rival].push(amount / began.elapsed().as_secs_f64());
-        }
-        let ratio = rates[0].median() / rates[1].median();
-        println!("{unit}: with the agent {:.0}, without {:.0}", rates[0], rates[1]);
-        target(format_args!("{ratio:.3}, at least 0.97"), ratio >= 0.97);
+            load(&lab, &pod);
+        });
     }
+}
+
+/// A pod with the gate's filters, and one without.
+pub fn filters() {
+    let lab = Lab::start();
+    gate::declare_with("gated", "", json!({"isTerminating": false}));
+    let _agent = Agent::start();
+    let pods = [lab.gated_pod("gated"), lab.pod("plain")];
+    sh("echo 'daemon off; pid /run/nginx.pid; events {} http { access_log off; keepalive_requests 1000000;
+            client_body_temp_path /run; fastcgi_temp_path /run; proxy_temp_path /run; scgi_temp_path /run; uwsgi_temp_path /run;
+            server { listen 80; return 200 ok; } }' >/run/nginx.conf");
+    let _servers = pods.each_ref().map(|pod| {
+        let server = pod.netns.enter(|| {
+            Command::new("nginx").args(["-e", "stderr", "-c", "/run/nginx.conf"]).spawn()
+        });
+        eventually("nginx", || !pod.netns.sh("ss -tlH sport 80").is_empty());
+        server
+    });
+    compare("requests to nginx", REQUESTS, Some(0.95), |rival| {
+        let mut stream =
+            lab.client.enter(|| TcpStream::connect((pods[rival].ip(Family::V4), 80))).unwrap();
+        let mut buffer = [0; 1024];
+        for _ in 0..REQUESTS {
+            let length = stream.write_all(REQUEST).and_then(|()| stream.read(&mut buffer)).unwrap();
+            assert!(buffer[..length].ends_with(b"ok"));
+        }
+    });
+    compare("exchanges with no server", REQUESTS, None, |rival| ping_pong(&lab, &pods[rival]));
+    compare("MiB", BULK_BYTES >> 20, Some(0.95), |rival| bulk(&lab, &pods[rival]));
 }

@@ -8,105 +8,94 @@ use std::{
 };
 
 use drain_tests::{
-    cluster::{self, Cluster, NODE_IP, PodSpec, get, kubectl},
+    cluster::{self, Cluster, PodSpec, kubectl},
     http,
-    shell::{eventually, sh, wait_for},
+    shell::sh,
 };
-use serde_json::json;
 
 use crate::stats::{Samples, in_turn, ratio_at_most, target};
 
 const CLIENTS: u32 = 10;
 const REQUESTS_A_SECOND: u32 = 190;
-const ROUNDS: usize = 3;
 
 struct Case {
     name: &'static str,
     keeps_alive: bool,
     hook: fn(PodSpec) -> PodSpec,
+    rollouts: usize,
 }
 
-const CASES: [Case; 5] = [
-    Case { name: "no-hook", keeps_alive: false, hook: |pod| pod },
-    Case { name: "sleep-15", keeps_alive: false, hook: sleep_15 },
-    Case { name: "gate", keeps_alive: false, hook: |pod| pod.gate("") },
-    Case { name: "keep-alive-gate", keeps_alive: true, hook: |pod| pod.gate("") },
-    Case { name: "keep-alive-until-idle", keeps_alive: true, hook: |pod| pod.gate("?until=idle") },
+const CASES: [Case; 7] = [
+    Case { name: "keep-alive-gate", keeps_alive: true, hook: |pod| pod.gate(""), rollouts: 20 },
+    Case { name: "keep-alive-sleep-15", keeps_alive: true, hook: |pod| pod.sleep(15), rollouts: 3 },
+    Case { name: "keep-alive-no-hook", keeps_alive: true, hook: |pod| pod, rollouts: 3 },
+    Case {
+        name: "keep-alive-leave",
+        keeps_alive: true,
+        hook: |pod| pod.gate("?keepAlive=leave"),
+        rollouts: 3,
+    },
+    Case { name: "gate", keeps_alive: false, hook: |pod| pod.gate(""), rollouts: 3 },
+    Case { name: "sleep-15", keeps_alive: false, hook: |pod| pod.sleep(15), rollouts: 3 },
+    Case { name: "no-hook", keeps_alive: false, hook: |pod| pod, rollouts: 3 },
 ];
-
-fn sleep_15(pod: PodSpec) -> PodSpec {
-    pod.container("lifecycle", json!({"preStop": {"sleep": {"seconds": 15}}}))
-}
 
 pub fn run() {
     let cluster = Cluster::with_chart(&[]);
-    let address = |case: usize| SocketAddr::from((NODE_IP, 30080 + case as u16));
-    for (index, case) in CASES.iter().enumerate() {
-        // The server asks a client to close a connection that is 8 s old.
-        let pod = PodSpec::new(case.name, "workload")
-            .container("command", json!(["workload", "serve", "8000"]))
-            .readiness_probe();
-        let strategy = json!({"replicas": 2, "strategy": {"rollingUpdate": {"maxSurge": 2, "maxUnavailable": 0}}});
-        cluster::create(&(case.hook)(pod).controlled_by("apps/v1", "Deployment", strategy));
-        kubectl(&format!("rollout status deployment/{}", case.name));
-        cluster::expose(case.name, address(index).port());
-    }
-
-    let mut seconds: [Samples; 5] = Default::default();
-    let mut failures: [Vec<usize>; 5] = Default::default();
-    let mut requests = [0; 5];
-    for index in in_turn::<5>(ROUNDS) {
+    let mut seconds: [Samples; 7] = Default::default();
+    let mut failures: [Vec<usize>; 7] = Default::default();
+    let mut requests = [0; 7];
+    for (turn, index) in in_turn::<7>(CASES[0].rollouts).enumerate() {
+        let case = &CASES[index];
+        if failures[index].len() == case.rollouts {
+            continue;
+        }
+        // New pods each time, because a gate would take the time between rollouts for sparse traffic.
+        let (name, port) = (format!("{}-{turn}", case.name), 30080 + turn as u16);
+        let address = cluster::deploy((case.hook)(PodSpec::new(&name, "workload")), 2, port);
         let (is_over, sent, failed) =
             (AtomicBool::new(false), AtomicUsize::new(0), AtomicUsize::new(0));
         thread::scope(|scope| {
             for _ in 0..CLIENTS {
                 scope.spawn(|| {
-                    cluster.client.enter(|| {
-                        client(address(index), CASES[index].keeps_alive, &is_over, &sent, &failed)
-                    })
+                    cluster
+                        .client
+                        .enter(|| client(address, case.keeps_alive, &is_over, &sent, &failed))
                 });
             }
-            seconds[index].push(roll(CASES[index].name));
+            seconds[index].push(cluster::roll(&name));
             sleep(Duration::from_secs(2));
             is_over.store(true, Ordering::Relaxed);
         });
+        kubectl(&format!("delete deployment/{name} service/{name} --wait=false"));
         failures[index].push(failed.into_inner());
         requests[index] += sent.into_inner();
     }
 
-    println!("| case | requests | failed in each round | old pods gone after, s |");
+    println!("| case | requests | failed in each rollout | old pods gone after, s |");
     for (index, case) in CASES.iter().enumerate() {
         println!(
             "| {} | {} | {:?} | {:.1} |",
             case.name, requests[index], failures[index], seconds[index]
         );
     }
-    target("the gate fails no request", failures[2] == [0; ROUNDS]);
-    ratio_at_most("the gate's time to the sleep's", &seconds[2], &seconds[1], 0.333);
-    target("until=idle fails no keep-alive request", failures[4] == [0; ROUNDS]);
+    for gate in [0, 4] {
+        let name = CASES[gate].name;
+        target(
+            format_args!("{name} fails no request"),
+            failures[gate].iter().all(|&failed| failed == 0),
+        );
+        ratio_at_most(
+            &format!("{name}'s time to the sleep's"),
+            &seconds[gate],
+            &seconds[gate + 1],
+            0.333,
+        );
+    }
     print!(
         "the agent in its pod: {}",
         sh("grep -h VmHWM $(grep -l '^Name:.drain-agent' /proc/[0-9]*/status 2>/dev/null)")
     );
-}
-
-/// The time from the first old pod's deletion until the last one has gone.
-fn roll(app: &str) -> f64 {
-    let pods =
-        || get(&format!("pods --selector app={app}")).unwrap()["items"].as_array().unwrap().clone();
-    let old: Vec<_> = pods().iter().map(|pod| pod["metadata"]["uid"].clone()).collect();
-    let running = || {
-        pods()
-            .into_iter()
-            .filter(|pod| old.contains(&pod["metadata"]["uid"]))
-            .map(|pod| pod["metadata"]["deletionTimestamp"].is_null())
-    };
-    kubectl(&format!("rollout restart deployment/{app}"));
-    let began = wait_for("a deletion", || {
-        (running().filter(|&is_running| is_running).count() < old.len()).then(Instant::now)
-    });
-    eventually("the old pods to go", || running().count() == 0);
-    began.elapsed().as_secs_f64()
 }
 
 fn client(

@@ -1,0 +1,249 @@
+//! The wait, on a clock that the tests turn by hand.
+
+use drain_api::gate::{GateOutcome::*, Unproved};
+use drain_core::flow::State;
+use drain_ebpf::Stage;
+use proptest::prelude::*;
+
+use super::*;
+use crate::gate::scene::Http;
+
+const STEP_MS: u64 = 250;
+const FOREVER: i64 = 1000;
+
+/// One thing that a pod's clients do. Times are in seconds from the hook's start.
+#[derive(Clone, Copy, Debug)]
+enum Load {
+    /// New connections, this far apart, until then.
+    Arrivals {
+        every: i64,
+        until: i64,
+    },
+    /// An HTTP/1 request that is answered then, on a connection that stays open.
+    Request {
+        until: i64,
+    },
+    /// One long request after another on one connection.
+    Requests {
+        each: i64,
+    },
+    /// A response that the server paces.
+    Stream {
+        until: i64,
+    },
+    /// A response with a backlog, which the client reads until then.
+    Download {
+        reads_until: i64,
+        ends: i64,
+    },
+    Tls {
+        last_used: i64,
+    },
+    HalfClosed,
+    Unused,
+    Udp,
+    FoundRunning {
+        at: i64,
+    },
+    NoListener,
+}
+
+fn at(second: i64) -> Uptime {
+    Uptime::default() + Duration::from_secs((10_000 + second).cast_unsigned())
+}
+
+fn scene(loads: &[Load], now: Duration) -> Scene {
+    let mut scene = Scene { tcp_ports: [80].into(), ..Scene::default() };
+    let (second, now) = (now.as_secs().cast_signed(), at(0) + now);
+    for (cookie, &load) in (1..).zip(loads) {
+        let mut flow = Flow { cookie, ..Flow::example() };
+        let info = &mut flow.info;
+        (info.bytes_received, info.since_data_received) = (100, now.since(at(-3)));
+        let (mut stage, mut asked) = (Some(Stage::Idle), 1);
+        match load {
+            Load::Arrivals { every, until } => {
+                let last = at(second.min(until).div_euclid(every) * every);
+                let traffic = &mut scene.traffic;
+                (traffic.last, traffic.last_connection) =
+                    (traffic.last.max(Some(last)), traffic.last_connection.max(last));
+                traffic.expected_until =
+                    traffic.expected_until.max(last + at(3 * every).since(at(0)));
+                continue;
+            }
+            Load::Request { until } if second < until => stage = Some(Stage::Asking),
+            Load::Requests { each } => {
+                (stage, asked) = (Some(Stage::Asking), 1 + (second / each) as u32);
+                info.since_data_received = now.since(at(second / each * each));
+            }
+            Load::Stream { until } if second < until => {
+                (stage, flow.unacknowledged) = (Some(Stage::Answering { is_open_ended: true }), 10);
+                (info.bytes_acked, info.since_data_sent) = (second.cast_unsigned(), Duration::ZERO);
+            }
+            Load::Download { reads_until, ends } if second < ends => {
+                (stage, flow.unacknowledged) =
+                    (Some(Stage::Answering { is_open_ended: false }), 9000);
+                (info.not_sent, info.since_data_sent) = (8000, now.since(at(reads_until)));
+                info.bytes_acked = second.min(reads_until).max(0).cast_unsigned();
+            }
+            Load::Request { .. } | Load::Stream { .. } | Load::Download { .. } => {
+                info.bytes_sent = 1
+            }
+            Load::Tls { last_used } => {
+                (stage, info.since_data_received) = (None, now.since(at(last_used)))
+            }
+            Load::HalfClosed => (stage, flow.state) = (Some(Stage::Asking), State::CloseWait),
+            Load::Unused => (stage, info.bytes_received) = (None, 0),
+            Load::Udp => {
+                scene.udp_ports.insert(53);
+                continue;
+            }
+            Load::FoundRunning { at: found } => {
+                scene.unwatched_until = Some(at(found));
+                continue;
+            }
+            Load::NoListener => {
+                scene.tcp_ports.clear();
+                continue;
+            }
+        }
+        let answered = asked - u32::from(stage != Some(Stage::Idle));
+        let http = |stage| Http { stage, asked, answered, was_told: false, lacks_line: false };
+        scene.http.extend(stage.map(|stage| (cookie, http(stage))));
+        scene.inbound.push(flow);
+    }
+    scene
+}
+
+fn deleted() -> HookFacts {
+    HookFacts { is_terminating: true, has_filters: true, grace_seconds: 30, ..HookFacts::default() }
+}
+
+fn play(query: &str, facts: &HookFacts, loads: &[Load]) -> (Duration, GateRun) {
+    let (mut wait, mut run) =
+        (Wait::new(Parameters::default().with_query(query).0), GateRun::default());
+    let mut now = Duration::ZERO;
+    loop {
+        let seen = Seen { started: at(0), now, scene: &scene(loads, now), facts };
+        let Next::LookAgainBy(by) = wait.step(&seen, &mut run) else { return (now, run) };
+        assert!(by > now);
+        now = by.min(now + Duration::from_millis(STEP_MS));
+    }
+}
+
+#[test]
+fn each_workload_has_its_time_its_outcome_and_its_doubt() {
+    use Load::*;
+
+    for (query, loads, seconds, outcome, unproved) in [
+        ("", &[][..], 2, Drained, None),
+        ("", &[NoListener], 0, Drained, None),
+        ("quiet=100h", &[NoListener], 0, Drained, None),
+        ("min=4", &[NoListener], 4, Drained, None),
+        ("ports=81", &[NoListener], 15, Slept, Some(Unproved::UnservedPorts)),
+        ("", &[Udp, NoListener], 2, Drained, None),
+        ("", &[Request { until: -1 }], 2, Drained, None),
+        ("", &[Request { until: 14 }], 14, Drained, None),
+        ("", &[Request { until: 20 }], 20, Drained, None),
+        ("", &[Request { until: 40 }], 25, Deadline, Some(Unproved::Request)),
+        ("requestTimeout=8", &[Request { until: 40 }], 5, Drained, None),
+        ("", &[Requests { each: 6 }], 18, Busy, Some(Unproved::Request)),
+        ("", &[Arrivals { every: 1, until: 7 }], 10, Drained, None),
+        ("", &[Arrivals { every: 3, until: 3 }], 12, Drained, None),
+        ("", &[Arrivals { every: 3, until: -30 }], 2, Drained, None),
+        ("", &[Arrivals { every: 10, until: 0 }], 15, Slept, Some(Unproved::SparseArrivals)),
+        ("", &[Arrivals { every: 1, until: FOREVER }], 15, Busy, Some(Unproved::Arrivals)),
+        ("", &[Stream { until: 8 }], 8, Drained, None),
+        ("", &[Stream { until: FOREVER }], 15, Slept, Some(Unproved::Stream)),
+        ("sleep=4", &[Stream { until: FOREVER }], 4, Slept, Some(Unproved::Stream)),
+        ("", &[Download { reads_until: 20, ends: 20 }], 20, Drained, None),
+        (
+            "",
+            &[Download { reads_until: 0, ends: FOREVER }],
+            15,
+            Slept,
+            Some(Unproved::StalledReader),
+        ),
+        ("", &[Tls { last_used: -1 }], 15, Slept, Some(Unproved::UnknownProtocol)),
+        ("", &[Tls { last_used: -55 }], 5, Drained, None),
+        ("", &[Tls { last_used: FOREVER }], 15, Busy, Some(Unproved::UnknownProtocol)),
+        ("", &[HalfClosed], 15, Slept, Some(Unproved::HalfClosed)),
+        ("", &[Unused], 15, Slept, Some(Unproved::UnusedConnection)),
+        ("", &[FoundRunning { at: -6 }], 9, Drained, None),
+        ("min=60", &[], 25, Drained, None),
+        ("until=quiet", &[NoListener], 2, Drained, None),
+        ("until=quiet", &[Arrivals { every: 3, until: 3 }], 2, Drained, None),
+        (
+            "until=quiet",
+            &[Arrivals { every: 1, until: FOREVER }],
+            25,
+            Deadline,
+            Some(Unproved::Arrivals),
+        ),
+        ("until=idle", &[Requests { each: 1 }], 25, Deadline, Some(Unproved::Arrivals)),
+    ] {
+        let (waited, run) = play(query, &deleted(), loads);
+        let found = (waited.as_secs_f64(), run.outcome, run.unproved.first().copied());
+        assert_eq!(found, (f64::from(seconds), outcome, unproved), "{query} {loads:?}");
+        assert_eq!(run.reason.is_some(), unproved.is_some());
+    }
+}
+
+#[test]
+fn what_is_known_of_the_pod_changes_the_wait() {
+    let lives_on = HookFacts { is_terminating: false, ..deleted() };
+    let request = Load::Request { until: 20 };
+    for (query, facts, load, seconds, outcome) in [
+        ("", lives_on.clone(), Load::Request { until: 9 }, 9, Drained),
+        ("min=20", lives_on.clone(), request, 15, Slept),
+        ("until=idle&requestTimeout=1m", lives_on, request, 15, Slept),
+        ("", HookFacts { grace_seconds: 10, ..deleted() }, Load::Unused, 5, Slept),
+        ("", HookFacts { has_filters: false, ..deleted() }, Load::Udp, 15, Slept),
+        ("", HookFacts { is_opted_out: true, ..deleted() }, request, 0, OptedOut),
+        ("", HookFacts { release: Some("by hand".to_owned()), ..deleted() }, request, 0, Released),
+    ] {
+        let (waited, run) = play(query, &facts, &[load]);
+        assert_eq!((waited, run.outcome), (Duration::from_secs(seconds), outcome), "{facts:?}");
+    }
+}
+
+/// A load, and until when SIGTERM would fail a client of its.
+fn any_load() -> impl Strategy<Value = (Load, i64)> {
+    prop_oneof![
+        (1..12i64, -20..40i64).prop_map(|(every, until)| (
+            Load::Arrivals { every, until },
+            until.div_euclid(every) * every
+        )),
+        (-2..40i64).prop_map(|until| (Load::Request { until }, until)),
+        (-2..40i64).prop_map(|until| (Load::Stream { until }, until)),
+        (-5..40i64, 0..40i64)
+            .prop_map(|(reads_until, ends)| (Load::Download { reads_until, ends }, ends)),
+        (-10..40i64).prop_map(|last_used| (Load::Tls { last_used }, last_used + 30)),
+        (1..9i64).prop_map(|each| (Load::Requests { each }, FOREVER)),
+    ]
+}
+
+proptest! {
+    #![proptest_config(drain_core::seeded!())]
+
+    #[test]
+    fn the_gate_cuts_nothing_that_the_sleep_saves_and_outlasts_it_only_for_a_request(
+        loads in prop::collection::vec(any_load(), 0..4),
+        sleep in 0..30u64,
+        grace_seconds in 0..60u64,
+        is_terminating: bool,
+    ) {
+        let (loads, needs): (Vec<_>, Vec<_>) = loads.into_iter().unzip();
+        let query = format!("sleep={sleep}");
+        let facts = HookFacts { is_terminating, grace_seconds, ..deleted() };
+        let (waited, run) = play(&query, &facts, &loads);
+
+        let limits = Limits::new(&Parameters::default().with_query(&query).0, &facts);
+        let needed = at(needs.into_iter().max().unwrap_or(0)).since(at(0));
+        prop_assert!(waited >= needed.min(limits.sleep));
+        prop_assert!(waited <= limits.timeout && (grace_seconds == 0 || waited.as_secs() < grace_seconds));
+        let has_request = |load: &Load| matches!(load, Load::Request { .. } | Load::Requests { .. } | Load::Download { .. });
+        prop_assert!(waited <= Duration::from_secs(sleep) || (is_terminating && loads.iter().any(has_request)));
+        prop_assert_eq!(run.outcome == Drained, run.unproved.is_empty());
+        prop_assert!(run.outcome != Drained || waited >= needed);
+    }
+}

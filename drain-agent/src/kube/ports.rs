@@ -1,0 +1,72 @@
+//! Finds the ports that a pod has only for metrics or health checks.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{ContainerPort, PodSpec};
+
+use super::hooks::containers;
+
+const SCRAPE_ANNOTATION: &str = "prometheus.io/port";
+
+const PURPOSES: &str = "health healthcheck healthz liveness metric metrics monitoring probe probes prom prometheus readiness telemetry";
+
+/// Words of a port's name that say nothing of its purpose.
+const FILLERS: &str = "check envoy http https port tcp";
+
+/// Those that are named so, and the one that Prometheus is told to scrape, unless that has a name
+/// of another kind or is the only one declared.
+pub fn for_monitoring(
+    spec: &PodSpec,
+    annotations: &BTreeMap<String, String>,
+) -> (Vec<u16>, Option<u16>) {
+    let declared: Vec<&ContainerPort> =
+        containers(spec).flat_map(|container| container.ports.iter().flatten()).collect();
+    let names_of = |number| {
+        let same = declared.iter().filter(move |port| port.container_port == i32::from(number));
+        same.map(|port| port.name.as_deref())
+    };
+    let numbers = declared.iter().filter_map(|port| u16::try_from(port.container_port).ok());
+    let named =
+        numbers.filter(|&number| names_of(number).all(|name| name.is_some_and(is_for_monitoring)));
+    let scraped = annotations.get(SCRAPE_ANNOTATION).and_then(|text| text.trim().parse().ok());
+    let scraped = scraped.filter(|&number| {
+        let is_only_one = !declared.is_empty() && names_of(number).count() == declared.len();
+        !is_only_one && names_of(number).flatten().all(is_for_monitoring)
+    });
+    (named.collect(), scraped)
+}
+
+fn is_for_monitoring(name: &str) -> bool {
+    let is_in = |list: &str, word: &str| list.split(' ').any(|listed| listed == word);
+    let mut words = name.split('-').filter(|word| !is_in(FILLERS, word)).peekable();
+    words.peek().is_some() && words.all(|word| is_in(PURPOSES, word))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_port_is_left_out_only_if_nothing_says_that_it_has_another_use() {
+        for (ports, annotation, expected) in [
+            (&[("http", 80), ("http-metrics", 90), ("healthz", 91)][..], "", (vec![90, 91], None)),
+            (&[("metrics-api", 80), ("http", 81), ("https", 82)], "", (vec![], None)),
+            (&[("web", 80), ("metrics", 80)], "80", (vec![], None)),
+            (&[("web", 80), ("", 90)], " 90", (vec![], Some(90))),
+            (&[("web", 80), ("admin", 90)], "80", (vec![], None)),
+            (&[("", 80)], "80", (vec![], None)),
+            (&[], "90", (vec![], Some(90))),
+        ] {
+            let port = |&(name, number): &(&str, u16)| json!({"name": (!name.is_empty()).then_some(name), "containerPort": number});
+            let spec = json!({"containers": [{"name": "web", "ports": Vec::from_iter(ports.iter().map(port))}]});
+            let annotations = [(SCRAPE_ANNOTATION.to_owned(), annotation.to_owned())].into();
+            assert_eq!(
+                for_monitoring(&serde_json::from_value(spec).unwrap(), &annotations),
+                expected,
+                "{ports:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What is reported of a pod's hooks, and what stands in for the agent.
+
+use super::*;
+
+fn reported(bench: &Bench) -> Vec<Vec<GateOutcome>> {
+    let of = |effect: &Effect| match effect {
+        Effect::HooksEnded(runs) => Some(runs.iter().map(|run| run.outcome).collect()),
+        _ => None,
+    };
+    bench.effects.iter().filter_map(of).collect()
+}
+
+fn run_hook(bench: &mut Bench) {
+    bench.apply(Input::HookBegan { id: HookId(1), cookie: 1 });
+    bench.apply(Input::HookEnded {
+        id: HookId(1),
+        cookie: 1,
+        answered: answered(GateOutcome::Drained),
+    });
+}
+
+#[test]
+fn hooks_that_run_together_are_reported_together() {
+    let mut bench = Bench::with_pod();
+    bench.apply(Input::HookBegan { id: HookId(2), cookie: 1 });
+    run_hook(&mut bench);
+    assert!(reported(&bench).is_empty());
+    bench.apply(Input::HookEnded {
+        id: HookId(2),
+        cookie: 1,
+        answered: answered(GateOutcome::Slept),
+    });
+    assert_eq!(reported(&bench), [[GateOutcome::Drained, GateOutcome::Slept]]);
+}
+
+#[test]
+fn a_hook_is_missed_once_if_kubelet_had_to_call_it_and_no_agent_answered() {
+    for (expects_hook, answered_before, expected) in
+        [(true, None, 1), (true, Some(1), 0), (true, Some(3600), 1), (false, None, 0)]
+    {
+        let mut bench = Bench::with_pod();
+        bench.apply(Input::Added { record: record(1, "net1"), was_held: false });
+        let ending = Pod { is_terminating: true, grace_seconds: 30, ..pod(1) };
+        bench.apply(Input::PodSeen(Pod { expects_hook, ..ending.clone() }));
+        if let Some(seconds) = answered_before {
+            run_hook(&mut bench);
+            bench.now = bench.now + Duration::from_secs(seconds);
+        }
+        // Its containers have stopped by now.
+        bench.apply(Input::PodSeen(ending));
+        for ifname in ["net1", "eth0"] {
+            bench.apply(Input::DelFinished(bench.result(&record(1, ifname), Outcome::Idle)));
+        }
+        let missed = reported(&bench).into_iter().filter(|runs| runs == &[GateOutcome::Missed]);
+        assert_eq!(missed.count(), expected, "{expects_hook}, {answered_before:?}");
+    }
+}
+
+#[test]
+fn the_filters_stand_in_for_most_of_the_sleep_unless_the_port_may_be_the_pods_own() {
+    let mut bench = Bench::with_pod();
+    for (grace_seconds, millis) in [(30, 10_000), (10, 2500)] {
+        bench.apply(Input::PodSeen(Pod { grace_seconds, ..pod(1) }));
+        assert_eq!(bench.plan().stand_in, Some(Duration::from_millis(millis)));
+    }
+    bench.tried(Part::Listener, Err("in use"));
+    assert_eq!(bench.plan().stand_in, None);
+}

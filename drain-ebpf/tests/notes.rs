@@ -1,0 +1,147 @@
+//! The notes, fed by hand. The node layer feeds them through the kernel.
+
+use drain_ebpf::{Notes, Payload, Stage, WINDOW};
+
+const GET: &str = "GET / HTTP/1.1\r\nHost: shop\r\n\r\n";
+const DATE: &str = "Date: Fri, 25 Dec 2026 09:00:00 GMT";
+const OPEN_ENDED: Stage = Stage::Answering { is_open_ended: true };
+
+/// Both wrap within each conversation.
+const FIRST: [u32; 2] = [u32::MAX - 20, u32::MAX - 40];
+
+struct Segment<'a>(u32, &'a [u8]);
+
+impl Payload for Segment<'_> {
+    fn seq(&self) -> u32 {
+        self.0
+    }
+
+    fn length(&self) -> u32 {
+        self.1.len() as u32
+    }
+
+    fn copy(&self, offset: u32, length: u32, window: &mut [u8; WINDOW as usize], at: u32) -> bool {
+        let [offset, length, at] = [offset, length, at].map(|number| number as usize);
+        window[at..][..length].copy_from_slice(&self.1[offset..][..length]);
+        length > 0
+    }
+}
+
+/// The client speaks first, and then they take turns. Each segment comes twice, as if it had been
+/// lost. Gives the stage at the end, and the lines that may be overwritten.
+fn follow(turns: &[&str], segment_size: usize) -> (Option<Stage>, Vec<String>) {
+    let (mut notes, mut sent, mut lines) = (Notes::UNKNOWN, [0; 2], Vec::new());
+    notes.begin(FIRST[0], FIRST[1]);
+    for (turn, text) in turns.iter().enumerate() {
+        for bytes in text.as_bytes().chunks(segment_size) {
+            let [ack, seq] = [0, 1].map(|side| FIRST[side].wrapping_add(sent[side]));
+            for _ in 0..2 {
+                if notes.is_http != 0 && turn % 2 == 0 {
+                    while notes.read_request(&Segment(ack, bytes)) {}
+                } else if notes.is_http != 0 && notes.begin_segment(seq, ack) {
+                    while notes.read_response(&Segment(seq, bytes)) {}
+                    lines.extend(notes.line_to_rewrite(ack).map(|line| {
+                        let found =
+                            &bytes[line.seq.wrapping_sub(seq) as usize..][..line.length as usize];
+                        String::from_utf8_lossy(found).into_owned()
+                    }));
+                }
+            }
+            sent[turn % 2] += bytes.len() as u32;
+        }
+    }
+    (notes.stage(sent[0].into(), sent[1].into()), lines)
+}
+
+fn head(status: u16, headers: &[&str]) -> String {
+    let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+    format!("HTTP/1.1 {status} Reason\r\n{headers}\r\n")
+}
+
+#[test]
+fn the_stage_is_the_same_however_the_bytes_are_split() {
+    let empty = head(200, &["Content-Length: 0"]);
+    let sized = head(200, &[&format!("Set-Cookie: {}", "x".repeat(200)), "content-LENGTH:3"]);
+    let chunked =
+        head(200, &["Transfer-Encoding: Chunked"]) + "A;name=value\r\n\r\n0\r\n\r\nabc\r\n";
+    let upload = "POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n";
+    let (idle, asking) = (Some(Stage::Idle), Some(Stage::Asking));
+    for (turns, expected) in [
+        (&[GET][..], asking),
+        (&["GE"], None),
+        (&[GET, &empty], idle),
+        (&[GET, &empty, GET], asking),
+        (&[&GET.repeat(2), &empty], asking),
+        (&[&GET.repeat(2), &empty.repeat(2)], idle),
+        (&[&GET.repeat(65)], None),
+        (&[GET, &sized], Some(Stage::Answering { is_open_ended: false })),
+        (&[GET, &(sized.clone() + "abc")], idle),
+        (&[GET, &(sized.clone() + "abcd")], None),
+        (&["HEAD / HTTP/1.1\r\n\r\n", &sized], idle),
+        (&[GET, &head(304, &["Content-Length: 9"])], idle),
+        (&[GET, &chunked], Some(OPEN_ENDED)),
+        (&[GET, &chunked, "", "0\r\nTrailer: 1\r\n\r\n"], idle),
+        (&[GET, &(head(200, &[]) + &empty)], Some(OPEN_ENDED)),
+        (&[upload, &head(100, &[])], asking),
+        (&[upload, &head(100, &[]), "body"], asking),
+        (&[upload, &empty, "bo"], asking),
+        (&[upload, &head(100, &[]), "body\r\n", &empty], idle),
+        (&["PROXY TCP4 192.0.2.1 10.0.0.2 1 80\r\nGET / HTTP/1.0\n\n", "HTTP/1.0 204 \n\n"], idle),
+        (&[GET, &head(101, &[])], None),
+        (&["CONNECT shop:80 HTTP/1.1\r\n\r\n", &head(200, &[])], None),
+        (&["PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"], None),
+        (&["GET key\r\n", "$3\r\nabc\r\n"], None),
+        (&["", &empty], None),
+        (&[GET, &head(200, &["Content-Length: 0", "Transfer-Encoding: chunked"])], None),
+        (&[GET, &head(200, &["Content-Length: 0, 0"])], None),
+        (&[GET, &head(200, &["Transfer-Encoding: gzip, chunked"])], None),
+    ] {
+        for size in (1..=80).chain([10_000]) {
+            assert_eq!(follow(turns, size).0, expected, "{turns:?} in segments of {size}");
+        }
+    }
+}
+
+#[test]
+fn a_line_is_offered_only_when_there_is_no_doubt() {
+    const KEEP: &str = "connection: Keep-Alive";
+
+    let bare = |headers: &[&str]| head(204, headers);
+    let inner = bare(&[KEEP]);
+    let wrapped = head(200, &[&format!("Content-Length: {}", inner.len())]);
+    let upload = "POST / HTTP/1.1\r\nContent-Length: 4\r\n\r\n";
+    for (turns, expected) in [
+        (&[GET, &bare(&[DATE])][..], &[DATE][..]),
+        (&[GET, &bare(&[DATE, KEEP])], &[KEEP]),
+        (&[GET, &bare(&[KEEP, DATE])], &[KEEP]),
+        (&[GET, &(head(103, &[KEEP]) + &bare(&[DATE]))], &[DATE]),
+        (&[&GET.repeat(2), &(bare(&[KEEP]) + &bare(&[DATE]))], &[DATE]),
+        (&[GET, &bare(&[])], &[]),
+        (&[GET, &bare(&["Date: 0"])], &[]),
+        (&[GET, &bare(&[DATE, "Connection: close"])], &[]),
+        (&[GET, &bare(&[DATE, "Connection: keep-alive, Upgrade"])], &[]),
+        (&[GET, &bare(&[KEEP, KEEP])], &[]),
+        (&[GET, &bare(&[DATE, " folded"])], &[]),
+        (&[GET, &bare(&[DATE]).replace("1.1", "1.0")], &[]),
+        (&[GET, &format!("HTTP/1.1 204 \r\n{DATE}\r\n"), "", "\r\n"], &[]),
+        (&[GET, "HTTP/1.1 204 \r\nDa", "", &format!("{}\r\n\r\n", &DATE[2..])], &[]),
+        (&[GET, &head(101, &[DATE]), GET, &inner], &[]),
+        (&[&GET.repeat(2), &wrapped, "", &inner], &[]),
+        (&[upload, &bare(&[DATE])], &[]),
+    ] {
+        assert_eq!(follow(turns, 10_000).1, expected, "{turns:?}");
+    }
+}
+
+#[test]
+fn bytes_that_were_not_seen_make_the_connection_unknown() {
+    let mut notes = Notes::UNKNOWN;
+    notes.begin(0, 0);
+    while notes.read_request(&Segment(0, GET.as_bytes())) {}
+    let read = GET.len() as u32;
+    while notes.read_request(&Segment(read + 1, GET.as_bytes())) {}
+    assert_eq!(notes.stage(read.into(), 0), Some(Stage::Asking));
+    assert_eq!([notes.stage((read + 1).into(), 0), notes.stage(read.into(), 1)], [None; 2]);
+    assert!(notes.clone().begin_segment(0, read));
+    assert!(!notes.clone().begin_segment(1, read) && !notes.begin_segment(0, read + 2));
+}

@@ -1,0 +1,161 @@
+//! Real keep-alive clients send POSTs through a Service while its real servers are replaced.
+
+use std::{
+    fs::{self, File},
+    net::SocketAddr,
+    process::{Child, Command},
+};
+
+use drain_tests::{
+    agent,
+    cluster::{self, Cluster, PodSpec, kubectl},
+    debian, isolated,
+    shell::{eventually, kill},
+};
+
+use crate::side_by_side;
+
+/// It prints a line for each request, which is `200` unless the request failed.
+struct Client {
+    name: &'static str,
+    log: String,
+    process: Child,
+}
+
+impl Client {
+    fn start(name: &'static str, service: SocketAddr, words: &str) -> Self {
+        let log = format!("/run/{name}-{}.log", service.port());
+        let file = File::create(&log).unwrap();
+        let process =
+            debian::command(words).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
+        Self { name, log, process }
+    }
+
+    fn lines(&self) -> Vec<String> {
+        fs::read_to_string(&self.log).unwrap().lines().map(str::to_owned).collect()
+    }
+
+    fn await_more_requests(&self) {
+        let before = self.lines().len();
+        eventually(self.name, || self.lines().len() > before + 10);
+    }
+}
+
+fn curl(address: SocketAddr, options: &str) -> String {
+    format!(
+        "curl -s -d order -o /dev/null -w %{{stderr}}%{{http_code}}\\n {options}http://{address}/think/0.1/[1-5000]"
+    )
+}
+
+/// nginx and HAProxy, each with a pool of connections to the Service and no retries.
+fn start_proxies(service: SocketAddr) -> [(SocketAddr, Child); 2] {
+    let [first, second] =
+        [1000, 2000].map(|offset| SocketAddr::from(([127, 0, 0, 1], service.port() - offset)));
+    let base = format!("/tmp/proxy-{}", service.port());
+    let nginx = format!(
+        "daemon off; master_process off; pid /run/nginx.pid; events {{}}
+        http {{
+            access_log off; client_body_temp_path /run; fastcgi_temp_path /run; proxy_temp_path /run; scgi_temp_path /run; uwsgi_temp_path /run;
+            upstream pool {{ server {service}; keepalive 4; }}
+            server {{ listen {first}; location / {{
+                proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection ''; proxy_next_upstream off;
+            }} }}
+        }}"
+    );
+    let haproxy = format!(
+        "global\n maxconn 100\nlisten pool\n mode http\n bind {second}\n retries 0\n http-reuse always
+         timeout connect 20s\n timeout client 20s\n timeout server 20s\n server service {service}\n"
+    );
+    let nginx_file = format!("{}{base}.nginx", debian::ROOT);
+    fs::write(&nginx_file, nginx).unwrap();
+    fs::write(format!("{}{base}.haproxy", debian::ROOT), haproxy).unwrap();
+    let proxies = [
+        (first, Command::new("nginx").args(["-e", "stderr", "-c", &nginx_file]).spawn().unwrap()),
+        (second, debian::command(&format!("haproxy -db -f {base}.haproxy")).spawn().unwrap()),
+    ];
+    eventually("the proxies", || {
+        proxies.iter().all(|(address, _)| std::net::TcpStream::connect(address).is_ok())
+    });
+    proxies
+}
+
+/// The requests that failed during one rolling update, each with its client.
+fn failures_in_a_rollout(cluster: &Cluster, pod: PodSpec, node_port: u16) -> Vec<String> {
+    let app = pod.0["metadata"]["name"].as_str().unwrap().to_owned();
+    let service = cluster::deploy(pod, 1, node_port);
+    let (proxies, clients) = cluster.client.enter(|| {
+        let proxies = start_proxies(service);
+        // On a new connection curl repeats nothing, so only the proxy keeps one.
+        let through = |index: usize| curl(proxies[index].0, "-H Connection:close ");
+        let clients = [
+            Client::start(
+                "fetch",
+                service,
+                &format!("node --no-warnings /tmp/fixtures/post.js {service}"),
+            ),
+            Client::start("python", service, &format!("python3 /tmp/fixtures/post.py {service}")),
+            Client::start("curl", service, &curl(service, "")),
+            Client::start("nginx", service, &through(0)),
+            Client::start("haproxy", service, &through(1)),
+        ];
+        (proxies, clients)
+    });
+    clients.iter().for_each(Client::await_more_requests);
+    cluster::roll(&app);
+    clients.iter().for_each(Client::await_more_requests);
+    let mut failures = Vec::new();
+    for client in clients {
+        let mut lines = client.lines();
+        // It may be half written.
+        lines.pop();
+        failures.extend(
+            lines
+                .iter()
+                .filter(|line| *line != "200")
+                .map(|line| format!("{}: {line}", client.name)),
+        );
+        kill(client.process);
+    }
+    proxies.into_iter().for_each(|(_, proxy)| kill(proxy));
+    failures
+}
+
+fn compare(server: fn(&str) -> PodSpec) {
+    isolated(|| {
+        debian::mount();
+        let cluster = Cluster::with_chart(&[]);
+        kubectl(
+            "label namespace default --overwrite pod-security.kubernetes.io/enforce=privileged",
+        );
+        side_by_side(&[
+            &|| {
+                let failures = failures_in_a_rollout(&cluster, server("sleep").sleep(15), 30080);
+                println!("with the sleep: {failures:?}");
+                assert!(!failures.is_empty());
+            },
+            &|| {
+                assert_eq!(failures_in_a_rollout(&cluster, server("gate").gate(""), 30081), [""; 0])
+            },
+        ]);
+        let gate = agent::list(&["history"], "gates").remove(0);
+        assert!(
+            gate["connectionsMoved"].as_u64() >= Some(5) && gate["connectionsNotMoved"] == 0,
+            "{gate}"
+        );
+    });
+}
+
+#[test]
+fn no_post_to_node_fails() {
+    compare(|name| PodSpec::new(name, "workload").debian("node /tmp/fixtures/server.js"));
+}
+
+#[test]
+fn no_post_to_python_fails() {
+    compare(|name| PodSpec::new(name, "workload").debian("python3 /tmp/fixtures/server.py"));
+}
+
+#[test]
+fn no_post_to_nginx_fails() {
+    compare(|name| PodSpec::new(name, "nginx-abrupt"));
+}

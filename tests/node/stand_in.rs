@@ -1,0 +1,81 @@
+//! What a hook meets when no agent answers it.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    time::Duration,
+};
+
+use drain_tests::{
+    agent::{self, Agent},
+    gate::{self, ENDLESS, Hook},
+    lab::{FAMILIES, Family},
+    shell::eventually,
+};
+use nix::sys::signal::Signal;
+
+use crate::with_gates;
+
+/// Two thirds of the sleep below.
+const AT_LEAST: Duration = Duration::from_secs(4);
+
+#[test]
+fn a_hook_is_a_sleep_when_the_agent_is_killed_absent_or_frozen() {
+    with_gates(&[("web", "sleep=6")], |lab, agent| {
+        let (pod, control) = (lab.gated_pod("web"), lab.pod("control"));
+        let _unproved = pod.connect(Family::V4);
+        let assert_slept = |hook: Hook| {
+            eventually("the hook to end", || hook.is_over());
+            let (is_answered, waited) = hook.join();
+            assert!(!is_answered && waited >= AT_LEAST, "{waited:?}");
+        };
+        let running = Hook::start(&pod);
+        drop(agent);
+        let absent = FAMILIES.map(|family| Hook::call_over(&pod, family));
+        assert!(!Hook::call(&control).join().0 && !absent[0].is_over());
+        absent.into_iter().chain([running]).for_each(assert_slept);
+
+        let agent = Agent::start();
+        agent::await_status("web", "gate", "listening");
+        agent.signal(Signal::SIGSTOP);
+        assert_slept(Hook::call(&pod));
+    });
+}
+
+#[test]
+fn a_stopping_agent_finishes_its_hooks_and_the_next_one_takes_the_new() {
+    with_gates(&[("early", ENDLESS), ("late", "sleep=10m")], |lab, agent| {
+        let [early, late] = ["early", "late"].map(|name| lab.gated_pod(name));
+        let running = Hook::start(&early);
+        agent.signal(Signal::SIGTERM);
+        eventually("the listener to close", || late.netns.sh("ss -tlH").is_empty());
+        let new = Hook::call(&late);
+        drain_tests::shell::succeed(&mut agent::command(&["release", "early"]));
+        assert!(running.join().0);
+        eventually("the agent's exit", || agent::get("/healthz").is_none());
+        drop(agent);
+        assert!(!new.is_over());
+
+        let _next = Agent::start();
+        assert_eq!(new.gate()["outcome"], "drained");
+    });
+}
+
+#[test]
+fn a_live_agent_keeps_a_hook_past_the_sleep_and_hangs_up_on_nonsense_at_once() {
+    with_gates(&[("web", "sleep=1"), ("patient", "sleep=50m")], |lab, _agent| {
+        let patient = lab.gated_pod("patient");
+        let mut stranger =
+            lab.client.enter(|| TcpStream::connect((patient.ip(Family::V4), gate::PORT))).unwrap();
+        stranger.write_all(b"nonsense\r\n\r\n").unwrap();
+        assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
+
+        let pod = lab.gated_pod("web");
+        let (_server, mut client) = pod.connect(Family::V4);
+        drain_tests::http::send(&mut client.stream, "/").unwrap();
+        let hook = Hook::start(&pod);
+        // Longer than the filters give a frozen agent.
+        std::thread::sleep(Duration::from_secs(7));
+        assert_eq!(hook.release()["heldBy"], "request");
+    });
+}

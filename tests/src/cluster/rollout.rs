@@ -1,0 +1,37 @@
+//! Rolling updates.
+
+use std::{net::SocketAddr, time::Instant};
+
+use serde_json::json;
+
+use super::{NODE_IP, PodSpec, create, expose, get, kubectl};
+use crate::shell::{eventually, wait_for};
+
+/// Starts a Deployment that surges, and gives the address of its Service.
+pub fn deploy(pod: PodSpec, replicas: u32, node_port: u16) -> SocketAddr {
+    let name = pod.0["metadata"]["name"].as_str().unwrap().to_owned();
+    let spec = json!({"replicas": replicas, "strategy": {"rollingUpdate": {"maxSurge": replicas, "maxUnavailable": 0}}});
+    create(&pod.readiness_probe().controlled_by("apps/v1", "Deployment", spec));
+    kubectl(&format!("rollout status deployment/{name} --timeout=60s"));
+    expose(&name, node_port);
+    (NODE_IP, node_port).into()
+}
+
+/// Replaces every pod. Gives the seconds from the first old pod's deletion until the last one has gone.
+pub fn roll(app: &str) -> f64 {
+    let pods =
+        || get(&format!("pods --selector app={app}")).unwrap()["items"].as_array().unwrap().clone();
+    let old: Vec<_> = pods().iter().map(|pod| pod["metadata"]["uid"].clone()).collect();
+    let running = || {
+        pods()
+            .into_iter()
+            .filter(|pod| old.contains(&pod["metadata"]["uid"]))
+            .map(|pod| pod["metadata"]["deletionTimestamp"].is_null())
+    };
+    kubectl(&format!("rollout restart deployment/{app}"));
+    let began = wait_for("a deletion", || {
+        (running().filter(|&is_running| is_running).count() < old.len()).then(Instant::now)
+    });
+    eventually("the old pods to go", || running().count() == 0);
+    began.elapsed().as_secs_f64()
+}

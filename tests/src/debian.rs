@@ -1,0 +1,48 @@
+//! Real servers and clients from Debian's packages, run in a root of their own.
+
+use std::{
+    io::{BufRead, BufReader},
+    process::{Child, Command, Stdio},
+    sync::Once,
+};
+
+use crate::shell::{project, provided, sh};
+
+pub const ROOT: &str = "/run/debian";
+
+/// Mounts the root at [`ROOT`], with the project's fixtures and a certificate in its `/tmp`.
+pub fn mount() {
+    static MOUNTED: Once = Once::new();
+
+    MOUNTED.call_once(|| {
+        sh(format!(
+            "mkdir {ROOT}; mount --bind '{}' {ROOT}; cd {ROOT}
+            mount -t tmpfs tmpfs tmp; mount --rbind /dev dev; mount -t proc proc proc
+            cp -r '{}' tmp/fixtures
+            openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test -keyout tmp/key.pem -out tmp/cert.pem",
+            provided("CNI_DRAIN_DEBIAN").display(),
+            project("tests/fixtures").display(),
+        ));
+    });
+}
+
+/// The command line that runs `words` in that root, wherever it is mounted.
+pub fn chrooted(root: &str, words: &str) -> Vec<String> {
+    ["chroot", root].into_iter().chain(words.split(' ')).map(str::to_owned).collect()
+}
+
+pub fn command(words: &str) -> Command {
+    mount();
+    let line = chrooted(ROOT, words);
+    let mut command = Command::new(&line[0]);
+    command.args(&line[1..]).env_clear().env("PATH", "/usr/bin:/usr/sbin");
+    command
+}
+
+/// Starts a program, and waits for the first line that it prints.
+pub fn start(words: &str) -> Child {
+    let mut child = command(words).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut first = BufReader::with_capacity(1, child.stdout.as_mut().unwrap());
+    assert_ne!(first.read_line(&mut String::new()).unwrap(), 0, "{words} ended");
+    child
+}
