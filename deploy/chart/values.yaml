@@ -31,10 +31,15 @@ cni:
   # Where the runtime mounts the pods' network namespaces.
   netnsDir: /var/run/netns
 
-# The preStop gate's port, and the defaults of its parameters.
 gate:
+  # Give the hook to new pods that have the label cni-drain/gate, or whose namespace has it.
+  # It takes Kubernetes 1.36, or a feature gate. See docs/injection.md.
+  inject: false
+  # Pods with a runtimeClassName get the hook only if it is listed here.
+  runtimeClasses: []
   port: 9755
-  # safe, quiet or idle. docs/gate.md explains each parameter.
+  # The rest are the defaults of a hook's parameters, which docs/gate.md explains.
+  # safe, quiet or idle.
   until: safe
   # The sleep that the gate replaces.
   sleep: 15s

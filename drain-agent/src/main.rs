@@ -19,6 +19,7 @@ mod ebpf;
 mod model;
 
 mod host;
+mod kubelet;
 mod listen;
 mod readable;
 

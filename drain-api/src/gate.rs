@@ -124,6 +124,9 @@ pub struct GateRun {
     pub busy: Vec<Connection>,
     /// Connections that arrived between the answer and DEL. Filled in at DEL.
     pub late_connections: u64,
+    /// A container's own hook called it, and not kubelet.
+    #[serde(default, rename = "fromPod")]
+    pub is_from_pod: bool,
     /// Empty for a gate that ended early.
     #[serde(default)]
     pub unproved: Vec<Unproved>,

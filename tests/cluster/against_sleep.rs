@@ -33,11 +33,8 @@ fn delete(names: &str) {
     kubectl(&format!("delete pod {names} --wait=false"));
 }
 
-fn remove_agent() {
-    cluster::apply_chart(&["nodeSelector.no-node=has-this"]);
-    eventually("the agent to go", || {
-        kubectl("get pods --namespace kube-system --output=name").is_empty()
-    });
+fn await_no_agent() {
+    eventually("the agent to go", || agent::get("/healthz").is_none());
 }
 
 #[test]
@@ -68,7 +65,9 @@ fn the_agent_is_killed_in_mid_gate_or_is_being_replaced() {
         let [long] =
             cluster.start_pods([long.set(&["spec", "terminationGracePeriodSeconds"], 120.into())]);
         agent::await_status("long-sleep", "gate", "listening");
-        remove_agent();
+        // This takes the pins too, as on a host with no bpffs.
+        cluster::apply_chart(&["nodeSelector.no-node=has-this"]);
+        await_no_agent();
         assert_only_no_hook_fails(&cluster, &pods, |names| {
             delete(&format!("{names} {}", long.name));
             cluster::apply_chart(&[]);
@@ -83,19 +82,15 @@ fn the_agent_cannot_start_or_was_uninstalled() {
     isolated(|| {
         let cluster = Cluster::with_chart(&[]);
         let [first, second] = ["absent", "uninstalled"].map(|name| start_rivals(&cluster, name));
-        remove_agent();
+        cluster::apply_chart(&["image.tag=missing", "image.pullPolicy=Never"]);
+        await_no_agent();
         assert_only_no_hook_fails(&cluster, &first, delete);
         first[2].await_gone();
         cluster::install_chart(&[]);
         assert_eq!(agent::gate("absent-gate")["outcome"], "missed");
         assert_eq!(agent::list(&["history"], "gates").len(), 1);
 
-        drain_tests::shell::succeed(cluster::tool("helm").args([
-            "uninstall",
-            "cni-drain",
-            "--namespace=kube-system",
-        ]));
-        eventually("the pins to go", || !std::path::Path::new(agent::PIN_DIR).exists());
+        cluster::uninstall_chart();
         assert_only_no_hook_fails(&cluster, &second, delete);
     });
 }

@@ -51,11 +51,23 @@ fn values_are_taken_as_people_type_them_and_mistakes_are_named() {
     for (value, named) in [
         ("plugin.deadline=soon", "deadline"),
         ("plugin.dedline=5s", "dedline"),
+        ("gate.inject=true", "Upgrade to Kubernetes 1.36"),
         ("gate.keepAlive=off", "keepAlive"),
         ("evacuation.after=later", "after"),
         ("cni.binDir=bin", "binDir"),
     ] {
         assert!(fail(&mut template(&[value])).contains(named), "{value}");
+    }
+}
+
+#[test]
+fn the_policy_takes_the_newest_version_that_the_cluster_serves() {
+    for (served, chosen) in [("v1alpha1", "v1alpha1"), ("v1beta1 v1", "v1")] {
+        let option = |version| {
+            format!("--api-versions=admissionregistration.k8s.io/{version}/MutatingAdmissionPolicy")
+        };
+        let rendered = succeed(template(&["gate.inject=true"]).args(served.split(' ').map(option)));
+        assert!(rendered.contains(&format!(".io/{chosen}\nkind: MutatingAdmissionPolicy\n")));
     }
 }
 

@@ -6,6 +6,7 @@ mod chart;
 mod evacuation;
 mod gate;
 mod holds;
+mod injection;
 mod install;
 mod keep_alive;
 mod two_nodes;

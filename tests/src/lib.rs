@@ -14,6 +14,7 @@ pub mod http;
 pub mod instruments;
 mod isolation;
 pub mod lab;
+pub mod load;
 pub mod netns;
 pub mod shell;
 pub mod traffic;

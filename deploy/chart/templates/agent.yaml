@@ -59,6 +59,11 @@ spec:
             - {name: CNI_DRAIN_CNI_BIN_DIR, value: {{ quote .Values.cni.binDir }}}
             - {name: CNI_DRAIN_TRUST_BIN_DIR, value: {{ .Values.cni.trustBinDir | default false | quote }}}
             - {name: CNI_DRAIN_CONVERT_SINGLE_CONFIG, value: {{ .Values.cni.convertSingleConfig | default false | quote }}}
+            {{- if .Values.gate.inject }}
+            - {name: CNI_DRAIN_GATE_INJECT, value: "true"}
+            - {name: CNI_DRAIN_GATE_PORT, value: {{ int .Values.gate.port | quote }}}
+            - {name: CNI_DRAIN_GATE_RUNTIME_CLASSES, value: {{ join "," .Values.gate.runtimeClasses | quote }}}
+            {{- end }}
             - {name: CNI_DRAIN_CGROUP, value: /host/cgroup}
             - {name: CNI_DRAIN_PIN_DIR, value: /host/bpf/cni-drain}
           ports:

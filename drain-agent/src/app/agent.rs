@@ -16,6 +16,7 @@ use crate::{
     install::{Installer, guard::Guard, keeper::Keeper},
     journal::metrics::METRICS,
     kube::{self, EvacuateAfter, Installation, ObjectName, PodWatch},
+    kubelet::Kubelet,
     model::Input,
     node::{self, Handle},
     readable::Readable,
@@ -108,7 +109,9 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     let plugin_socket = socket::bind(&installer.run_dir)?;
     let (notices, notice_queue) = mpsc::channel(CLUSTER_BACKLOG);
     let (checks, check_queue) = mpsc::channel(CLUSTER_BACKLOG);
+    let kubelet = Arc::new(Kubelet::default());
     let config = node::Config {
+        kubelet: kubelet.clone(),
         run_dir: installer.run_dir.clone(),
         netns_dir: options.netns_dir.clone(),
         entry: installer.entry.clone(),
@@ -173,7 +176,10 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
 
     let info = move || Info { runtime: runtime.borrow().clone(), ..info.clone() };
     tasks.spawn("the socket", socket::serve(plugin_socket, node.clone(), info));
-    tasks.spawn("HTTP", http::serve(web, Arc::new(AgentProbes { node: node.clone(), readiness })));
+    tasks.spawn(
+        "HTTP",
+        http::serve(web, Arc::new(AgentProbes { node: node.clone(), readiness, kubelet })),
+    );
     info!(version = env!("CARGO_PKG_VERSION"), ?cgroup, "counting");
     Ok(Running { tasks, node, keeper, installation })
 }
@@ -221,9 +227,14 @@ async fn forward_log(mut logger: EbpfLogger<&'static dyn log::Log>) -> io::Resul
 struct AgentProbes {
     node: Handle,
     readiness: Vec<Readiness>,
+    kubelet: Arc<Kubelet>,
 }
 
 impl Probes for AgentProbes {
+    fn note_request(&self, user_agent: &str, local: SocketAddr, peer: SocketAddr) {
+        self.kubelet.note_request(user_agent, local, peer);
+    }
+
     async fn metrics(&self) -> String {
         let status = self.node.status().await;
         METRICS.scrape(&status)

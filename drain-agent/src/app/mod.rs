@@ -4,4 +4,4 @@ pub mod agent;
 pub mod evacuator;
 mod service;
 
-pub use service::{LogFormat, start_logging};
+pub use service::{LogFormat, block_on, start_logging};

@@ -35,7 +35,7 @@ pub fn start_logging(format: LogFormat, level: LevelFilter) {
     }));
 }
 
-pub fn block_on(service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+pub fn block_on<T>(service: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(4)

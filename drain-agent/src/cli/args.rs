@@ -69,6 +69,8 @@ pub enum Command {
         kernel: Kernel,
         #[command(flatten)]
         cni: Cni,
+        #[command(flatten)]
+        policy: Policy,
     },
     /// Force-delete labelled pods from nodes with a NoExecute taint.
     Evacuator(Evacuator),
@@ -197,6 +199,29 @@ pub struct Cluster {
     /// Uninstall on stopping, if this DaemonSet is gone or no longer selects the node.
     #[arg(long, value_name = "NAMESPACE/NAME", requires = "node_name", value_parser = object_name)]
     pub daemon_set: Option<ObjectName>,
+}
+
+/// What `doctor` needs to say why a pod has the hook or not. The chart sets the variables.
+#[derive(Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct Policy {
+    /// This node. Without it the API server is not asked about the pod.
+    #[arg(long, env = "CNI_DRAIN_NODE_NAME", value_name = "NAME")]
+    pub node_name: Option<String>,
+    /// The chart's gate.inject.
+    #[arg(long, env = "CNI_DRAIN_GATE_INJECT")]
+    pub gate_inject: bool,
+    /// The chart's gate.runtimeClasses.
+    #[arg(
+        long,
+        env = "CNI_DRAIN_GATE_RUNTIME_CLASSES",
+        value_name = "NAMES",
+        value_delimiter = ','
+    )]
+    pub gate_runtime_classes: Vec<String>,
+    /// The chart's gate.port.
+    #[arg(long, env = "CNI_DRAIN_GATE_PORT", value_name = "PORT", default_value_t = 9755)]
+    pub gate_port: u16,
 }
 
 #[derive(Args)]

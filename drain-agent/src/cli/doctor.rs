@@ -1,20 +1,25 @@
 //! `drain-agent doctor`: one line a check, with the remedy for each that is not `ok`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use drain_api::status::{GateState, Info, SandboxStatus, SelectError, Status};
 use drain_core::protocol::Request;
 
 use super::{
-    args::{Cni, Kernel},
+    args::{Cni, Kernel, Policy},
     ask::ask,
     say,
 };
 use crate::{
+    app,
     ebpf::{self, Pins},
     host,
     install::{Chain, Runtime},
+    kube::injection::{self, Explanation, Injection},
 };
 
 #[derive(Debug, PartialEq, Eq)]
@@ -35,7 +40,7 @@ impl Finding {
     }
 }
 
-pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni) -> anyhow::Result<()> {
+pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni, policy: Policy) -> anyhow::Result<()> {
     let shown = |path: PathBuf| path.display().to_string();
     let (installer, run_dir) = (cni.installer(), cni.run_dir.get());
     let status = ask::<Status>(&run_dir, &Request::Status).map_err(|error| format!("{error:#}"));
@@ -79,11 +84,16 @@ pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni) -> anyhow::Result<(
         }
         (None, _) => {}
         (Some(pod), status) => match status.and_then(|status| status.select(pod).map_err(unseen)) {
-            Ok(sandboxes) => checks.extend([
-                ("DEL", del(&sandboxes, chain.as_ref(), &info, Finding::Fail)),
-                ("gate", gate(&sandboxes, &info)),
-            ]),
-            Err(problem) => checks.push(("pod", Finding::Fail(problem))),
+            Ok(sandboxes) => {
+                checks.push(("DEL", del(&sandboxes, chain.as_ref(), &info, Finding::Fail)));
+                checks
+                    .extend(sandboxes.first().and_then(|one| hook(&one.name.to_string(), policy)));
+                checks.push(("gate", gate(&sandboxes, &info)));
+            }
+            Err(problem) => {
+                checks.push(("pod", Finding::Fail(problem)));
+                checks.extend(hook(pod.trim(), policy));
+            }
         },
     }
 
@@ -189,6 +199,26 @@ fn unseen(error: SelectError) -> String {
              runs here is older than the install, and gets no DEL from us under CRI-O or Multus"
         ),
     }
+}
+
+/// Why the pod has the hook or not. `None` if the cluster knows no such pod.
+fn hook(pod: &str, policy: Policy) -> Option<(&'static str, Finding)> {
+    let Policy { node_name, gate_inject: is_on, gate_runtime_classes: runtime_classes, gate_port } =
+        policy;
+    let (node_name, settings) = (node_name?, Injection { is_on, runtime_classes, gate_port });
+    let explained = app::block_on(async {
+        let answer = tokio::time::timeout(
+            Duration::from_secs(5),
+            injection::explain_pod(&node_name, pod, &settings),
+        );
+        answer.await.context("the API server does not answer")?
+    });
+    let finding = match explained.transpose()? {
+        Ok(Explanation::AsAsked(text)) => Finding::Ok(text),
+        Ok(Explanation::Mistake(text)) => Finding::Warn(text),
+        Err(error) => Finding::Warn(format!("{error:#}")),
+    };
+    Some(("hook", finding))
 }
 
 fn gate(sandboxes: &[SandboxStatus], info: &Info) -> Finding {

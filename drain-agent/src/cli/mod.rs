@@ -36,7 +36,9 @@ pub fn run() -> anyhow::Result<()> {
         }
         Command::Install(cni) => install(&cni),
         Command::Uninstall { cni, pin_dir } => uninstall(&cni, pin_dir.as_deref().map(Pins::new)),
-        Command::Doctor { pod, kernel, cni } => doctor::doctor(pod.as_deref(), &kernel, &cni),
+        Command::Doctor { pod, kernel, cni, policy } => {
+            doctor::doctor(pod.as_deref(), &kernel, &cni, policy)
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "drain-agent", &mut script);

@@ -13,7 +13,7 @@ use tokio::{io::AsyncReadExt, net::TcpStream, sync::oneshot, task, time};
 
 use super::{
     Admitted, Context, DeletionCheck,
-    listener::Caller,
+    listener::{Caller, Place},
     sockets::Sockets,
     wait::{Next, Seen, Wait},
 };
@@ -37,13 +37,16 @@ pub async fn run(
     // The time that kubelet has waited for an agent counts.
     let started = context.maps().call_began(caller.local, caller.peer).unwrap_or_else(Uptime::now);
     let filter = Filter {
-        kubelet_cgroup: caller.cgroup.unwrap_or(0),
+        kubelet_cgroup: match caller.place {
+            Place::Node { cgroup } => cgroup,
+            Place::Pod | Place::Elsewhere => context.kubelet.cgroup(),
+        },
         gate_port: context.port,
         left_out: Vec::new(),
         parameters: context.defaults.with_query(&admitted.hook.query).0,
     };
-    let mut answered =
-        Answered { run: GateRun::new(&admitted.record), filter, arrivals_by_then: 0 };
+    let run = GateRun { is_from_pod: caller.place == Place::Pod, ..GateRun::new(&admitted.record) };
+    let mut answered = Answered { run, filter, arrivals_by_then: 0 };
 
     let hung_up =
         async { while stream.read(&mut [0; 256]).await.is_ok_and(|length| length > 0) {} };
@@ -162,7 +165,9 @@ impl Watcher {
         let next = self.wait.step(&Seen { started: self.started, now, scene: &scene, facts }, run);
 
         let told = scene.traffic.told - *self.told_before.get_or_insert(scene.traffic.told);
-        if filter.parameters.keep_alive == KeepAlive::Close && !facts.is_opted_out {
+        // A pod that lives on could otherwise keep it up for ever, by calling again and again.
+        let is_allowed = !facts.is_opted_out && (facts.is_terminating || !run.is_from_pod);
+        if filter.parameters.keep_alive == KeepAlive::Close && is_allowed {
             run.not_moved = scene.not_moved(now);
             run.connections_not_moved = run.not_moved.total();
             run.connections_moved = told.saturating_sub(run.not_moved.ignored);

@@ -18,13 +18,18 @@ use tokio::{
 
 use super::{Context, Message, hook, request::Request};
 use crate::{
+    kubelet,
     listen::{self, ACCEPT_PAUSE},
     model::Cookie,
 };
 
 /// Counted apart, so that no crowd from outside can keep kubelet out.
 const MAX_FROM_NODE: usize = 64;
+const MAX_FROM_POD: usize = 8;
 const MAX_FROM_ELSEWHERE: usize = 8;
+
+/// A call from inside the pod keeps its slot for this long, so that a loop of them costs little.
+const PAUSE_FOR_POD: Duration = Duration::from_secs(1);
 
 /// An older note of a dial is about an earlier use of the source port.
 const DIAL_LIFETIME: Duration = Duration::from_secs(30);
@@ -43,8 +48,36 @@ pub struct Listener {
 pub struct Caller {
     pub local: SocketAddr,
     pub peer: SocketAddr,
-    /// Set for a call from the node's own network. 0 if the kernel cannot tell.
-    pub cgroup: Option<u64>,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    /// The node's own network. The cgroup is 0 if the kernel cannot tell.
+    Node {
+        cgroup: u64,
+    },
+    /// The pod's own loopback.
+    Pod,
+    Elsewhere,
+}
+
+impl Caller {
+    fn new(local: SocketAddr, peer: SocketAddr, context: &Context) -> Self {
+        if [local, peer].iter().all(|end| end.ip().to_canonical().is_loopback()) {
+            return Self { local, peer, place: Place::Pod };
+        }
+        let origin = context.maps().origin(local, peer);
+        let noted =
+            origin.filter(|origin| Uptime::from_nanos(origin.dialled_ns).elapsed() < DIAL_LIFETIME);
+        // eBPF has no note of a dial that is older than its maps.
+        let cgroup = noted.map(|origin| origin.cgroup).or_else(|| kubelet::dialler(local, peer));
+        Self {
+            local,
+            peer,
+            place: cgroup.map_or(Place::Elsewhere, |cgroup| Place::Node { cgroup }),
+        }
+    }
 }
 
 impl Listener {
@@ -84,8 +117,8 @@ pub fn bind(netns: &Netns, port: u16) -> io::Result<(net::TcpListener, Vec<IpAdd
 }
 
 async fn accept(listener: TcpListener, cookie: Cookie, context: Arc<Context>, close: Arc<Notify>) {
-    let [from_node, from_elsewhere] =
-        [MAX_FROM_NODE, MAX_FROM_ELSEWHERE].map(|limit| Arc::new(Semaphore::new(limit)));
+    let [from_node, from_pod, from_elsewhere] = [MAX_FROM_NODE, MAX_FROM_POD, MAX_FROM_ELSEWHERE]
+        .map(|limit| Arc::new(Semaphore::new(limit)));
     let mut connections = JoinSet::new();
     loop {
         let accepted = tokio::select! {
@@ -99,18 +132,22 @@ async fn accept(listener: TcpListener, cookie: Cookie, context: Arc<Context>, cl
             continue;
         };
         while connections.try_join_next().is_some() {}
-        let origin = context.maps().origin(local, peer);
-        let cgroup = origin
-            .filter(|origin| Uptime::from_nanos(origin.dialled_ns).elapsed() < DIAL_LIFETIME)
-            .map(|origin| origin.cgroup);
-        let slots = if cgroup.is_some() { &from_node } else { &from_elsewhere };
+        let caller = Caller::new(local, peer, &context);
+        let slots = match caller.place {
+            Place::Node { .. } => &from_node,
+            Place::Pod => &from_pod,
+            Place::Elsewhere => &from_elsewhere,
+        };
         let Ok(slot) = slots.clone().try_acquire_owned() else {
             context.maps().forget_call(local, peer);
             continue;
         };
         let context = context.clone();
         connections.spawn(async move {
-            answer(stream, cookie, Caller { local, peer, cgroup }, &context).await;
+            answer(stream, cookie, caller, &context).await;
+            if caller.place == Place::Pod {
+                tokio::time::sleep(PAUSE_FOR_POD).await;
+            }
             drop(slot);
         });
     }
@@ -123,8 +160,7 @@ async fn answer(mut stream: TcpStream, cookie: Cookie, caller: Caller, context: 
         return context.maps().forget_call(caller.local, caller.peer);
     };
     let (reply, admission) = oneshot::channel();
-    let is_from_node = caller.cgroup.is_some();
-    let _ = context.messages.send(Message::Called { cookie, request, is_from_node, reply });
+    let _ = context.messages.send(Message::Called { cookie, request, place: caller.place, reply });
     let mut running = admission.await.ok();
     if let Some(admitted) = &mut running {
         admitted.answered = Some(hook::run(admitted, caller, &mut stream, context).await);

@@ -12,7 +12,7 @@ mod wait;
 
 use std::{
     os::fd::OwnedFd,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use drain_core::{
@@ -22,11 +22,12 @@ use drain_core::{
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
-    listener::{Listener, bind},
+    listener::{Listener, Place, bind},
     request::Request,
 };
 use crate::{
     ebpf::{GateMaps, Maps},
+    kubelet::Kubelet,
     model::{Answered, Cookie, Hook, HookFacts, HookId, Pod},
 };
 
@@ -34,6 +35,7 @@ use crate::{
 pub struct Context {
     pub port: u16,
     pub defaults: Parameters,
+    pub kubelet: Arc<Kubelet>,
     pub flows: Maps,
     /// Locked for one call to the kernel at a time.
     pub maps: Mutex<GateMaps>,
@@ -55,7 +57,7 @@ pub enum Message {
     Called {
         cookie: Cookie,
         request: Request,
-        is_from_node: bool,
+        place: Place,
         reply: oneshot::Sender<Admitted>,
     },
     Ended {

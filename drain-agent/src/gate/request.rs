@@ -6,6 +6,7 @@ use std::time::Duration;
 use drain_core::hook;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::Place;
 use crate::model::{Hook, Pod};
 
 const MAX_BYTES: usize = 8 << 10;
@@ -44,22 +45,36 @@ impl Request {
         })
     }
 
-    /// Why the call gets no gate, if it may well be kubelet's all the same.
-    pub fn why_unrecognised(&self, is_from_node: bool, pod: &Pod) -> Option<&'static str> {
-        hook::query_of(&self.target)?;
-        if is_from_node {
-            pod.is_terminating.then_some(
-                "a call from the node lacked kubelet's user agent, and was answered at once: let nothing rewrite or proxy the hook",
-            )
-        } else {
-            self.hook(&pod.hooks).map(|_| {
-                "a call with kubelet's user agent was not seen to come from the node, and was answered at once: keep the gate's port out of any mesh sidecar, and see that the agent's --cgroup holds kubelet"
-            })
+    /// The hook whose parameters the call gets, if it gets a gate.
+    pub fn admitted_as<'a>(&self, place: Place, pod: &'a Pod) -> Option<&'a Hook> {
+        match place {
+            Place::Node { .. } => self.hook(&pod.hooks),
+            Place::Pod => hook::query_of(&self.target).and(pod.inner_hook.as_ref()),
+            Place::Elsewhere => None,
+        }
+    }
+
+    /// Why the call gets no gate, if it may well be a hook all the same.
+    pub fn why_unrecognised(&self, place: Place, pod: &Pod) -> Option<&'static str> {
+        let is_for_us = hook::query_of(&self.target).is_some();
+        match place {
+            Place::Node { .. } => (is_for_us && pod.is_terminating).then_some(
+                "a call from the node was not one of the pod's hooks with kubelet's user agent, and was answered at once: let nothing rewrite or proxy the hook",
+            ),
+            Place::Pod if !is_for_us => pod.is_terminating.then_some(
+                "a call from inside the pod was answered at once: its path must be /cni-drain",
+            ),
+            Place::Pod => Some(
+                "a call from inside the pod was answered at once: give the pod the label cni-drain/gate",
+            ),
+            Place::Elsewhere => self.hook(&pod.hooks).map(|_| {
+                "a call with kubelet's user agent was not seen to come from the node, and was answered at once: keep the gate's port out of any mesh sidecar"
+            }),
         }
     }
 
     /// Which of the pod's hooks this is. The request only picks one; it never gives a parameter.
-    pub fn hook<'a>(&self, hooks: &'a [Hook]) -> Option<&'a Hook> {
+    fn hook<'a>(&self, hooks: &'a [Hook]) -> Option<&'a Hook> {
         let query = hook::query_of(&self.target.replace("%20", " "))?.trim().to_owned();
         let mut from_kubelet = hooks.iter().filter(|hook| match &hook.user_agent {
             Some(agent) => self.user_agent == agent.trim(),

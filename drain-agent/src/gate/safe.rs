@@ -50,8 +50,8 @@ impl Safe {
         (run.held_by, run.held_by_flow) = match (request, doubts.first()) {
             (Some(flow), _) => (Some(HeldBy::Request), Some(flow.connection())),
             (None, Some((flow, _))) => (Some(HeldBy::Connection), Some(flow.connection())),
-            (None, None) if of_traffic.is_some() => (Some(HeldBy::Arrivals), None),
-            (None, None) => (Some(HeldBy::Min), None),
+            (None, None) if seen.now < limits.min => (Some(HeldBy::Min), None),
+            (None, None) => (Some(HeldBy::Arrivals), None),
         };
         if seen.now < limits.sleep {
             return None;

@@ -87,7 +87,7 @@ pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     spec.containers.iter().chain(spec.init_containers.iter().flatten())
 }
 
-fn pre_stop(container: &Container) -> Option<&LifecycleHandler> {
+pub fn pre_stop(container: &Container) -> Option<&LifecycleHandler> {
     container.lifecycle.as_ref()?.pre_stop.as_ref()
 }
 
@@ -115,7 +115,7 @@ fn calls_port(action: &HTTPGetAction, number: u16) -> bool {
 }
 
 /// The container that declares this TCP port.
-fn owner_of(spec: &PodSpec, number: u16) -> Option<&Container> {
+pub fn owner_of(spec: &PodSpec, number: u16) -> Option<&Container> {
     containers(spec).find(|container| {
         container.ports.iter().flatten().any(|port| {
             port.container_port == i32::from(number)

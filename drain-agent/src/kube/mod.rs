@@ -6,6 +6,7 @@ pub mod evacuator;
 mod events;
 mod follow;
 mod hooks;
+pub mod injection;
 mod installation;
 mod pod;
 mod ports;

@@ -4,7 +4,7 @@ use drain_core::{hook::Parameters, record::PodName};
 use k8s_openapi::api::core::v1::{Pod as PodObject, PodSpec};
 use kube::ResourceExt;
 
-use super::{hooks, ports};
+use super::{hooks, injection, ports};
 use crate::model::Pod;
 
 /// On a static pod's mirror, the UID by which kubelet and the runtime know the pod.
@@ -19,7 +19,7 @@ pub fn name(object: &PodObject) -> PodName {
     }
 }
 
-fn is_mirror(object: &PodObject) -> bool {
+pub fn is_mirror(object: &PodObject) -> bool {
     object.annotations().contains_key(MIRROR_ANNOTATION)
 }
 
@@ -51,7 +51,8 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
             status.pod_ips.iter().flatten().filter_map(|entry| entry.ip.parse().ok()).collect();
     }
     hooks::read(spec, gate_port, gate_defaults, &mut pod);
-    if !pod.hooks.is_empty() {
+    injection::read_own_settings(object, gate_port, &mut pod);
+    if pod.has_gate() {
         (pod.side_ports, pod.scraped_port) = ports::for_monitoring(spec, object.annotations());
     }
     // Another pod can finish by itself, and kubelet calls no hook for a container that has stopped.

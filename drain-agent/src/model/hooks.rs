@@ -34,8 +34,10 @@ impl Model {
         // To a pod that lives on, no connection comes too late.
         let is_ending = self.pods.get(&netns.pod).is_some_and(|pod| pod.is_terminating);
         netns.answered.extend(answered.filter(|hook| is_ending && hook.run.outcome.ends_the_pod()));
-        let answered_pod = netns.pod.clone().filter(|_| run.is_some());
-        netns.unreported.extend(run);
+        let answered_pod =
+            netns.pod.clone().filter(|_| run.as_ref().is_some_and(|run| !run.is_from_pod));
+        // A running pod's own calls must not use up the node's share of Events.
+        netns.unreported.extend(run.filter(|run| is_ending || !run.is_from_pod));
         if netns.hooks.is_empty() && !netns.unreported.is_empty() {
             let runs = std::mem::take(&mut netns.unreported);
             self.emit(Effect::HooksEnded(runs));

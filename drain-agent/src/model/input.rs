@@ -89,7 +89,7 @@ pub enum Input {
     HookEnded {
         id: HookId,
         cookie: Cookie,
-        answered: Option<Answered>,
+        answered: Option<Box<Answered>>,
     },
 
     /// A call that looked like kubelet's was answered with no gate.

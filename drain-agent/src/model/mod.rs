@@ -85,7 +85,9 @@ impl Model {
             Input::PodsListed { uids } => self.keep_listed(&uids),
             Input::PodDue { uid, reason } => self.change_pod(&uid, |pod| pod.release = reason),
             Input::HookBegan { id, cookie } => self.begin_hook(id, cookie),
-            Input::HookEnded { id, cookie, answered } => self.end_hook(id, cookie, answered, now),
+            Input::HookEnded { id, cookie, answered } => {
+                self.end_hook(id, cookie, answered.map(|boxed| *boxed), now)
+            }
             Input::HookUnrecognised { cookie, problem } => self.note_unrecognised(cookie, problem),
             Input::ReleaseHolds { cookie, release } => self.release_holds(cookie, &release),
             Input::ReleaseHooks { cookie, reason } => self.release_hooks(cookie, &reason),

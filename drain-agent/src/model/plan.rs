@@ -60,7 +60,7 @@ impl Model {
             counts_refused: !netns.hooks.is_empty() || !netns.answered.is_empty(),
             ..Plan::default()
         };
-        let has_gate = pod.is_some_and(|pod| !pod.hooks.is_empty());
+        let has_gate = pod.is_some_and(Pod::has_gate);
         if has_gate {
             plan.parts.insert(Part::Listener);
         }

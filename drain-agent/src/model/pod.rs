@@ -21,6 +21,8 @@ pub struct Pod {
     /// Its deletion allows less than its spec's grace period.
     pub is_forced: bool,
     pub hooks: Vec<Hook>,
+    /// What a call from inside the pod gets, if the pod allows such calls.
+    pub inner_hook: Option<Hook>,
     /// It cannot end without kubelet calling a hook that is meant for us.
     pub expects_hook: bool,
     /// When an agent last answered one.
@@ -44,6 +46,10 @@ pub struct Hook {
 }
 
 impl Pod {
+    pub fn has_gate(&self) -> bool {
+        !self.hooks.is_empty() || self.inner_hook.is_some()
+    }
+
     /// The ports that a hook leaves out by default, if the pod serves these.
     pub fn ports_left_out(&self, served: &BTreeSet<u16>) -> Vec<u16> {
         let serves_another = |scraped: &u16| {
@@ -54,9 +60,10 @@ impl Pod {
 
     /// All that is wrong with its hooks, their parameters included.
     pub fn problems(&self) -> Vec<String> {
-        let warnings =
-            self.hooks.iter().flat_map(|hook| Parameters::default().with_query(&hook.query).1);
-        let bad_parameters = warnings.map(|warning| format!("preStop hook: {warning}"));
+        let hooks = self.hooks.iter().chain(&self.inner_hook);
+        let warnings = hooks.flat_map(|hook| Parameters::default().with_query(&hook.query).1);
+        let bad_parameters =
+            BTreeSet::from_iter(warnings.map(|warning| format!("preStop hook: {warning}")));
         self.hook_problems.iter().cloned().chain(bad_parameters).collect()
     }
 }

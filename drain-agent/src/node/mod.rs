@@ -34,6 +34,7 @@ use crate::{
     ebpf::{Filters, Programs, Shield},
     gate::{self, DeletionCheck, Listener},
     journal::{Journal, Notice, metrics::METRICS},
+    kubelet::Kubelet,
     model::{Cookie, HoldId, HookFacts, HookId, Input, Model, Part, Setup},
     readable::Readable,
 };
@@ -44,6 +45,7 @@ pub struct Config {
     pub entry: Option<Entry>,
     pub gate_port: u16,
     pub gate_defaults: Parameters,
+    pub kubelet: Arc<Kubelet>,
     /// Both are `None` when the agent runs with no cluster.
     pub notices: Option<mpsc::Sender<Notice>>,
     pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
@@ -82,6 +84,7 @@ pub fn start(
     let gate = gate::Context {
         port: config.gate_port,
         defaults: config.gate_defaults.clone(),
+        kubelet: config.kubelet,
         flows: programs.maps()?,
         maps: programs.gate_maps()?.into(),
         notes: programs.notes()?,

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::Node;
 use crate::{
-    gate::{Admitted, Message, Request},
+    gate::{Admitted, Message, Place, Request},
     model::{Cookie, HoldId, HookId, Input, seconds_before_hold},
 };
 
@@ -104,15 +104,15 @@ impl Node {
 
     pub(super) fn on_gate(&mut self, message: Message) {
         match message {
-            Message::Called { cookie, request, is_from_node, reply } => {
+            Message::Called { cookie, request, place, reply } => {
                 // If the caller has gone, dropping the admission ends the hook.
-                if let Some(admitted) = self.admit(cookie, &request, is_from_node) {
+                if let Some(admitted) = self.admit(cookie, &request, place) {
                     let _ = reply.send(admitted);
                 }
             }
             Message::Ended { id, cookie, answered } => {
                 self.hooks.remove(&id);
-                self.apply(Input::HookEnded { id, cookie, answered: answered.map(|boxed| *boxed) });
+                self.apply(Input::HookEnded { id, cookie, answered });
             }
         }
     }
@@ -123,10 +123,10 @@ impl Node {
         filtered.for_each(|(_, listener)| listener.stop_accepting());
     }
 
-    fn admit(&mut self, cookie: Cookie, request: &Request, is_from_node: bool) -> Option<Admitted> {
+    fn admit(&mut self, cookie: Cookie, request: &Request, place: Place) -> Option<Admitted> {
         let (record, pod) = self.model.pod_in(cookie)?;
-        let Some(hook) = request.hook(&pod.hooks).filter(|_| is_from_node) else {
-            let problem = request.why_unrecognised(is_from_node, pod)?.to_owned();
+        let Some(hook) = request.admitted_as(place, pod) else {
+            let problem = request.why_unrecognised(place, pod)?.to_owned();
             self.apply(Input::HookUnrecognised { cookie, problem });
             return None;
         };

@@ -17,6 +17,9 @@ const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
 /// An `Err` gives the reason.
 pub trait Probes: Send + Sync + 'static {
+    /// Hears of each request before it is answered.
+    fn note_request(&self, _user_agent: &str, _local: SocketAddr, _peer: SocketAddr) {}
+
     fn metrics(&self) -> impl Future<Output = String> + Send;
 
     fn liveness(&self) -> impl Future<Output = Result<(), String>> + Send;
@@ -33,7 +36,8 @@ pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
 pub async fn serve(listener: TcpListener, probes: Arc<impl Probes>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let accepted = listener.accept().await.and_then(|new| Ok((new.0.local_addr()?, new)));
+        let Ok((local, (stream, peer))) = accepted else {
             time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
@@ -42,6 +46,9 @@ pub async fn serve(listener: TcpListener, probes: Arc<impl Probes>) {
         tokio::spawn(async move {
             let service = service_fn(|request: Request<_>| {
                 let (head, probes) = (request.into_parts().0, probes.clone());
+                let user_agent =
+                    head.headers.get(header::USER_AGENT).and_then(|value| value.to_str().ok());
+                probes.note_request(user_agent.unwrap_or_default(), local, peer);
                 async move {
                     Ok::<_, Infallible>(respond(&head.method, head.uri.path(), &*probes).await)
                 }

@@ -22,6 +22,7 @@ use crate::{
 /// The size of `struct inet_diag_msg`, which the attributes follow.
 const HEADER_BYTES: usize = 72;
 const INET_DIAG_INFO: u16 = 2;
+const INET_DIAG_CGROUP_ID: u16 = 21;
 
 /// `INET_DIAG_ULP_INFO`, `INET_ULP_INFO_MPTCP`, `MPTCP_SUBFLOW_ATTR_TOKEN_LOC`.
 const MPTCP_TOKEN: [u16; 3] = [19, 3, 2];
@@ -54,6 +55,11 @@ pub fn dump_with_storage(states: impl Iterator<Item = State>, map: BorrowedFd<'_
 
 pub fn parse_storage(payload: &[u8]) -> Option<&[u8]> {
     find_attribute(payload.get(HEADER_BYTES..)?, &STORAGE_VALUE)
+}
+
+pub fn parse_cgroup(payload: &[u8]) -> Option<u64> {
+    let id = find_attribute(payload.get(HEADER_BYTES..)?, &[INET_DIAG_CGROUP_ID])?;
+    Some(u64::from_ne_bytes(*id.first_chunk()?))
 }
 
 /// Names one socket. The cookie keeps a later one with the same addresses from being taken for it.

@@ -108,6 +108,26 @@ impl Diag {
         Ok(found)
     }
 
+    /// The cgroup that made this netns's socket with these addresses, or 0 if the kernel does not
+    /// say. `None` if there is no such connection.
+    pub fn cgroup_of(&mut self, local: SocketAddr, peer: SocketAddr) -> io::Result<Option<u64>> {
+        const ANY_COOKIE: u64 = u64::MAX;
+
+        let [local, peer] =
+            [local, peer].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
+        let request =
+            messages::one_socket(&Flow { local, peer, cookie: ANY_COOKIE, ..Flow::example() });
+        let mut cgroup = None;
+        self.netlink.ask_each([SockDiagMessage::InetRequest(request)], false, |answer| {
+            let Ok(payload) = answer else { return Ok(()) };
+            // With no such connection, the kernel answers with a listener on that port.
+            let is_connection = parse_flow(payload)?.is_some_and(|flow| flow.state.is_live());
+            cgroup = is_connection.then(|| messages::parse_cgroup(payload).unwrap_or(0));
+            Ok(())
+        })?;
+        Ok(cgroup)
+    }
+
     /// Whether the kernel has `SOCK_DESTROY`. This asks for a socket that cannot exist.
     pub fn can_destroy(&mut self) -> io::Result<bool> {
         let nowhere = SocketAddr::from(([0, 0, 0, 0], 0));

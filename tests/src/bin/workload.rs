@@ -1,6 +1,6 @@
 //! The program inside the test pods. It stops at SIGTERM, with no grace.
 //!
-//! - `serve` answers HTTP on port 8080: `/think/SECONDS` after that long, anything
+//! - `serve [ADDRESS]` answers HTTP, by default on port 8080: `/think/SECONDS` after that long, anything
 //!   else at once.
 //! - `job` sends the body to one client on that port, and exits.
 //! - `pause` waits. `body` prints the body.
@@ -31,7 +31,8 @@ fn main() -> io::Result<()> {
             stream.write_all(&[b"HTTP/1.1 200 OK\r\n\r\n", &BODY[..]].concat())
         }
         _ => {
-            for stream in TcpListener::bind("0.0.0.0:8080")?.incoming().flatten() {
+            let address = args.get(1).map_or("0.0.0.0:8080", String::as_str);
+            for stream in TcpListener::bind(address)?.incoming().flatten() {
                 thread::spawn(move || serve(stream));
             }
             Ok(())
@@ -44,7 +45,7 @@ fn serve(mut stream: TcpStream) -> io::Result<()> {
         let head = read_head(&mut stream)?;
         let seconds =
             head.strip_prefix("GET /think/").and_then(|rest| rest.split(' ').next()?.parse().ok());
-        thread::sleep(Duration::from_secs(seconds.unwrap_or(0)));
+        thread::sleep(Duration::from_secs_f64(seconds.unwrap_or(0.0)));
         stream.write_all(
             b"HTTP/1.1 200 OK\r\nConnection: keep-alive\r\nContent-Length: 3\r\n\r\nok\n",
         )?;

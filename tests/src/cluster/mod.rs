@@ -7,10 +7,11 @@ mod second;
 
 use std::{
     io::Write,
+    path::Path,
     process::{Command, Stdio},
 };
 
-pub use node::{CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
+pub use node::{ADMIN_CONFIG, CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
 pub use rollout::{deploy, roll};
 use serde_json::{Value, json};
@@ -116,14 +117,27 @@ pub fn get(words: &str) -> Option<Value> {
 
 #[track_caller]
 pub fn create(object: &Value) {
+    submit(object, "none");
+}
+
+/// The object as the API server would store it.
+#[track_caller]
+pub fn dry_run(object: &Value) -> Value {
+    serde_json::from_slice(&submit(object, "server")).unwrap()
+}
+
+#[track_caller]
+fn submit(object: &Value, dry_run: &str) -> Vec<u8> {
     let mut child = tool("kubectl")
-        .args(["create", "--filename=-"])
+        .args(["create", "--filename=-", "--output=json", &format!("--dry-run={dry_run}")])
         .stdin(Stdio::piped())
-        .stdout(Stdio::null())
+        .stdout(Stdio::piped())
         .spawn()
         .unwrap();
     child.stdin.take().unwrap().write_all(object.to_string().as_bytes()).unwrap();
-    assert!(child.wait().unwrap().success());
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success());
+    output.stdout
 }
 
 #[track_caller]
@@ -188,6 +202,12 @@ pub fn apply_chart(values: &[&str]) {
 pub fn install_chart(values: &[&str]) {
     apply_chart(values);
     await_agent();
+}
+
+/// Returns once the agent has cleaned up and gone.
+pub fn uninstall_chart() {
+    succeed(tool("helm").args(["uninstall", "cni-drain", "--namespace=kube-system"]));
+    eventually("the pins to go", || !Path::new(agent::PIN_DIR).exists());
 }
 
 pub fn await_agent() {

@@ -182,6 +182,7 @@ fn arguments(daemon: &str, NodeSpec { name, ip, .. }: NodeSpec) -> String {
         "kube-apiserver" => format!(
             "--etcd-servers http://127.0.0.1:2379 --advertise-address {NODE_IP} --service-cluster-ip-range {SERVICE_RANGE}
              --allow-privileged --authorization-mode Node,RBAC --token-auth-file tokens.csv
+             --feature-gates MutatingAdmissionPolicy=true --runtime-config admissionregistration.k8s.io/v1beta1=true
              --tls-cert-file node.crt --tls-private-key-file node.key --service-account-issuer https://kubernetes.default.svc
              --service-account-key-file node.crt --service-account-signing-key-file node.key
              --kubelet-client-certificate node.crt --kubelet-client-key node.key --kubelet-preferred-address-types InternalIP"

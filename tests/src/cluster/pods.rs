@@ -97,8 +97,7 @@ impl PodSpec {
     /// A Job, Deployment or StatefulSet of this pod, with more fields for its spec.
     pub fn controlled_by(&self, api_version: &str, kind: &str, mut spec: Value) -> Value {
         let metadata = &self.0["metadata"];
-        spec["template"] =
-            json!({"metadata": {"labels": metadata["labels"]}, "spec": self.0["spec"]});
+        spec["template"] = json!({"metadata": {"labels": metadata["labels"], "annotations": metadata["annotations"]}, "spec": self.0["spec"]});
         if kind != "Job" {
             spec["selector"] = json!({"matchLabels": metadata["labels"]});
         }

@@ -88,9 +88,13 @@ fn record(number: u64, ifname: &str) -> Sandbox {
     Sandbox { key, name: name(number), netns_cookie: number, ..Sandbox::default() }
 }
 
-fn answered(outcome: GateOutcome) -> Option<Answered> {
+fn answered(outcome: GateOutcome) -> Option<Box<Answered>> {
     let filter = Filter { kubelet_cgroup: 9, gate_port: 9755, ..Filter::default() };
-    Some(Answered { run: GateRun { outcome, ..GateRun::default() }, filter, arrivals_by_then: 0 })
+    Some(Box::new(Answered {
+        run: GateRun { outcome, ..GateRun::default() },
+        filter,
+        arrivals_by_then: 0,
+    }))
 }
 
 fn shield() -> Part {

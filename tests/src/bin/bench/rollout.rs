@@ -1,22 +1,14 @@
 //! A rolling update under load, with no hook, a sleep and the gate.
 
-use std::{
-    net::{SocketAddr, TcpStream},
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering},
-    thread::{self, sleep},
-    time::{Duration, Instant},
-};
+use std::{thread::sleep, time::Duration};
 
 use drain_tests::{
     cluster::{self, Cluster, PodSpec, kubectl},
-    http,
+    load::Load,
     shell::sh,
 };
 
 use crate::stats::{Samples, in_turn, ratio_at_most, target};
-
-const CLIENTS: u32 = 10;
-const REQUESTS_A_SECOND: u32 = 190;
 
 struct Case {
     name: &'static str,
@@ -53,23 +45,20 @@ pub fn run() {
         // New pods each time, because a gate would take the time between rollouts for sparse traffic.
         let (name, port) = (format!("{}-{turn}", case.name), 30080 + turn as u16);
         let address = cluster::deploy((case.hook)(PodSpec::new(&name, "workload")), 2, port);
-        let (is_over, sent, failed) =
-            (AtomicBool::new(false), AtomicUsize::new(0), AtomicUsize::new(0));
-        thread::scope(|scope| {
-            for _ in 0..CLIENTS {
-                scope.spawn(|| {
-                    cluster
-                        .client
-                        .enter(|| client(address, case.keeps_alive, &is_over, &sent, &failed))
-                });
-            }
+        let load = Load {
+            clients: 10,
+            interval: Duration::from_millis(50),
+            path: "/",
+            keeps_alive: case.keeps_alive,
+        };
+        let ((), tally) = load.during(&cluster.client, address, || {
             seconds[index].push(cluster::roll(&name));
+            // A request that is lost with its pod shows only later.
             sleep(Duration::from_secs(2));
-            is_over.store(true, Ordering::Relaxed);
         });
         kubectl(&format!("delete deployment/{name} service/{name} --wait=false"));
-        failures[index].push(failed.into_inner());
-        requests[index] += sent.into_inner();
+        failures[index].push(tally.failed);
+        requests[index] += tally.sent;
     }
 
     println!("| case | requests | failed in each rollout | old pods gone after, s |");
@@ -96,29 +85,4 @@ pub fn run() {
         "the agent in its pod: {}",
         sh("grep -h VmHWM $(grep -l '^Name:.drain-agent' /proc/[0-9]*/status 2>/dev/null)")
     );
-}
-
-fn client(
-    address: SocketAddr,
-    keeps_alive: bool,
-    is_over: &AtomicBool,
-    sent: &AtomicUsize,
-    failed: &AtomicUsize,
-) {
-    let mut kept: Option<TcpStream> = None;
-    while !is_over.load(Ordering::Relaxed) {
-        let next = Instant::now() + Duration::from_secs(CLIENTS.into()) / REQUESTS_A_SECOND;
-        let result = kept
-            .take()
-            .map_or_else(|| TcpStream::connect_timeout(&address, Duration::from_secs(2)), Ok)
-            .and_then(|mut stream| {
-                stream.set_read_timeout(Some(Duration::from_secs(2)))?;
-                let response = http::exchange(&mut stream, "/")?;
-                kept = (keeps_alive && !response.closes).then_some(stream);
-                Ok(())
-            });
-        sent.fetch_add(1, Ordering::Relaxed);
-        failed.fetch_add(result.is_err().into(), Ordering::Relaxed);
-        sleep(next.saturating_duration_since(Instant::now()));
-    }
 }

@@ -1,0 +1,74 @@
+//! Steady HTTP traffic whose failures are counted.
+
+use std::{
+    net::{SocketAddr, TcpStream},
+    sync::atomic::{AtomicBool, Ordering},
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use crate::{http, netns::Netns};
+
+/// A client gives up on a request after this.
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub clients: usize,
+    /// From the start of one request of a client's to that of its next.
+    pub interval: Duration,
+    pub path: &'static str,
+    pub keeps_alive: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub sent: usize,
+    pub failed: usize,
+}
+
+impl Load {
+    /// Runs for as long as `work` does.
+    pub fn during<T>(self, from: &Netns, to: SocketAddr, work: impl FnOnce() -> T) -> (T, Tally) {
+        struct Stop<'a>(&'a AtomicBool);
+
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Ordering::Relaxed);
+            }
+        }
+
+        let is_over = AtomicBool::new(false);
+        thread::scope(|scope| {
+            let start = |_| scope.spawn(|| from.enter(|| self.client(to, &is_over)));
+            let (clients, stop) = (Vec::from_iter((0..self.clients).map(start)), Stop(&is_over));
+            let result = work();
+            drop(stop);
+            let tallies = clients.into_iter().map(|client| client.join().unwrap());
+            let add = |sum: Tally, one: Tally| Tally {
+                sent: sum.sent + one.sent,
+                failed: sum.failed + one.failed,
+            };
+            (result, tallies.fold(Tally::default(), add))
+        })
+    }
+
+    fn client(self, address: SocketAddr, is_over: &AtomicBool) -> Tally {
+        let (mut kept, mut tally) = (None, Tally::default());
+        while !is_over.load(Ordering::Relaxed) {
+            let next = Instant::now() + self.interval;
+            let stream =
+                kept.take().map_or_else(|| TcpStream::connect_timeout(&address, TIMEOUT), Ok);
+            let status = stream.and_then(|mut stream| {
+                stream.set_read_timeout(Some(TIMEOUT))?;
+                let response = http::exchange(&mut stream, self.path)?;
+                kept = (self.keeps_alive && !response.closes).then_some(stream);
+                Ok(response.status)
+            });
+            tally.sent += 1;
+            tally.failed += usize::from(!matches!(status, Ok(200)));
+            sleep(next.saturating_duration_since(Instant::now()));
+        }
+        tally
+    }
+}
