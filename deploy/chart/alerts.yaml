@@ -30,6 +30,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A pod has a preStop hook that no gate listens for. Its Events say why.
+      - alert: CniDrainRequestsFailed
+        expr: |
+          sum by (namespace, kind, workload) (
+            increase(cni_drain_workload_requests_cut_total[1h])
+            + increase(cni_drain_workload_connections_refused_total[1h])
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Terminating pods of this workload fail requests. Run kubectl cni-drain report for the remedy.
       - alert: CniDrainDeadlineReached
         expr: increase(cni_drain_holds_total{outcome="deadline"}[1h]) > 3
         labels: {severity: info}

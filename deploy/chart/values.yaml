@@ -95,3 +95,9 @@ podMonitor:
 alerts:
   enabled: false
   labels: {}
+
+# A ConfigMap with the Grafana dashboard, and the label by which Grafana's sidecar finds it.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"

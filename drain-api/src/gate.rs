@@ -136,6 +136,12 @@ pub struct GateRun {
     /// The deletion allowed less time than the pod's spec asks for.
     #[serde(default)]
     pub was_forced: bool,
+    /// Those that were open when it began, and those that were accepted while it ran.
+    #[serde(default)]
+    pub connections_served: u64,
+    /// How much sooner than `sleep` it was drained.
+    #[serde(default)]
+    pub saved_ms: u64,
     /// Connections whose client was told to close, and did.
     #[serde(default)]
     pub connections_moved: u64,

@@ -6,10 +6,12 @@
 pub mod flow;
 pub mod gate;
 pub mod record;
+pub mod report;
 pub mod settings;
 pub mod status;
 #[cfg(feature = "tables")]
 pub mod tables;
+pub mod termination;
 pub mod text;
 pub mod time;
 pub mod value;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     flow::{Connection, Verdict},
     settings::{Annotations, Entry},
+    termination::Cost,
     text::Plain,
     time::Uptime,
 };
@@ -133,6 +134,8 @@ pub struct Drain {
     pub held_by: Option<Verdict>,
     pub held_by_flow: Option<Connection>,
     pub flows_shielded: u64,
+    #[serde(flatten)]
+    pub cost: Box<Cost>,
     pub ended_at_ms: u64,
     /// Orders history, whatever the wall clock does.
     pub ended: Uptime,
@@ -164,6 +167,7 @@ impl Drain {
             held_by: None,
             held_by_flow: None,
             flows_shielded: 0,
+            cost: Box::default(),
             ended_at_ms,
             ended,
         }

@@ -8,6 +8,7 @@ use crate::{
     flow::{State, Verdict},
     gate::GateRun,
     record::{Drain, Key, PodName},
+    termination::Workload,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -22,6 +23,8 @@ pub struct SandboxStatus {
     pub key: Key,
     #[serde(flatten)]
     pub name: PodName,
+    #[serde(flatten)]
+    pub workload: Workload,
     pub netns: PathBuf,
     pub netns_cookie: u64,
     /// eBPF's count plus `correction`.
@@ -52,6 +55,22 @@ pub struct Info {
     pub watches_pods: bool,
     /// The container runtime's name and version. Empty if it is not known.
     pub runtime: String,
+}
+
+/// The answer of [`NodeStatus::ROUTE`].
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeStatus {
+    pub version: String,
+    #[serde(flatten)]
+    pub info: Info,
+    /// Why the agent is not ready, if it is not.
+    pub not_ready: Option<String>,
+    pub sandboxes: Vec<SandboxStatus>,
+}
+
+impl NodeStatus {
+    pub const ROUTE: &str = "/v1/node";
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +128,19 @@ fn is_meant(wanted: &str, key: &Key, name: &PodName, by_id: bool) -> bool {
     name.pod == wanted
         || key.id == wanted
         || wanted.split_once('/') == Some((&name.namespace, &name.pod))
+}
+
+impl History {
+    /// Keeps the records of the pods that `wanted` names.
+    pub fn select(mut self, wanted: &str) -> Self {
+        let wanted = wanted.trim();
+        let drains = self.drains.iter().map(|drain| (&drain.key, &drain.name));
+        let mut all = drains.chain(self.gates.iter().map(|run| (&run.key, &run.name)));
+        let by_id = !all.any(|(key, name)| is_meant(wanted, key, name, false));
+        self.drains.retain(|drain| is_meant(wanted, &drain.key, &drain.name, by_id));
+        self.gates.retain(|run| is_meant(wanted, &run.key, &run.name, by_id));
+        self
+    }
 }
 
 impl Status {

@@ -45,11 +45,15 @@ pub fn history(history: &History, now: Uptime) -> String {
             label(drain.outcome),
             seconds(drain.waited_ms),
             drain.bytes_queued.to_string(),
-            drain.bytes_lost.map_or("?".to_owned(), |bytes| bytes.to_string()),
-            drain.bytes_lost_before_hold.map_or("?".to_owned(), |bytes| bytes.to_string()),
+            count(drain.bytes_lost),
+            count(drain.bytes_lost_before_hold),
             drain.flows_shielded.to_string(),
             drain.flows_reset.to_string(),
             drain.flows_not_reset.to_string(),
+            drain.cost.workload.name.clone(),
+            count(drain.cost.requests_cut),
+            count(drain.cost.connections_refused),
+            drain.cost.timeline.duration_ms().map(seconds).unwrap_or_default(),
             drain.reason.clone().unwrap_or_default(),
         ];
         row(&drain.name, &drain.key, own)
@@ -67,6 +71,10 @@ pub fn history(history: &History, now: Uptime) -> String {
         "SHIELDED",
         "RESET",
         "NOT RESET",
+        "WORKLOAD",
+        "CUT",
+        "REFUSED",
+        "TOOK",
         "REASON",
     ];
     let drains = table(&columns, drains);
@@ -127,7 +135,8 @@ fn row(name: &PodName, key: &Key, own: impl IntoIterator<Item = String>) -> Vec<
         .collect()
 }
 
-fn table(columns: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+/// Every cell is made plain text.
+pub fn table(columns: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     let cell =
         |text: String| if text.is_empty() { "-".to_owned() } else { Plain(text).to_string() };
     let mut table = Table::new();
@@ -141,11 +150,15 @@ fn table(columns: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     table.trim_fmt()
 }
 
-fn yes_no(flag: bool) -> String {
+fn count(known: Option<u64>) -> String {
+    known.map_or("?".to_owned(), |count| count.to_string())
+}
+
+pub fn yes_no(flag: bool) -> String {
     if flag { "yes" } else { "no" }.to_owned()
 }
 
-fn seconds(millis: u64) -> String {
+pub fn seconds(millis: u64) -> String {
     format!("{:.1}s", time::seconds(millis))
 }
 

@@ -1,4 +1,4 @@
-//! What has arrived at a pod that has a gate: connections, HTTP/1 requests and datagrams.
+//! What has arrived at a pod that has a gate, or is terminating: connections, HTTP/1 requests and datagrams.
 
 /// The first port that Linux gives to clients, by default.
 pub const FIRST_EPHEMERAL_PORT: u16 = 32768;
@@ -29,6 +29,11 @@ pub struct Tally {
     pub last_ns: u64,
     /// Connections whose client was told to close.
     pub told: u64,
+    /// While the pod terminates: those of `connections` that found no listener, the connections
+    /// that it closed on a request, and when it last sent data on one that has ended.
+    pub refused: u64,
+    pub cut: u64,
+    pub last_sent_ns: u64,
     pauses: [Pause; PERIODS],
 }
 

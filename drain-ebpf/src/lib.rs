@@ -72,7 +72,7 @@ pub struct Watch {
     pub held: u8,
     /// Note the origin of inbound flows, and count them in `drain_arrivals`.
     pub has_gate: u8,
-    /// Count refused connections there too.
+    /// The pod is terminating: count refused connections and cut requests there too.
     pub gating: u8,
     pub shielded: u8,
 }
@@ -179,7 +179,9 @@ pub struct KernelField {
     pub member: &'static str,
 }
 
-pub const KERNEL_FIELDS: [KernelField; 8] = [
+pub const KERNEL_FIELDS: [KernelField; 10] = [
+    KernelField { global: "SK_ERROR", structure: "sock", member: "sk_err" },
+    KernelField { global: "TCP_LAST_SEGMENT", structure: "tcp_sock", member: "snd_wl1" },
     KernelField { global: "SK_SHUTDOWN", structure: "sock", member: "sk_shutdown" },
     KernelField { global: "SK_CGROUP", structure: "sock", member: "sk_cgrp_data" },
     KernelField { global: "SK_NET", structure: "sock_common", member: "skc_net" },

@@ -191,6 +191,15 @@ impl Notes {
         }
     }
 
+    /// Whether a close now cuts an exchange, if all that was written ends at `written`. Bytes that
+    /// have not been sent yet may finish it.
+    #[inline(always)]
+    pub fn is_cut_at(&self, written: u32) -> bool {
+        self.asked != self.answered
+            && self.responses.phase != Phase::UNTIL_CLOSE
+            && self.responses.next == written
+    }
+
     /// Gives `false`, as a step does when there is no other.
     #[inline(always)]
     pub fn give_up(&mut self) -> bool {

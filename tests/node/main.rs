@@ -2,6 +2,7 @@
 
 mod against_sleep;
 mod cli;
+mod cost;
 mod count;
 mod doctor;
 mod faults;

@@ -38,6 +38,9 @@ fn helm_upgrade_with_reused_values_during_a_hold() {
             (json_from(&mut released_command(&["history"])), fs::read(CONFLIST).unwrap());
         assert_eq!(history["gates"][0]["outcome"], "drained");
 
+        let report = drain_tests::shell::fail(&mut cluster::plugin("report"));
+        assert!(report.contains("node node1 is left out: its agent is older"), "{report}");
+
         let download = cluster.download(&held);
         held.delete();
         agent::await_status("held", "held", true);

@@ -108,7 +108,12 @@ impl Default for Spec {
 
 impl Lab {
     pub fn start() -> Self {
-        Self { client: outside(), has_mesh: false }
+        Self::beside(outside())
+    }
+
+    /// On a machine that has its client already.
+    pub fn beside(client: Netns) -> Self {
+        Self { client, has_mesh: false }
     }
 
     /// The same node, whose pods send what comes in to another port, as a sidecar's REDIRECT does.

@@ -7,6 +7,7 @@ use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
 pub const PRODUCT: [&str; 2] = ["cni-drain", "drain-agent"];
+pub const KUBECTL_PLUGIN: &str = "kubectl-cni_drain";
 
 /// A directory with both binaries, statically linked.
 pub fn product(sh: &Shell) -> anyhow::Result<PathBuf> {
@@ -24,6 +25,14 @@ pub fn product(sh: &Shell) -> anyhow::Result<PathBuf> {
 
 pub fn dynamic_plugin(sh: &Shell) -> anyhow::Result<PathBuf> {
     executable(cmd!(sh, "cargo build --locked --package cni-drain"), &[], "cni-drain")
+}
+
+pub fn kubectl_plugin(sh: &Shell) -> anyhow::Result<PathBuf> {
+    executable(
+        cmd!(sh, "cargo build --release --locked --package {KUBECTL_PLUGIN}"),
+        &[],
+        KUBECTL_PLUGIN,
+    )
 }
 
 /// The benchmarks, optimised as the product is, with their poller beside them.

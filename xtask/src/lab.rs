@@ -97,6 +97,7 @@ impl<'a> Lab<'a> {
         lab.use_programs_in(&daemons);
         lab.path.insert(0, tools::kubernetes(sh)?);
         lab.path.push(helm);
+        lab.path.extend(binaries::kubectl_plugin(sh)?.parent().map(Path::to_owned));
         lab.variables.push(("CNI_DRAIN_IMAGES", test_images(sh, &daemons)?.into()));
         match newest_runtime(sh) {
             Ok(root) => lab.variables.push(("CNI_DRAIN_NEWEST_RUNTIME", root.into())),

@@ -75,9 +75,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Lint => layers::lint(sh),
         Command::Bench { names } => {
             let needs_cluster = names.is_empty()
-                || names
-                    .iter()
-                    .any(|name| ["filters", "rollout", "stall"].contains(&name.as_str()));
+                || names.iter().any(|name| {
+                    ["filters", "gated", "report", "rollout", "stall"].contains(&name.as_str())
+                });
             let lab = if needs_cluster {
                 Lab::cluster(sh)?
             } else {

@@ -19,7 +19,8 @@ use crate::{
 
 const SERIES: [&str; 2] = ["6.1", "6.12"];
 
-const SCENARIOS: [&str; 15] = [
+const SCENARIOS: [&str; 16] = [
+    "cost::",
     "notes::",
     "rewrite::",
     "stand_in::a_hook_is_a_sleep",

@@ -29,3 +29,14 @@ metadata:
 spec:
   {{- .Files.Get "alerts.yaml" | replace `daemonset="cni-drain"` (printf `daemonset=%q` .Release.Name) | nindent 2 }}
 {{- end }}
+{{- if (.Values.dashboard | default dict).enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-dashboard
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.dashboard.labels }}
+data:
+  cni-drain.json: {{ .Files.Get "dashboard.json" | toJson }}
+{{- end }}

@@ -9,21 +9,20 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
 
-use super::service::{Stop, Tasks, block_on};
+use super::{
+    probes::AgentProbes,
+    service::{Stop, Tasks, block_on},
+};
 use crate::{
     ebpf::{self, Loaded, Pins},
     host,
     install::{Installer, guard::Guard, keeper::Keeper},
-    journal::metrics::METRICS,
     kube::{self, EvacuateAfter, Installation, ObjectName, PodWatch},
     kubelet::Kubelet,
     model::Input,
     node::{self, Handle},
     readable::Readable,
-    serve::{
-        http::{self, Probes},
-        socket,
-    },
+    serve::{http, socket},
 };
 
 /// How far the cluster may fall behind before what is meant for it is dropped.
@@ -48,9 +47,6 @@ pub struct Cluster {
     pub evacuate_after: Option<EvacuateAfter>,
     pub daemon_set: Option<ObjectName>,
 }
-
-/// Why the agent is not ready, if it is not.
-type Readiness = watch::Receiver<Result<(), String>>;
 
 struct Running {
     tasks: Tasks,
@@ -175,10 +171,10 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     }
 
     let info = move || Info { runtime: runtime.borrow().clone(), ..info.clone() };
-    tasks.spawn("the socket", socket::serve(plugin_socket, node.clone(), info));
+    tasks.spawn("the socket", socket::serve(plugin_socket, node.clone(), info.clone()));
     tasks.spawn(
         "HTTP",
-        http::serve(web, Arc::new(AgentProbes { node: node.clone(), readiness, kubelet })),
+        http::serve(web, Arc::new(AgentProbes { node: node.clone(), readiness, kubelet, info })),
     );
     info!(version = env!("CARGO_PKG_VERSION"), ?cgroup, "counting");
     Ok(Running { tasks, node, keeper, installation })
@@ -221,32 +217,5 @@ async fn forward_log(mut logger: EbpfLogger<&'static dyn log::Log>) -> io::Resul
     loop {
         logger.flush();
         readable.wait().await?;
-    }
-}
-
-struct AgentProbes {
-    node: Handle,
-    readiness: Vec<Readiness>,
-    kubelet: Arc<Kubelet>,
-}
-
-impl Probes for AgentProbes {
-    fn note_request(&self, user_agent: &str, local: SocketAddr, peer: SocketAddr) {
-        self.kubelet.note_request(user_agent, local, peer);
-    }
-
-    async fn metrics(&self) -> String {
-        let status = self.node.status().await;
-        METRICS.scrape(&status)
-    }
-
-    async fn liveness(&self) -> Result<(), String> {
-        self.node.health().await
-    }
-
-    async fn readiness(&self) -> Result<(), String> {
-        let problems: Vec<_> =
-            self.readiness.iter().filter_map(|part| part.borrow().clone().err()).collect();
-        if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod evacuator;
+mod probes;
 mod service;
 
 pub use service::{LogFormat, block_on, start_logging};

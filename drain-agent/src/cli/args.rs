@@ -32,7 +32,12 @@ pub enum Command {
     /// List the sandboxes and their live flows.
     Status(Report),
     /// List finished holds and gates, newest first.
-    History(Report),
+    History {
+        /// Only this pod's: NAME, NAMESPACE/NAME, or the start of a sandbox id.
+        pod: Option<String>,
+        #[command(flatten)]
+        report: Report,
+    },
     /// List a pod's open flows, and why each would hold DEL.
     Flows {
         /// NAME, NAMESPACE/NAME, or the start of a sandbox id.

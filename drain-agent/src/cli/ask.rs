@@ -39,7 +39,14 @@ pub fn report<T: Serialize + DeserializeOwned>(
     request: &Request,
     table: fn(&T) -> String,
 ) -> anyhow::Result<()> {
-    let answer = ask(&options.run_dir.get(), request)?;
-    let text = if options.json { serde_json::to_string_pretty(&answer)? } else { table(&answer) };
+    show(options, &ask(&options.run_dir.get(), request)?, table)
+}
+
+pub fn show<T: Serialize>(
+    options: &Report,
+    answer: &T,
+    table: fn(&T) -> String,
+) -> anyhow::Result<()> {
+    let text = if options.json { serde_json::to_string_pretty(answer)? } else { table(answer) };
     Ok(writeln!(io::stdout(), "{text}")?)
 }

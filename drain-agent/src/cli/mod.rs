@@ -7,12 +7,15 @@ mod doctor;
 use std::io::{self, Write};
 
 use clap::{CommandFactory, Parser};
-use drain_api::{status::Released, tables};
+use drain_api::{
+    status::{History, Released},
+    tables,
+};
 use drain_core::{protocol::Request, text::Plain, time::Uptime};
 
 use self::{
     args::{Cli, Cni, Command, Evacuator, Run},
-    ask::{ask, report},
+    ask::{ask, report, show},
 };
 use crate::{app, ebpf::Pins, install::Pass, kube, serve::socket};
 
@@ -21,8 +24,12 @@ pub fn run() -> anyhow::Result<()> {
         Command::Run(args) => run_agent(*args),
         Command::Evacuator(args) => run_evacuator(args),
         Command::Status(options) => report(&options, &Request::Status, tables::status),
-        Command::History(options) => {
-            report(&options, &Request::History, |history| tables::history(history, Uptime::now()))
+        Command::History { pod, report: options } => {
+            let mut history: History = ask(&options.run_dir.get(), &Request::History)?;
+            if let Some(pod) = pod {
+                history = history.select(&pod);
+            }
+            show(&options, &history, |history| tables::history(history, Uptime::now()))
         }
         Command::Flows { pod, report: options } => {
             report(&options, &Request::Flows { pod }, tables::flows)

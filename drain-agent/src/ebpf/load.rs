@@ -24,6 +24,7 @@ use tracing::{info, warn};
 use super::{
     Filters, GateMaps, Maps, Pins, Shield, kernel_offsets,
     link::PinnedLink,
+    maps::jiffy,
     pins::{COUNT_LINK, COUNT_PROGRAM, MAPS, SHIELD_PROGRAM},
 };
 
@@ -138,6 +139,7 @@ fn load_counter(setup: Setup<'_>, offsets: &[u32]) -> anyhow::Result<Ebpf> {
     let (per_sandbox, has_loop) = (max_flows / 4, u8::from(has_loop()));
     let host_netns =
         netns::current_cookie().context("the kernel has no netns cookies: it takes Linux 5.15")?;
+    let jiffy_ns = jiffy().as_nanos() as u64;
     let mut loader = EbpfLoader::new();
     // The object has no CO-RE relocations, so the kernel's parsed BTF can be freed at once.
     loader
@@ -146,6 +148,7 @@ fn load_counter(setup: Setup<'_>, offsets: &[u32]) -> anyhow::Result<Ebpf> {
         .override_global("FLOWS_PER_SANDBOX", &per_sandbox, true)
         .override_global("GATE_PORT", &gate_port, true)
         .override_global("HAS_LOOP", &has_loop, true)
+        .override_global("JIFFY_NS", &jiffy_ns, true)
         .override_global("HOST_NETNS", &host_netns, true);
     for (field, offset) in KERNEL_FIELDS.iter().zip(offsets) {
         loader.override_global(field.global, offset, true);

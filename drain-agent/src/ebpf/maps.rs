@@ -80,10 +80,8 @@ impl Maps {
         const _: () = assert!(drain_ebpf::LARGE_TAIL == drain_core::verdict::LARGE_TAIL);
 
         let tail = self.tails.get(&socket, 0).ok()?;
-        // The coarse clock moves once a jiffy.
-        let jiffy = ClockId::CLOCK_MONOTONIC_COARSE.res().map(Duration::from).unwrap_or_default();
         let last_sent =
-            Uptime::from_nanos(tail.closed_ns) - jiffy.saturating_mul(tail.idle_jiffies as u32);
+            Uptime::from_nanos(tail.closed_ns) - jiffy().saturating_mul(tail.idle_jiffies as u32);
         Some(protocol::Tail { socket, bytes: tail.bytes_acked, last_sent })
     }
 
@@ -111,6 +109,11 @@ impl Maps {
     pub fn evict(&mut self, sockets: impl IntoIterator<Item = u64>) -> usize {
         sockets.into_iter().filter(|socket| self.flows.remove(socket).is_ok()).count()
     }
+}
+
+/// The coarse clock moves once a jiffy.
+pub(super) fn jiffy() -> Duration {
+    ClockId::CLOCK_MONOTONIC_COARSE.res().map(Duration::from).unwrap_or_default()
 }
 
 pub(super) fn open<T: TryFrom<Map, Error = MapError>>(

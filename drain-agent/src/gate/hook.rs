@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     journal::metrics::METRICS,
-    model::{Answered, Cookie, Filter, HookFacts, Pod, Target},
+    model::{Answered, Cookie, Filter, HookFacts, Pod, Target, Traffic},
 };
 
 const API_PATIENCE: Duration = Duration::from_secs(2);
@@ -102,7 +102,7 @@ async fn wait(
         pod: admitted.pod.clone(),
         started,
         wait: Wait::new(parameters.clone()),
-        told_before: None,
+        first: None,
     };
     loop {
         let (began, mut latest, known) =
@@ -145,15 +145,15 @@ struct Watcher {
     started: Uptime,
     wait: Wait,
     closing: Closing,
-    /// How many clients had been told to close by earlier gates. `None` before the first look.
-    told_before: Option<u64>,
+    /// The traffic up to the first look, and the connections that were open then.
+    first: Option<(Traffic, u64)>,
 }
 
 impl Watcher {
     fn look(&mut self, answered: &mut Answered, facts: &HookFacts) -> io::Result<Next> {
         let Answered { run, filter, arrivals_by_then } = answered;
         let sockets = Sockets::read(&self.target, &self.closing.context)?;
-        if self.told_before.is_none()
+        if self.first.is_none()
             && filter.parameters.until == Until::Safe
             && filter.parameters.ports.is_empty()
         {
@@ -164,7 +164,10 @@ impl Watcher {
         let now = self.started.elapsed();
         let next = self.wait.step(&Seen { started: self.started, now, scene: &scene, facts }, run);
 
-        let told = scene.traffic.told - *self.told_before.get_or_insert(scene.traffic.told);
+        let (before, open) = *self.first.get_or_insert((scene.traffic, scene.inbound.len() as u64));
+        let accepted = |traffic: Traffic| traffic.connections.saturating_sub(traffic.refused);
+        run.connections_served = open + accepted(scene.traffic).saturating_sub(accepted(before));
+        let told = scene.traffic.told.saturating_sub(before.told);
         // A pod that lives on could otherwise keep it up for ever, by calling again and again.
         let is_allowed = !facts.is_opted_out && (facts.is_terminating || !run.is_from_pod);
         if filter.parameters.keep_alive == KeepAlive::Close && is_allowed {

@@ -7,7 +7,7 @@ use drain_core::{
     flow::Flow,
     gate::{Blocker, Gate, is_busy},
     hook::{Parameters, Until},
-    time::Uptime,
+    time::{Uptime, millis},
 };
 
 use super::{proof::doubt, safe::Safe, scene::Scene};
@@ -102,6 +102,9 @@ impl Wait {
             return Next::Answer;
         }
         if let Some(outcome) = outcome {
+            if outcome == GateOutcome::Drained {
+                run.saved_ms = millis(limits.sleep.saturating_sub(seen.now));
+            }
             let reasons: Vec<_> = run.unproved.iter().map(ToString::to_string).collect();
             (run.outcome, run.reason) =
                 (outcome, (!reasons.is_empty()).then(|| reasons.join("; ")));

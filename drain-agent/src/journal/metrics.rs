@@ -1,10 +1,15 @@
 //! The agent's Prometheus metrics. No label ever holds a peer's address.
 
-use std::{fmt::Display, sync::LazyLock};
+use std::{
+    fmt::Display,
+    sync::{LazyLock, atomic::AtomicU64},
+};
 
 use drain_api::{
     gate::{GateOutcome, GateRun},
+    report::Totals,
     status::{GateState, Status},
+    termination::Workload,
 };
 use drain_core::{
     protocol::Fault,
@@ -16,6 +21,8 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
+
+use super::workloads::Entry;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
@@ -49,7 +56,37 @@ pub struct Metrics {
     pub installed: Gauge,
     pub config_writes: Counter,
     faults: Labelled<Counter, 1>,
+    /// In the order of `BY_WORKLOAD`.
+    by_workload: [Labelled<Counter<f64, AtomicU64>, 3>; 9],
 }
+
+type Figure = (&'static str, &'static str, fn(&Totals) -> f64);
+
+const BY_WORKLOAD: [Figure; 9] = [
+    ("terminations", "Pods that have ended", |totals| totals.terminations as f64),
+    ("requests_cut", "Connections that a terminating pod closed on a request", |totals| {
+        totals.requests_cut as f64
+    }),
+    ("connections_refused", "Connections that a terminating pod refused", |totals| {
+        totals.connections_refused as f64
+    }),
+    ("bytes_lost", "Bytes that were written and never acknowledged", |totals| {
+        totals.bytes_lost as f64
+    }),
+    ("bytes_saved", "Bytes that were acknowledged during a hold", |totals| {
+        totals.bytes_saved as f64
+    }),
+    ("sigkills", "Pods that took a SIGKILL to stop", |totals| totals.sigkills as f64),
+    ("deletions", "Terminations that began with a deletion that was seen", |totals| {
+        totals.measured as f64
+    }),
+    ("termination_seconds", "Time from those deletions to the end of DEL", |totals| {
+        seconds(totals.termination_ms)
+    }),
+    ("saved_seconds", "Time by which gates were sooner than their sleep", |totals| {
+        seconds(totals.saved_ms)
+    }),
+];
 
 pub fn new_registry() -> Registry {
     Registry::with_prefix("cni_drain")
@@ -156,6 +193,8 @@ impl Metrics {
                 "Times that the installer wrote the conflist",
             ),
             faults: register(r, "faults", "Faults that made an answer slower or less complete"),
+            by_workload: BY_WORKLOAD
+                .map(|(name, help, _)| register(r, &format!("workload_{name}"), help)),
             registry,
         };
         // `increase` misses the first step of a series that did not start at zero.
@@ -200,8 +239,26 @@ impl Metrics {
         self.gate_busy_connections.inc_by(run.busy_connections as u64);
     }
 
+    fn set_workloads(&self, status: &Status, workloads: &[Entry]) {
+        let set = |namespace: &str, workload: &Workload, totals: &Totals| {
+            let labels =
+                [("namespace", namespace), ("kind", &workload.kind), ("workload", &workload.name)]
+                    .map(|(key, value)| (key, Plain(value).to_string()));
+            for (family, (.., figure)) in self.by_workload.iter().zip(BY_WORKLOAD) {
+                family.get_or_create(&labels).inc_by(figure(totals));
+            }
+        };
+        self.by_workload.iter().for_each(Family::clear);
+        workloads.iter().for_each(|entry| set(&entry.namespace, &entry.workload, &entry.totals));
+        // So that `increase` sees a workload's first termination here too.
+        for sandbox in status.sandboxes.iter().filter(|sandbox| !sandbox.workload.name.is_empty()) {
+            set(&sandbox.name.namespace, &sandbox.workload, &Totals::default());
+        }
+    }
+
     /// The gauges are made anew from `status`, so a pod's series goes when its sandbox does.
-    pub fn scrape(&self, status: &Status) -> String {
+    pub(super) fn scrape(&self, status: &Status, workloads: &[Entry]) -> String {
+        self.set_workloads(status, workloads);
         let sandboxes = &status.sandboxes;
         let mut counted = std::collections::HashSet::new();
         self.flows.clear();

@@ -2,20 +2,27 @@
 
 mod history;
 pub mod metrics;
+mod workloads;
 
-use drain_api::{gate::GateRun, status};
+use drain_api::{
+    gate::GateRun,
+    status,
+    termination::{Selection, Termination, Terminations},
+};
 use drain_core::{
     record::{Drain, PodName, label},
     store::{self, RunDir},
+    time::millis,
 };
 use tokio::sync::mpsc;
 use tracing::info;
 
-use self::{history::History, metrics::METRICS};
+use self::{history::History, metrics::METRICS, workloads::Workloads};
 
 /// Something that a pod's owner may want to read. Whoever receives it finds the words.
 pub enum Notice {
     Drained(Drain),
+    RequestsFailed(Drain),
     /// The one of a pod's hooks that says most.
     GateOpened(GateRun),
     LateConnections(GateRun),
@@ -32,6 +39,7 @@ pub enum Notice {
 pub struct Journal {
     drains: History<Drain>,
     gates: History<GateRun>,
+    workloads: Workloads,
     /// `None` when the agent runs with no cluster.
     notices: Option<mpsc::Sender<Notice>>,
 }
@@ -39,7 +47,12 @@ pub struct Journal {
 impl Journal {
     pub fn open(run_dir: &RunDir, notices: Option<mpsc::Sender<Notice>>) -> Self {
         let drains = History::open(run_dir.shelf("history"));
-        Self { drains, gates: History::open(run_dir.shelf("gates")), notices }
+        Self {
+            drains,
+            gates: History::open(run_dir.shelf("gates")),
+            workloads: Workloads::open(run_dir.shelf("workloads")),
+            notices,
+        }
     }
 
     pub fn history(&self) -> status::History {
@@ -47,6 +60,35 @@ impl Journal {
             drains: self.drains.newest_first().cloned().collect(),
             gates: self.gates.newest_first().cloned().collect(),
         }
+    }
+
+    pub fn terminations(&self, selection: &Selection) -> Terminations {
+        let chosen = self
+            .drains
+            .newest_first()
+            .filter(|drain| selection.includes(&drain.name, millis(drain.ended.elapsed())));
+        Terminations { terminations: chosen.map(Termination::from).collect() }
+    }
+
+    pub fn scrape(&self, status: &status::Status) -> String {
+        METRICS.scrape(status, self.workloads.entries())
+    }
+
+    /// Amends the pod's newest record with what the cluster has said since.
+    pub fn record_pod_end(&mut self, uid: &str, was_killed: Option<bool>, gone_at_ms: Option<u64>) {
+        let Some(mut drain) =
+            self.drains.newest_first().find(|drain| drain.name.uid == uid).cloned()
+        else {
+            return;
+        };
+        let (before, timeline) = (drain.cost.timeline, &mut drain.cost.timeline);
+        (timeline.sigkill, timeline.gone_at_ms) =
+            (before.sigkill.or(was_killed), before.gone_at_ms.or(gone_at_ms));
+        if before.sigkill.is_none() && was_killed == Some(true) {
+            self.workloads
+                .change(&drain.name.namespace, &drain.cost.workload, |totals| totals.sigkills += 1);
+        }
+        self.drains.amend(drain);
     }
 
     pub fn record_drain(&mut self, drain: Drain) {
@@ -58,11 +100,19 @@ impl Journal {
             bytes_queued = drain.bytes_queued,
             bytes_lost = drain.bytes_lost,
             flows_not_reset = drain.flows_not_reset,
+            requests_cut = drain.cost.requests_cut,
+            connections_refused = drain.cost.connections_refused,
             reason = drain.reason,
             "sandbox finished"
         );
         METRICS.count_drain(&drain);
+        self.workloads.change(&drain.name.namespace, &drain.cost.workload, |totals| {
+            totals.add(&(&drain).into())
+        });
         self.notify(Notice::Drained(drain.clone()));
+        if drain.cost.failed_requests() > 0 {
+            self.notify(Notice::RequestsFailed(drain.clone()));
+        }
         self.drains.put(drain);
     }
 

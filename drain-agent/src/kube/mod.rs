@@ -12,9 +12,11 @@ mod pod;
 mod ports;
 mod rate;
 mod runtime;
+mod stop;
 mod taints;
 mod watch;
 mod wording;
+mod workload;
 
 use anyhow::Context;
 use kube::Client;

@@ -1,10 +1,10 @@
 //! Reads from a Pod object the little that the node needs.
 
-use drain_core::{hook::Parameters, record::PodName};
+use drain_core::{hook::Parameters, record::PodName, time::unix_millis};
 use k8s_openapi::api::core::v1::{Pod as PodObject, PodSpec};
 use kube::ResourceExt;
 
-use super::{hooks, injection, ports};
+use super::{hooks, injection, ports, stop, workload};
 use crate::model::Pod;
 
 /// On a static pod's mirror, the UID by which kubelet and the runtime know the pod.
@@ -36,6 +36,7 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
         annotations: object.annotations().iter().collect(),
         // Deleting a mirror does not stop the static pod.
         is_terminating: object.metadata.deletion_timestamp.is_some() && !is_mirror(object),
+        workload: workload::of(object),
         is_static: is_mirror(object),
         grace_seconds: grace,
         is_forced: grace < asked,
@@ -52,8 +53,11 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
     }
     hooks::read(spec, gate_port, gate_defaults, &mut pod);
     injection::read_own_settings(object, gate_port, &mut pod);
-    if pod.has_gate() {
-        (pod.side_ports, pod.scraped_port) = ports::for_monitoring(spec, object.annotations());
+    (pod.side_ports, pod.scraped_port) = ports::for_monitoring(spec, object.annotations());
+    (pod.pre_stop, pod.sleep_ms) = stop::pre_stop(spec);
+    if pod.is_terminating {
+        (pod.deleted_at_ms, pod.was_killed) =
+            (stop::deleted_at_ms(object, unix_millis()), stop::was_killed(object));
     }
     // Another pod can finish by itself, and kubelet calls no hook for a container that has stopped.
     let must_be_stopped = pod.is_terminating || spec.restart_policy.as_deref() == Some("Always");

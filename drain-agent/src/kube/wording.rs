@@ -3,6 +3,7 @@
 use drain_api::{
     flow::Verdict,
     gate::{GateOutcome, GateRun, Unproved},
+    termination::PreStop,
 };
 use drain_core::{
     record::{Drain, Outcome, PodName, label},
@@ -27,6 +28,7 @@ impl PodEvent {
     pub fn of(notice: Notice) -> Option<Self> {
         match notice {
             Notice::Drained(drain) => drained(drain),
+            Notice::RequestsFailed(drain) => Some(requests_failed(drain)),
             Notice::GateOpened(run) => gate_opened(run),
             Notice::LateConnections(run) => {
                 let message = format!(
@@ -84,6 +86,22 @@ fn drained(drain: Drain) -> Option<PodEvent> {
     let is_warning = has_lost || drain.outcome != Outcome::Drained;
     let reason = if is_warning { "DrainIncomplete" } else { "Drained" };
     Some(PodEvent { pod: drain.name, is_warning, reason, message })
+}
+
+fn requests_failed(Drain { name, cost, .. }: Drain) -> PodEvent {
+    let remedy = match cost.pre_stop {
+        PreStop::None => "add the gate, with the label cni-drain/gate or a preStop hook",
+        PreStop::Script => "call the gate from the pod's preStop hook",
+        PreStop::Sleep => {
+            "traffic outlasted its sleep: replace that with the gate, which also moves keep-alive clients"
+        }
+        PreStop::Gate => "the gate's own Event says what it could not wait for",
+    };
+    let (cut, refused) = (cost.requests_cut.unwrap_or(0), cost.connections_refused.unwrap_or(0));
+    let message = format!(
+        "its termination cut at least {cut} requests and refused {refused} connections; {remedy}"
+    );
+    PodEvent::warning(name, "RequestsFailed", message)
 }
 
 fn gate_opened(run: GateRun) -> Option<PodEvent> {

@@ -43,6 +43,8 @@ pub struct Traffic {
     pub expected_until: Uptime,
     /// Connections whose client was told to close.
     pub told: u64,
+    /// Those of `connections` that found no listener.
+    pub refused: u64,
 }
 
 impl Traffic {
@@ -60,6 +62,7 @@ impl Traffic {
                     last: sum.last.max((tally.last_ns != 0).then_some(last)),
                     expected_until: sum.expected_until.max(last + pause * PAUSES),
                     told: sum.told + tally.told,
+                    refused: sum.refused + tally.refused,
                 };
             }
         }

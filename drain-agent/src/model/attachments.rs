@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use drain_api::termination::Cost;
 use drain_core::{
     attachment::InterfaceAddress,
     protocol::Release,
@@ -92,6 +93,7 @@ impl Model {
             return;
         }
         self.note_missed(&drain);
+        self.complete_cost(&mut drain);
         if let Some(attachment) = self.untrack(cookie, &ifname) {
             drain.bytes_lost_before_hold = attachment.bytes_cut();
             // The plugin removes its own record, and a new ADD may have written that one again.
@@ -126,10 +128,12 @@ impl Model {
         if self.attachment(cookie, ifname).is_none_or(Attachment::is_held) {
             return;
         }
+        let workload = self.pod_in(cookie).map(|(_, pod)| pod.workload.clone()).unwrap_or_default();
         let Some(Attachment { record, .. }) = self.untrack(cookie, ifname) else { return };
         if self.ended.get(cookie, ifname).is_none() {
             let reason = Some(reason.to_owned());
-            let drain = Drain { reason, ..Drain::at(&record, Outcome::Unknown, now, at) };
+            let cost = Box::new(Cost { workload, ..Cost::default() });
+            let drain = Drain { reason, cost, ..Drain::at(&record, Outcome::Unknown, now, at) };
             self.ended.note(&drain, false, now);
             self.emit(Effect::Reaped(drain));
         }

@@ -1,14 +1,9 @@
 //! The hooks that are running in a netns. All that concerns one hook goes when it ends.
 
-use std::time::Duration;
-
 use drain_api::gate::{GateOutcome, GateRun};
 use drain_core::{record::Drain, time::Uptime};
 
-use super::{Answered, Cookie, Effect, HookId, Model};
-
-/// How long past its grace period a pod's DEL may end. An older hook was for an earlier restart.
-const STOP_TO_DEL: Duration = Duration::from_secs(120);
+use super::{Answered, Cookie, Effect, HookId, LastHook, Model};
 
 impl Model {
     pub(super) fn begin_hook(&mut self, id: HookId, cookie: Cookie) {
@@ -34,16 +29,16 @@ impl Model {
         // To a pod that lives on, no connection comes too late.
         let is_ending = self.pods.get(&netns.pod).is_some_and(|pod| pod.is_terminating);
         netns.answered.extend(answered.filter(|hook| is_ending && hook.run.outcome.ends_the_pod()));
-        let answered_pod =
-            netns.pod.clone().filter(|_| run.as_ref().is_some_and(|run| !run.is_from_pod));
-        // A running pod's own calls must not use up the node's share of Events.
-        netns.unreported.extend(run.filter(|run| is_ending || !run.is_from_pod));
+        // What a running pod asks of its own gate says nothing of how it stops.
+        let run = run.filter(|run| is_ending || !run.is_from_pod);
+        let last = netns.pod.clone().zip(run.as_ref().map(LastHook::from));
+        netns.unreported.extend(run);
         if netns.hooks.is_empty() && !netns.unreported.is_empty() {
             let runs = std::mem::take(&mut netns.unreported);
             self.emit(Effect::HooksEnded(runs));
         }
-        if let Some(uid) = answered_pod {
-            self.change_pod(&uid, |pod| pod.last_hook = Some(now));
+        if let Some((uid, last)) = last {
+            self.change_pod(&uid, |pod| pod.last_hook = Some(LastHook { ended: now, ..last }));
         }
     }
 
@@ -66,10 +61,9 @@ impl Model {
     /// Records a hook that kubelet must have called before this DEL, and that no agent answered.
     pub(super) fn note_missed(&mut self, drain: &Drain) {
         let netns = self.netns.get(&drain.netns_cookie);
-        let pod = netns.and_then(|netns| self.pods.get(&netns.pod)).or(self.pods.find(&drain.name));
-        let Some(pod) = pod.filter(|pod| pod.expects_hook) else { return };
-        let longest = Duration::from_secs(pod.grace_seconds).saturating_add(STOP_TO_DEL);
-        let was_answered = pod.last_hook.is_some_and(|at| drain.ended.since(at) < longest);
+        let Some(pod) = self.pod_of(drain).filter(|pod| pod.expects_hook) else { return };
+        let was_answered =
+            pod.last_hook.is_some_and(|hook| pod.is_of_last_stop(&hook, drain.ended));
         if was_answered || netns.is_some_and(|netns| !netns.hooks.is_empty()) {
             return;
         }
@@ -87,7 +81,7 @@ impl Model {
             ..GateRun::default()
         };
         // Once for a pod, which may have more attachments.
-        self.change_pod(&run.name.uid, |pod| pod.last_hook = Some(drain.ended));
+        self.change_pod(&run.name.uid, |pod| pod.last_hook = Some(LastHook::from(&run)));
         self.emit(Effect::GateOpened(run.clone()));
         self.emit(Effect::HooksEnded(vec![run]));
     }

@@ -142,6 +142,12 @@ pub enum Effect {
     SavePod(Key, Pod),
     RemovePod(Key),
     Drained(Drain),
+    /// What the cluster says of a pod's end, which is usually after its DEL.
+    PodEnded {
+        uid: String,
+        was_killed: Option<bool>,
+        is_gone: bool,
+    },
     /// The sandbox went with no DEL.
     Reaped(Drain),
     GateOpened(GateRun),

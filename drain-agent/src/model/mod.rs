@@ -5,6 +5,7 @@
 
 mod arrivals;
 mod attachments;
+mod cost;
 mod cuts;
 mod ended;
 mod hooks;
@@ -27,11 +28,12 @@ use drain_core::{
 
 pub use self::{
     arrivals::{Answered, Filter, Traffic},
+    cost::note_counts,
     cuts::seconds_before_hold,
     input::{Changes, Effect, HoldId, HookId, Input, Target},
     parts::Part,
     plan::{HookFacts, Plan},
-    pod::{Hook, Pod},
+    pod::{Hook, LastHook, Pod},
 };
 use self::{ended::Ended, netns::Netns, pods::Pods};
 

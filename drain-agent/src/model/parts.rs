@@ -14,9 +14,12 @@ pub enum Part {
     /// That the agent can open the netns at all.
     Access,
     Listener,
+    /// The entries by which eBPF counts what a terminating pod fails.
+    Meter,
     Filters {
         ifname: String,
     },
+    /// Its program counts refused connections too, and changes nothing unless the plan `is_shielded`.
     Shield {
         ifname: String,
     },

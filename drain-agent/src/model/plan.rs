@@ -23,8 +23,7 @@ pub struct Plan {
     pub parts: BTreeSet<Part>,
     /// Whether eBPF should say when a flow ends.
     pub wakes_holds: bool,
-    /// Whether it should count the connections that find no server.
-    pub counts_refused: bool,
+    pub is_shielded: bool,
     /// For how long the filters should keep a hook waiting when no agent answers it.
     pub stand_in: Option<Duration>,
     /// For each DEL that is waiting. The count of flows is not the model's to know.
@@ -44,8 +43,8 @@ pub struct HookFacts {
 }
 
 impl Plan {
-    pub fn is_shielded(&self) -> bool {
-        self.parts.iter().any(|part| matches!(part, Part::Shield { .. }))
+    pub fn counts_arrivals(&self) -> bool {
+        self.parts.contains(&Part::Listener) || self.parts.contains(&Part::Meter)
     }
 }
 
@@ -54,12 +53,8 @@ impl Model {
     pub fn plan(&self, cookie: Cookie) -> Option<Plan> {
         let netns = self.netns.get(&cookie)?;
         let pod = self.pods.get(&netns.pod);
-        let mut plan = Plan {
-            parts: [Part::Access].into(),
-            wakes_holds: netns.is_held(),
-            counts_refused: !netns.hooks.is_empty() || !netns.answered.is_empty(),
-            ..Plan::default()
-        };
+        let mut plan =
+            Plan { parts: [Part::Access].into(), wakes_holds: netns.is_held(), ..Plan::default() };
         let has_gate = pod.is_some_and(Pod::has_gate);
         if has_gate {
             plan.parts.insert(Part::Listener);
@@ -68,7 +63,12 @@ impl Model {
             if has_gate && self.setup.has_filters {
                 plan.parts.insert(Part::Filters { ifname: ifname.clone() });
             }
-            if self.wants_shield(attachment, pod) {
+            let is_metered = pod.is_some_and(|pod| pod.is_terminating)
+                && self.policy(&attachment.record, pod) != Policy::OptedOut;
+            plan.parts.extend(is_metered.then_some(Part::Meter));
+            let is_shielded = self.wants_shield(attachment, pod);
+            plan.is_shielded |= is_shielded;
+            if is_shielded || (is_metered && self.setup.has_shield) {
                 plan.parts.insert(Part::Shield { ifname: ifname.clone() });
             }
             let Some(hold) = attachment.hold() else { continue };

@@ -1,6 +1,11 @@
 //! What a cluster says of one pod. No type here is Kubernetes's own.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
+
+use drain_api::{
+    gate::GateRun,
+    termination::{GateUse, PreStop, Workload},
+};
 
 use drain_core::{hook::Parameters, record::PodName, settings::Annotations, time::Uptime};
 use serde::{Deserialize, Serialize};
@@ -25,8 +30,16 @@ pub struct Pod {
     pub inner_hook: Option<Hook>,
     /// It cannot end without kubelet calling a hook that is meant for us.
     pub expects_hook: bool,
-    /// When an agent last answered one.
-    pub last_hook: Option<Uptime>,
+    pub last_hook: Option<LastHook>,
+    #[serde(flatten)]
+    pub workload: Workload,
+    pub pre_stop: PreStop,
+    /// The longest of its hooks that are only a sleep.
+    pub sleep_ms: Option<u64>,
+    /// In Unix time.
+    pub deleted_at_ms: Option<u64>,
+    /// Whether it took a SIGKILL to stop a container. `None` until all have ended.
+    pub was_killed: Option<bool>,
     /// The ports that it declares only for metrics or health checks.
     pub side_ports: Vec<u16>,
     /// The port that Prometheus is told to scrape, which may well serve clients too.
@@ -45,7 +58,29 @@ pub struct Hook {
     pub user_agent: Option<String>,
 }
 
+/// The last call of a pod's gate that was answered, or found to have been missed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LastHook {
+    pub ended: Uptime,
+    pub summary: GateUse,
+}
+
+impl From<&GateRun> for LastHook {
+    fn from(run: &GateRun) -> Self {
+        let &GateRun { ended, outcome, connections_served, saved_ms, .. } = run;
+        Self { ended, summary: GateUse { outcome, connections_served, saved_ms } }
+    }
+}
+
 impl Pod {
+    /// Whether the hook was for the stop that a DEL has ended, and not for an earlier restart.
+    pub fn is_of_last_stop(&self, hook: &LastHook, del_ended: Uptime) -> bool {
+        const STOP_TO_DEL: Duration = Duration::from_secs(120);
+
+        del_ended.since(hook.ended)
+            < Duration::from_secs(self.grace_seconds).saturating_add(STOP_TO_DEL)
+    }
+
     pub fn has_gate(&self) -> bool {
         !self.hooks.is_empty() || self.inner_hook.is_some()
     }

@@ -46,6 +46,11 @@ impl Model {
         // A list can be older than what we have seen, and a deletion is never undone.
         pod.is_terminating |= !pod.is_static && old.is_some_and(|old| old.is_terminating);
         pod.last_hook = pod.last_hook.or(old.and_then(|old| old.last_hook));
+        pod.deleted_at_ms = old.and_then(|old| old.deleted_at_ms).or(pod.deleted_at_ms);
+        if pod.was_killed.is_some() && old.is_none_or(|old| old.was_killed.is_none()) {
+            let (uid, was_killed) = (uid.clone(), pod.was_killed);
+            self.changes.effects.push(Effect::PodEnded { uid, was_killed, is_gone: false });
+        }
         // Its containers stop after their hooks.
         if let Some(old) = old.filter(|old| old.is_terminating) {
             pod.expects_hook = old.expects_hook && pod.grace_seconds > 0;
@@ -65,6 +70,9 @@ impl Model {
 
     /// Only a deletion that was seen means that the pod is terminating. Absence from a list does not.
     pub(super) fn lose_pod(&mut self, uid: &str, was_deleted: bool) {
+        if was_deleted {
+            self.emit(Effect::PodEnded { uid: uid.to_owned(), was_killed: None, is_gone: true });
+        }
         self.change_pod(uid, |pod| pod.is_terminating |= was_deleted && !pod.is_static);
         self.pods.0.entry(uid.to_owned()).and_modify(|known| known.is_listed = false);
         self.forget_pod_if_unused(uid);

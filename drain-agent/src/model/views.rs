@@ -14,7 +14,8 @@ impl Model {
     /// With no counts of flows, which are not the model's to know.
     pub fn status(&self) -> Vec<SandboxStatus> {
         let mut sandboxes = Vec::new();
-        for netns in self.netns.values() {
+        for (&cookie, netns) in &self.netns {
+            let is_shielded = self.plan(cookie).is_some_and(|plan| plan.is_shielded);
             let (gate, gate_problems) = self.gate_status(netns);
             let problem = |part: &Part| Some(netns.parts.get(part)?.problem()?.to_owned());
             for (ifname, attachment) in &netns.attachments {
@@ -29,7 +30,12 @@ impl Model {
                     flows: 0,
                     correction: 0,
                     held: attachment.is_held(),
-                    shielded: netns.parts.get(&shield) == Some(&Progress::Done),
+                    workload: self
+                        .pods
+                        .get(&netns.pod)
+                        .map(|pod| pod.workload.clone())
+                        .unwrap_or_default(),
+                    shielded: is_shielded && netns.parts.get(&shield) == Some(&Progress::Done),
                     gate,
                     gate_problems: gate_problems.clone(),
                     adopted: attachment.is_adopted(),

@@ -59,9 +59,9 @@ impl Counts {
         let watch = Watch {
             evicted: known.unwrap_or_else(|| self.maps.watch(cookie)).evicted,
             held: plan.wakes_holds.into(),
-            has_gate: plan.parts.contains(&Part::Listener).into(),
-            gating: plan.counts_refused.into(),
-            shielded: plan.is_shielded().into(),
+            has_gate: plan.counts_arrivals().into(),
+            gating: plan.parts.contains(&Part::Meter).into(),
+            shielded: plan.is_shielded.into(),
         };
         if known != Some(watch) {
             self.retired.remove(&cookie);

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, TcpListener};
 
 use anyhow::Context;
-use drain_core::{netns::Netns, protocol::Fault, record::PodName};
+use drain_core::{netns::Netns, protocol::Fault, record::PodName, time::unix_millis};
 
 use super::{
     Node,
@@ -27,8 +27,10 @@ impl Node {
             Effect::Stop(_, Part::Access | Part::Filters { .. }) => {}
             Effect::Stop(cookie, Part::Listener) => {
                 self.listeners.remove(&cookie);
-                self.gate.maps().remove_where(|netns| netns == cookie);
+                self.stop_counting_arrivals(cookie);
             }
+            Effect::Start(target, Part::Meter) => self.start_meter(target.cookie),
+            Effect::Stop(cookie, Part::Meter) => self.stop_counting_arrivals(cookie),
             Effect::Stop(cookie, Part::Shield { ifname }) => {
                 self.detach_shields(move |shield| shield.detach(cookie, &ifname));
             }
@@ -38,6 +40,9 @@ impl Node {
             Effect::SavePod(key, pod) => self.records.save_pod(&key, &pod),
             Effect::RemovePod(key) => self.records.remove_pod(&key),
             Effect::Drained(drain) => self.journal.record_drain(drain),
+            Effect::PodEnded { uid, was_killed, is_gone } => {
+                self.journal.record_pod_end(&uid, was_killed, is_gone.then(unix_millis))
+            }
             Effect::Reaped(drain) => {
                 METRICS.reaped.inc();
                 self.journal.record_drain(drain);
@@ -107,6 +112,21 @@ impl Node {
         Ok(())
     }
 
+    /// At once, and by the addresses that the cluster gave, because SIGTERM may be moments away.
+    fn start_meter(&mut self, cookie: Cookie) {
+        let addresses = self.model.pod_in(cookie).map(|(_, pod)| pod.addresses.as_slice());
+        let result = self.gate.maps().add(cookie, addresses.unwrap_or_default(), false);
+        let result = result.map_err(|error| format!("cannot count its failed requests: {error}"));
+        self.handle.send(Input::Tried { cookie, part: Part::Meter, result });
+    }
+
+    fn stop_counting_arrivals(&self, cookie: Cookie) {
+        let is_wanted = self.model.plan(cookie).is_some_and(|plan| plan.counts_arrivals());
+        if !is_wanted {
+            self.gate.maps().remove_where(|netns| netns == cookie);
+        }
+    }
+
     fn attach_filters(&self, target: Target, ifname: String) {
         let (Some(worker), handle) = (&self.filter_worker, self.handle.clone()) else { return };
         worker.run(move |filters| {
@@ -160,6 +180,7 @@ impl Node {
             Part::Access => Fault::Netns,
             Part::Listener | Part::Filters { .. } => Fault::Gate,
             Part::Shield { .. } => Fault::Shield,
+            Part::Meter => Fault::Other,
         };
         METRICS.fault(fault, format_args!("{pod}: {problem}; trying again"));
         if fault == Fault::Gate {

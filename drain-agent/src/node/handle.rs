@@ -2,7 +2,10 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use drain_api::status::{Flows, History, Released, SelectError, Status};
+use drain_api::{
+    status::{Flows, History, Released, SelectError, Status},
+    termination::{Selection, Terminations},
+};
 use drain_core::{
     protocol::{Directive, Tail},
     record::{Drain, Key, Sandbox},
@@ -89,6 +92,14 @@ impl Handle {
 
     pub async fn status(&self) -> Status {
         self.ask(|node| node.status()).await
+    }
+
+    pub async fn terminations(&self, selection: Selection) -> Terminations {
+        self.ask(move |node| node.journal.terminations(&selection)).await
+    }
+
+    pub async fn metrics(&self) -> String {
+        self.ask(|node| node.journal.scrape(&node.status())).await
     }
 
     pub async fn history(&self) -> History {

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::Node;
 use crate::{
     gate::{Admitted, Message, Place, Request},
-    model::{Cookie, HoldId, HookId, Input, seconds_before_hold},
+    model::{Cookie, Filter, HoldId, HookId, Input, note_counts, seconds_before_hold},
 };
 
 impl Node {
@@ -60,9 +60,23 @@ impl Node {
         self.apply(Input::HoldEnded { id, cookie });
     }
 
-    pub(super) fn finish_del(&mut self, drain: Drain) {
-        let flows_shielded = self.counts.maps.counts(drain.netns_cookie).shielded;
-        self.apply(Input::DelFinished(Drain { flows_shielded, ..drain }));
+    pub(super) fn finish_del(&mut self, mut drain: Drain) {
+        let cookie = drain.netns_cookie;
+        drain.flows_shielded = self.counts.maps.counts(cookie).shielded;
+        if let Some(arrivals) = self.gate.maps().arrivals(cookie) {
+            let filter = Filter {
+                kubelet_cgroup: self.gate.kubelet.cgroup(),
+                gate_port: self.gate.port,
+                left_out: self
+                    .model
+                    .pod_in(cookie)
+                    .map(|(_, pod)| pod.side_ports.clone())
+                    .unwrap_or_default(),
+                ..Filter::default()
+            };
+            note_counts(&mut drain, &arrivals, &filter);
+        }
+        self.apply(Input::DelFinished(drain));
     }
 
     pub(super) fn note_gone(&mut self, cookie: Cookie) {

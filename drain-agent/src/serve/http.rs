@@ -1,12 +1,18 @@
-//! `/metrics`, `/healthz` and `/readyz`. Nothing here changes anything.
+//! `/metrics`, the probes, and the routes for the kubectl plugin. Nothing here changes anything, or
+//! shows a peer's address.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use drain_api::{
+    status::NodeStatus,
+    termination::{Selection, Terminations},
+};
 use hyper::{
-    Method, Request, Response, StatusCode, header, server::conn::http1, service::service_fn,
+    Method, Request, Response, StatusCode, Uri, header, server::conn::http1, service::service_fn,
 };
 use hyper_util::rt::TokioIo;
+use serde::Serialize;
 use tokio::{net::TcpListener, sync::Semaphore, time};
 
 use crate::listen::{self, ACCEPT_PAUSE};
@@ -21,6 +27,18 @@ pub trait Probes: Send + Sync + 'static {
     fn note_request(&self, _user_agent: &str, _local: SocketAddr, _peer: SocketAddr) {}
 
     fn metrics(&self) -> impl Future<Output = String> + Send;
+
+    /// Only an agent has these two.
+    fn node(&self) -> impl Future<Output = Option<NodeStatus>> + Send {
+        async { None }
+    }
+
+    fn terminations(
+        &self,
+        _selection: Selection,
+    ) -> impl Future<Output = Option<Terminations>> + Send {
+        async { None }
+    }
 
     fn liveness(&self) -> impl Future<Output = Result<(), String>> + Send;
 
@@ -49,9 +67,7 @@ pub async fn serve(listener: TcpListener, probes: Arc<impl Probes>) {
                 let user_agent =
                     head.headers.get(header::USER_AGENT).and_then(|value| value.to_str().ok());
                 probes.note_request(user_agent.unwrap_or_default(), local, peer);
-                async move {
-                    Ok::<_, Infallible>(respond(&head.method, head.uri.path(), &*probes).await)
-                }
+                async move { Ok::<_, Infallible>(respond(&head.method, &head.uri, &*probes).await) }
             });
             let mut server = http1::Builder::new();
             server.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
@@ -65,13 +81,13 @@ pub async fn serve(listener: TcpListener, probes: Arc<impl Probes>) {
     }
 }
 
-async fn respond(method: &Method, path: &str, probes: &impl Probes) -> Response<String> {
+async fn respond(method: &Method, target: &Uri, probes: &impl Probes) -> Response<String> {
     let verdict = |result: Result<(), String>| match result {
         Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
         Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
     };
     let mut content_type = "text/plain; charset=utf-8";
-    let (status, body) = match path {
+    let (status, body) = match target.path() {
         _ if !matches!(*method, Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, "read-only\n".to_owned())
         }
@@ -81,7 +97,12 @@ async fn respond(method: &Method, path: &str, probes: &impl Probes) -> Response<
         }
         "/healthz" => verdict(probes.liveness().await),
         "/readyz" => verdict(probes.liveness().await.and(probes.readiness().await)),
-        _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".to_owned()),
+        NodeStatus::ROUTE => json(probes.node().await, &mut content_type),
+        Selection::ROUTE => match Selection::from_query(target.query().unwrap_or_default()) {
+            Ok(selection) => json(probes.terminations(selection).await, &mut content_type),
+            Err(problem) => (StatusCode::BAD_REQUEST, format!("{problem}\n")),
+        },
+        _ => not_found(),
     };
     let mut response = Response::new(body);
     *response.status_mut() = status;
@@ -89,4 +110,16 @@ async fn respond(method: &Method, path: &str, probes: &impl Probes) -> Response<
         .headers_mut()
         .insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
     response
+}
+
+fn json(answer: Option<impl Serialize>, content_type: &mut &str) -> (StatusCode, String) {
+    let Some(text) = answer.and_then(|answer| serde_json::to_string(&answer).ok()) else {
+        return not_found();
+    };
+    *content_type = "application/json";
+    (StatusCode::OK, text)
+}
+
+fn not_found() -> (StatusCode, String) {
+    (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".to_owned())
 }

@@ -1,4 +1,4 @@
-//! Counts what arrives at a pod that has a gate.
+//! Counts what arrives at a pod that has a gate, or is terminating.
 
 use drain_ebpf::{Source, Tally};
 
@@ -8,8 +8,11 @@ use crate::{
 };
 
 #[inline(always)]
-pub fn note_connection(netns_cookie: u64, source: Source) {
+pub fn note_connection(netns_cookie: u64, source: Source, is_refused: bool) {
     let Some(tally) = tally(netns_cookie, source.pack()) else { return };
+    if is_refused {
+        add!(tally.refused, 1);
+    }
     add!(tally.connections, 1);
     let now = now_ns();
     // SAFETY: `tally` points into a map value.
@@ -32,6 +35,15 @@ pub fn note_told(netns_cookie: u64, source: u64) {
     if let Some(tally) = tally(netns_cookie, source) {
         add!(tally.told, 1);
     }
+}
+
+/// `last_sent_ns` is 0 for a connection on which the pod sent nothing.
+#[inline(always)]
+pub fn note_end(netns_cookie: u64, source: Source, last_sent_ns: u64, is_cut: bool) {
+    let Some(tally) = tally(netns_cookie, source.pack()) else { return };
+    add!(tally.cut, u64::from(is_cut));
+    // SAFETY: `tally` points into a map value.
+    unsafe { (*tally).last_sent_ns = last_sent_ns.max((*tally).last_sent_ns) };
 }
 
 /// If two CPUs claim one tally at once, one arrival counts for the other's source.

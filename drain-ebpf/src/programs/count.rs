@@ -5,7 +5,7 @@ use aya_ebpf::{
     bindings::{
         BPF_ANY, BPF_NOEXIST, BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB,
         BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT,
-        BPF_TCP_ESTABLISHED, BPF_TCP_FIN_WAIT2,
+        BPF_TCP_ESTABLISHED, BPF_TCP_FIN_WAIT1, BPF_TCP_FIN_WAIT2,
     },
     helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie},
     macros::sock_ops,
@@ -14,7 +14,7 @@ use aya_ebpf::{
 use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Source, Tail};
 
 use crate::{
-    arrivals,
+    arrivals, follow,
     kernel::TcpSock,
     maps::{
         add, atomic_add, drain_counts, drain_cuts, drain_flows, drain_tails, fault, send, watch,
@@ -29,6 +29,9 @@ static FLOWS_PER_SANDBOX: Global<u32> = Global::new(0);
 /// The cookie of the node's own netns. Only a dial from there can be kubelet's.
 #[unsafe(no_mangle)]
 static HOST_NETNS: Global<u64> = Global::new(0);
+
+#[unsafe(no_mangle)]
+static JIFFY_NS: Global<u64> = Global::new(0);
 
 const AF_INET: u32 = 2;
 const EEXIST: i32 = 17;
@@ -85,7 +88,7 @@ fn accepted(ctx: &SockOpsContext) {
         && watch.has_gate != 0
     {
         origin_cgroup = origin::cgroup_of(&Dial { address: local, port, source_port });
-        arrivals::note_connection(netns_cookie, Source::tcp(origin_cgroup, port));
+        arrivals::note_connection(netns_cookie, Source::tcp(origin_cgroup, port), false);
     }
     enter(ctx, counts, Flow { netns_cookie, origin_cgroup });
 }
@@ -114,6 +117,9 @@ fn enter(ctx: &SockOpsContext, counts: *mut Counts, flow: Flow) {
 
 #[inline(always)]
 fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
+    if old == BPF_TCP_ESTABLISHED {
+        note_end_of_use(ctx, new);
+    }
     let ends = new == BPF_TCP_FIN_WAIT2 || (new == BPF_TCP_CLOSE && old != BPF_TCP_FIN_WAIT2);
     if !ends || drain_flows.remove(socket_cookie(ctx)).is_err() {
         return;
@@ -129,6 +135,41 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
     if watch(netns_cookie).is_some_and(|watch| watch.held != 0) {
         send(ctx, Event { netns_cookie, origin_cgroup: 0, kind: Event::FLOW_ENDED, port: 0 });
     }
+}
+
+/// For an inbound connection of a terminating pod: when it was last used, and whether the pod is
+/// closing it on a request.
+#[inline(always)]
+fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
+    let netns_cookie = netns_cookie(ctx);
+    watch(netns_cookie).filter(|watch| watch.gating != 0)?;
+    let port = ports(ctx).0;
+    let socket = tcp_sock(ctx).filter(|_| ports::has(ports::of(&addresses(ctx).0), port))?;
+    // SAFETY: the value is copied at once.
+    let origin_cgroup = unsafe { drain_flows.get(socket_cookie(ctx)) }?.origin_cgroup;
+
+    let is_pods_doing =
+        new_state == BPF_TCP_FIN_WAIT1 || (new_state == BPF_TCP_CLOSE && !socket.has_error());
+    let notes = follow::stored(field!(ctx, __bindgen_anon_2.sk), None);
+    let has_request = match notes.filter(|notes| notes.is_http != 0) {
+        Some(notes) => notes.is_cut_at(socket.write_seq()),
+        // The peer's last segment carried data, and the pod has written nothing since.
+        None => {
+            field!(ctx, bytes_received) > 0
+                && socket.last_segment_seq() != field!(ctx, rcv_nxt)
+                && socket.write_seq() == field!(ctx, snd_una)
+        }
+    };
+    let idle_ns = u64::from(socket.jiffies_since_data_sent()) * JIFFY_NS.load();
+    let last_sent_ns =
+        if field!(ctx, data_segs_out) > 0 { origin::now_ns().saturating_sub(idle_ns) } else { 0 };
+    arrivals::note_end(
+        netns_cookie,
+        Source::tcp(origin_cgroup, port),
+        last_sent_ns,
+        is_pods_doing && has_request,
+    );
+    Some(())
 }
 
 /// Notes what a socket has sent as it enters FIN_WAIT2, so that DEL can spare a peer that is reading.

@@ -153,7 +153,7 @@ fn begin(notes: &mut Notes, tuple: &Tuple, first_received: u32, first_sent: u32)
 
 /// The socket's notes. If it has none, it gets a copy of `initial`.
 #[inline(always)]
-fn stored(socket: *mut bpf_sock, initial: Option<&Notes>) -> Option<&'static mut Notes> {
+pub fn stored(socket: *mut bpf_sock, initial: Option<&Notes>) -> Option<&'static mut Notes> {
     let map = ptr::from_ref(&drain_notes).cast_mut().cast();
     let flags = initial.map_or(0, |_| BPF_SK_STORAGE_GET_F_CREATE.into());
     let initial = initial.map_or(ptr::null(), ptr::from_ref).cast_mut().cast();

@@ -15,6 +15,10 @@ static SK_CGROUP: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
 static SK_NET: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
+static SK_ERROR: Global<u32> = Global::new(0);
+#[unsafe(no_mangle)]
+static TCP_LAST_SEGMENT: Global<u32> = Global::new(0);
+#[unsafe(no_mangle)]
 static TCP_WRITE_SEQ: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
 static TCP_LAST_SENT: Global<u32> = Global::new(0);
@@ -65,6 +69,18 @@ impl TcpSock {
     #[inline(always)]
     pub fn is_closed(self) -> bool {
         self.0.read::<u8>(&SK_SHUTDOWN) & BOTH_DIRECTIONS == BOTH_DIRECTIONS
+    }
+
+    /// Whether it was reset or has timed out.
+    #[inline(always)]
+    pub fn has_error(self) -> bool {
+        self.0.read::<i32>(&SK_ERROR) != 0
+    }
+
+    /// The sequence number at which the peer's last segment began.
+    #[inline(always)]
+    pub fn last_segment_seq(self) -> u32 {
+        self.0.read(&TCP_LAST_SEGMENT)
     }
 
     /// The sequence number after all that was written, the FIN included.

@@ -11,18 +11,22 @@ use crate::maps::drain_ports;
 /// Two CPUs at once can drop a port. Its next connection brings it back.
 #[inline(always)]
 pub fn note(address: &Address, port: u16) {
-    let [a, b, c, d, e, f, g, h] = of(address);
-    if a != port
-        && b != port
-        && c != port
-        && d != port
-        && e != port
-        && f != port
-        && g != port
-        && h != port
-    {
+    let known @ [a, b, c, d, e, f, g, _] = of(address);
+    if !has(known, port) {
         let _ = drain_ports.insert(address, [port, a, b, c, d, e, f, g], BPF_ANY.into());
     }
+}
+
+#[inline(always)]
+pub fn has([a, b, c, d, e, f, g, h]: Ports, port: u16) -> bool {
+    a == port
+        || b == port
+        || c == port
+        || d == port
+        || e == port
+        || f == port
+        || g == port
+        || h == port
 }
 
 /// Newest first, and 0 where there is none.

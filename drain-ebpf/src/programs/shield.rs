@@ -138,7 +138,7 @@ fn count_once(socket: *mut bpf_sock, netns_cookie: u64) {
     }
 }
 
-/// Tells the gate of a connection that finds the server gone. `sock_ops` never sees those.
+/// Counts a connection that finds the server gone. `sock_ops` never sees those.
 #[inline(always)]
 fn report_refused(segment: &Segment) {
     let address = segment.tuple.destination;
@@ -147,6 +147,6 @@ fn report_refused(segment: &Segment) {
     {
         let [source_port, port] = segment.ports();
         let origin_cgroup = origin::cgroup_of(&Dial { address, port, source_port });
-        arrivals::note_connection(netns_cookie, Source::tcp(origin_cgroup, port));
+        arrivals::note_connection(netns_cookie, Source::tcp(origin_cgroup, port), true);
     }
 }

@@ -224,6 +224,13 @@ pub fn runtime_version() -> String {
     ))
 }
 
+/// Runs `kubectl cni-drain`, which kubectl finds on `PATH`.
+pub fn plugin(words: &str) -> Command {
+    let mut command = tool("kubectl");
+    command.arg("cni-drain").args(words.split_whitespace());
+    command
+}
+
 /// Runs `drain-agent` inside its pod, as the docs say to.
 pub fn exec_agent(args: &[&str]) -> Command {
     let mut command = tool("kubectl");

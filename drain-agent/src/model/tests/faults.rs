@@ -29,7 +29,7 @@ fn a_hook_of_a_pod_that_lives_on_leaves_nothing_behind() {
     let before = bench.plan();
     bench.apply(Input::HookBegan { id: HookId(1), cookie: 1 });
     bench.apply(Input::ReleaseHooks { cookie: 1, reason: "by hand".into() });
-    assert!(bench.plan().hooks[&HookId(1)].release.is_some() && bench.plan().counts_refused);
+    assert!(bench.plan().hooks[&HookId(1)].release.is_some());
     let answered_first = answered(GateOutcome::Released);
     let effects =
         bench.apply(Input::HookEnded { id: HookId(1), cookie: 1, answered: answered_first });
@@ -61,7 +61,7 @@ fn only_a_deletion_that_was_seen_arms_the_shield() {
         let mut bench = Bench::with_pod();
         inputs.into_iter().for_each(|input| drop(bench.apply(input)));
         assert!(bench.plan().parts.contains(&Part::Listener), "the pod has lost its gate");
-        bench.plan().is_shielded()
+        bench.plan().is_shielded
     };
     let terminating = || Input::PodSeen(Pod { is_terminating: true, ..pod(1) });
     assert!(is_shielded_after(vec![deleted()]));
@@ -141,7 +141,7 @@ fn a_retried_del_keeps_the_first_ones_start_release_shield_and_lost_bytes() {
             (Some(first), "during 1")
         );
         bench.apply(Input::HoldEnded { id, cookie: 1 });
-        assert!(bench.plan().is_shielded() && !bench.status().held);
+        assert!(bench.plan().is_shielded && !bench.status().held);
     }
     bench.apply(Input::DelFinished(bench.result(&record, Outcome::Released)));
     assert_eq!(bench.recorded()[0].bytes_lost_before_hold, Some(500));

@@ -3,7 +3,9 @@
 mod calls;
 mod chart;
 mod fleet;
+mod gated;
 mod overhead;
+mod report;
 mod resets;
 mod rollout;
 mod stall;
@@ -14,7 +16,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 13] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
@@ -23,6 +25,8 @@ const BENCHMARKS: [(&str, fn()); 13] = [
     ("filters", overhead::filters),
     ("node", fleet::full_node),
     ("scale", fleet::scale),
+    ("gated", gated::run),
+    ("report", report::run),
     ("resets", resets::many_peers),
     ("crowded", resets::crowded_node),
     ("loss", resets::pauses_under_loss),

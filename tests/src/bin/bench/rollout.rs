@@ -8,6 +8,8 @@ use drain_tests::{
     shell::sh,
 };
 
+use serde_json::json;
+
 use crate::stats::{Samples, in_turn, ratio_at_most, target};
 
 struct Case {
@@ -17,7 +19,7 @@ struct Case {
     rollouts: usize,
 }
 
-const CASES: [Case; 7] = [
+const CASES: [Case; 8] = [
     Case { name: "keep-alive-gate", keeps_alive: true, hook: |pod| pod.gate(""), rollouts: 20 },
     Case { name: "keep-alive-sleep-15", keeps_alive: true, hook: |pod| pod.sleep(15), rollouts: 3 },
     Case { name: "keep-alive-no-hook", keeps_alive: true, hook: |pod| pod, rollouts: 3 },
@@ -30,14 +32,20 @@ const CASES: [Case; 7] = [
     Case { name: "gate", keeps_alive: false, hook: |pod| pod.gate(""), rollouts: 3 },
     Case { name: "sleep-15", keeps_alive: false, hook: |pod| pod.sleep(15), rollouts: 3 },
     Case { name: "no-hook", keeps_alive: false, hook: |pod| pod, rollouts: 3 },
+    Case { name: "sleep-15-labelled", keeps_alive: false, hook: labelled, rollouts: 3 },
 ];
 
+fn labelled(pod: PodSpec) -> PodSpec {
+    let pod = pod.sleep(15).container("ports", json!([{"containerPort": cluster::HTTP_PORT}]));
+    pod.set(&["metadata", "labels", "cni-drain/gate"], "replace-sleep".into())
+}
+
 pub fn run() {
-    let cluster = Cluster::with_chart(&[]);
-    let mut seconds: [Samples; 7] = Default::default();
-    let mut failures: [Vec<usize>; 7] = Default::default();
-    let mut requests = [0; 7];
-    for (turn, index) in in_turn::<7>(CASES[0].rollouts).enumerate() {
+    let cluster = Cluster::with_chart(&["gate.inject=true"]);
+    let mut seconds: [Samples; 8] = Default::default();
+    let mut failures: [Vec<usize>; 8] = Default::default();
+    let mut requests = [0; 8];
+    for (turn, index) in in_turn::<8>(CASES[0].rollouts).enumerate() {
         let case = &CASES[index];
         if failures[index].len() == case.rollouts {
             continue;
@@ -68,7 +76,7 @@ pub fn run() {
             case.name, requests[index], failures[index], seconds[index]
         );
     }
-    for gate in [0, 4] {
+    for (gate, sleep) in [(0, 1), (4, 5), (7, 5)] {
         let name = CASES[gate].name;
         target(
             format_args!("{name} fails no request"),
@@ -77,7 +85,7 @@ pub fn run() {
         ratio_at_most(
             &format!("{name}'s time to the sleep's"),
             &seconds[gate],
-            &seconds[gate + 1],
+            &seconds[sleep],
             0.333,
         );
     }

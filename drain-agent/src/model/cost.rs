@@ -1,0 +1,92 @@
+//! What a termination cost: eBPF's counts, and what the model knows of the pod.
+
+use drain_api::{
+    gate::GateOutcome,
+    termination::{Cost, PreStop, SleepUse, Timeline},
+};
+use drain_core::{
+    record::Drain,
+    time::{Uptime, millis},
+};
+use drain_ebpf::{Arrivals, Source};
+
+use super::{Filter, Model, Part, Pod, netns::Netns, parts::Progress};
+
+/// Puts eBPF's counts into the record, before it is given to the model.
+pub fn note_counts(drain: &mut Drain, arrivals: &Arrivals, filter: &Filter) {
+    // If kubelet's cgroup is not known, anything from the node may be a probe.
+    let counts = |source: Source| {
+        filter.counts(source) && (source.cgroup == 0 || filter.kubelet_cgroup != 0)
+    };
+    let all = arrivals.tallies.iter().chain([&arrivals.others]);
+    let tallies = all.filter(|tally| Source::unpack(tally.source).is_none_or(counts));
+    let last_ns = tallies.clone().map(|tally| tally.last_ns.max(tally.last_sent_ns)).max();
+    let last = last_ns.filter(|&nanos| nanos != 0).map(Uptime::from_nanos);
+    drain.cost.timeline.last_arrival_at_ms = last.map(|last| wall_clock(drain, last));
+    drain.cost.requests_cut = Some(tallies.clone().map(|tally| tally.cut).sum());
+    drain.cost.connections_refused = Some(tallies.map(|tally| tally.refused).sum());
+}
+
+fn wall_clock(drain: &Drain, at: Uptime) -> u64 {
+    drain.ended_at_ms.saturating_sub(millis(drain.ended.since(at)))
+}
+
+impl Model {
+    /// The pod whose sandbox this was, also if no agent ran when it ended.
+    pub(super) fn pod_of(&self, drain: &Drain) -> Option<&Pod> {
+        let netns = self.netns.get(&drain.netns_cookie);
+        netns.and_then(|netns| self.pods.get(&netns.pod)).or_else(|| self.pods.find(&drain.name))
+    }
+
+    /// To be called while the attachment is still tracked.
+    pub(super) fn complete_cost(&self, drain: &mut Drain) {
+        let counted = std::mem::take(&mut drain.cost);
+        let (netns, pod) = (self.netns.get(&drain.netns_cookie), self.pod_of(drain));
+        let others =
+            |netns: &Netns| netns.attachments.keys().any(|ifname| *ifname != drain.key.ifname);
+        let workload = pod.map(|pod| pod.workload.clone()).unwrap_or_default();
+        if netns.is_some_and(others) {
+            return *drain.cost = Cost { workload, is_partial: true, ..Cost::default() };
+        }
+        let mut timeline = Timeline {
+            containers_ended_at_ms: Some(drain.ended_at_ms.saturating_sub(drain.waited_ms)),
+            hold_ended_at_ms: Some(drain.ended_at_ms),
+            ..Timeline::default()
+        };
+        let Some(pod) = pod else { return drain.cost.timeline = timeline };
+        let hook = pod.last_hook.filter(|hook| pod.is_of_last_stop(hook, drain.ended));
+        (timeline.deleted_at_ms, timeline.sigkill) = (pod.deleted_at_ms, pod.was_killed);
+        timeline.last_arrival_at_ms = counted.timeline.last_arrival_at_ms;
+        timeline.hook_answered_at_ms = hook
+            .filter(|hook| hook.summary.outcome != GateOutcome::Missed)
+            .map(|hook| wall_clock(drain, hook.ended));
+
+        // With no netns, the agent before this one did the counting.
+        let has_done =
+            |part: Part| netns.is_none_or(|netns| netns.parts.get(&part) == Some(&Progress::Done));
+        let was_counted = pod.is_terminating && has_done(Part::Meter) && self.setup.has_shield;
+        let saw_refusals =
+            was_counted && has_done(Part::Shield { ifname: drain.key.ifname.clone() });
+        let gate = hook.map(|hook| hook.summary);
+        let sleep = pod.sleep_ms.zip(pod.deleted_at_ms).filter(|_| gate.is_none() && was_counted);
+        let sleep = sleep.map(|(sleep_ms, deleted)| {
+            timeline.hook_answered_at_ms =
+                timeline.containers_ended_at_ms.min(deleted.checked_add(sleep_ms));
+            SleepUse::new(
+                sleep_ms,
+                timeline.last_arrival_at_ms.unwrap_or(0).saturating_sub(deleted),
+            )
+        });
+        drain.name.uid.clone_from(&pod.name.uid);
+        *drain.cost = Cost {
+            workload,
+            is_partial: false,
+            requests_cut: counted.requests_cut.filter(|_| was_counted),
+            connections_refused: counted.connections_refused.filter(|_| saw_refusals),
+            timeline,
+            pre_stop: if gate.is_some() { PreStop::Gate } else { pod.pre_stop },
+            sleep,
+            gate,
+        };
+    }
+}

@@ -1,0 +1,185 @@
+//! What one pod's termination cost. Nothing here names a peer, so it may be served over HTTP.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    gate::GateOutcome,
+    record::{Drain, Outcome, PodName},
+};
+
+/// What a pod belongs to. Both are empty if the agent never saw the pod's API object.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Workload {
+    pub kind: String,
+    #[serde(rename = "workload")]
+    pub name: String,
+}
+
+/// The preStop hook that a pod has. Of several, the last in this list counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PreStop {
+    #[default]
+    None,
+    Script,
+    Sleep,
+    Gate,
+}
+
+/// The agent adds this to the plugin's record.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Cost {
+    #[serde(flatten)]
+    pub workload: Workload,
+    /// The pod has another attachment, whose record has the rest of this.
+    #[serde(rename = "partial")]
+    pub is_partial: bool,
+    /// Both are lower bounds, and `None` if they were not measured.
+    pub requests_cut: Option<u64>,
+    pub connections_refused: Option<u64>,
+    pub timeline: Timeline,
+    pub pre_stop: PreStop,
+    pub sleep: Option<SleepUse>,
+    pub gate: Option<GateUse>,
+}
+
+/// In Unix time. Each is `None` if it did not happen, or was not seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Timeline {
+    pub deleted_at_ms: Option<u64>,
+    /// Of a connection or a request, or when the pod last sent data to a client.
+    pub last_arrival_at_ms: Option<u64>,
+    pub hook_answered_at_ms: Option<u64>,
+    /// When DEL began, which follows it at once.
+    pub containers_ended_at_ms: Option<u64>,
+    pub sigkill: Option<bool>,
+    pub hold_ended_at_ms: Option<u64>,
+    pub gone_at_ms: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SleepUse {
+    pub sleep_ms: u64,
+    /// How long it slept after its last arrival.
+    pub idle_ms: u64,
+    /// Traffic went on to the end of the sleep.
+    pub outlasted: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GateUse {
+    pub outcome: GateOutcome,
+    pub connections_served: u64,
+    /// How much sooner than `sleep` it answered.
+    pub saved_ms: u64,
+}
+
+impl Cost {
+    pub fn failed_requests(&self) -> u64 {
+        self.requests_cut.unwrap_or(0).saturating_add(self.connections_refused.unwrap_or(0))
+    }
+}
+
+impl Timeline {
+    /// From the deletion to the end of the hold.
+    pub fn duration_ms(&self) -> Option<u64> {
+        Some(self.hold_ended_at_ms?.saturating_sub(self.deleted_at_ms?))
+    }
+}
+
+impl SleepUse {
+    /// The sleep starts a little after the deletion, so its last second is in doubt.
+    const MARGIN_MS: u64 = 1000;
+
+    pub fn new(sleep_ms: u64, last_arrival_after_ms: u64) -> Self {
+        let idle_ms = sleep_ms.saturating_sub(last_arrival_after_ms);
+        Self {
+            sleep_ms,
+            idle_ms,
+            outlasted: last_arrival_after_ms > 0 && idle_ms < Self::MARGIN_MS,
+        }
+    }
+}
+
+/// The part of a [`Drain`] that anyone who can reach the agent may read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Termination {
+    #[serde(flatten)]
+    pub name: PodName,
+    pub outcome: Outcome,
+    pub bytes_lost: u64,
+    pub bytes_saved: u64,
+    pub ended_at_ms: u64,
+    #[serde(flatten)]
+    pub cost: Cost,
+}
+
+impl From<&Drain> for Termination {
+    fn from(drain: &Drain) -> Self {
+        let lost_before = drain.bytes_lost_before_hold.unwrap_or(0);
+        Self {
+            name: drain.name.clone(),
+            outcome: drain.outcome,
+            bytes_lost: drain.bytes_lost.unwrap_or(0).saturating_add(lost_before),
+            bytes_saved: drain.bytes_lost.map_or(0, |lost| drain.bytes_queued.saturating_sub(lost)),
+            ended_at_ms: drain.ended_at_ms,
+            cost: Cost::clone(&drain.cost),
+        }
+    }
+}
+
+/// The answer of [`Selection::ROUTE`], newest first.
+#[derive(Serialize, Deserialize)]
+pub struct Terminations {
+    pub terminations: Vec<Termination>,
+}
+
+/// Which terminations a client asks for. `None` means any.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection {
+    pub namespace: Option<String>,
+    pub pod: Option<String>,
+    /// By the node's own clock, which may differ from the client's.
+    pub since_ms: Option<u64>,
+}
+
+impl Selection {
+    pub const ROUTE: &str = "/v1/terminations";
+
+    pub fn to_target(&self) -> String {
+        let since = self.since_ms.map(|millis| millis.to_string());
+        let all = [("namespace", &self.namespace), ("pod", &self.pod), ("sinceMs", &since)];
+        let given = all.into_iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
+        format!("{}?{query}", Self::ROUTE)
+    }
+
+    pub fn from_query(query: &str) -> Result<Self, &'static str> {
+        let mut selection = Self::default();
+        for (key, value) in form_urlencoded::parse(query.as_bytes()) {
+            match &*key {
+                "namespace" => selection.namespace = Some(value.into_owned()),
+                "pod" => selection.pod = Some(value.into_owned()),
+                "sinceMs" => {
+                    selection.since_ms =
+                        Some(value.parse().map_err(|_| "sinceMs must be a whole number")?)
+                }
+                // It may be a newer client's.
+                _ => {}
+            }
+        }
+        Ok(selection)
+    }
+
+    pub fn includes(&self, name: &PodName, age_ms: u64) -> bool {
+        self.namespace.as_ref().is_none_or(|namespace| *namespace == name.namespace)
+            && self.pod.as_ref().is_none_or(|pod| *pod == name.pod)
+            && self.since_ms.is_none_or(|most| age_ms <= most)
+    }
+}
