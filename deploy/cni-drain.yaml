@@ -92,7 +92,7 @@ spec:
         kubernetes.io/os: linux
       containers:
         - name: agent
-          image: "localhost/cni-drain:0.1.0"
+          image: "localhost/cni-drain:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - run

@@ -5,14 +5,14 @@ use std::{fs::File, time::Duration};
 use drain_core::{
     netns::Netns,
     record::{Clock, Sandbox},
-    store::{RunDir, Shelf},
+    store::{RecordDir, RunDir},
     time::Uptime,
 };
 
 use crate::{agent::Agent, ledger::Owed};
 
 pub struct SharedClock {
-    shelf: Shelf<Clock>,
+    records: RecordDir<Clock>,
     stem: String,
     clock: Clock,
     /// The clock's file. Of DELs that run at once, the one that locked it reports.
@@ -34,7 +34,7 @@ impl SharedClock {
         };
         let stem = sandbox.key.file_stem();
         let mut shared =
-            Self { shelf: run_dir.clocks(), stem, clock, file: None, is_inherited: false };
+            Self { records: run_dir.clocks(), stem, clock, file: None, is_inherited: false };
         shared.inherit(agent);
         shared
     }
@@ -56,7 +56,7 @@ impl SharedClock {
         }
         self.clock.expires = self.clock.started + longest;
         (self.clock.bytes_queued, self.clock.flows_owing) = (owed.bytes, owed.flows);
-        match agent.tolerate(self.shelf.put_if_absent(&self.stem, &self.clock)) {
+        match agent.tolerate(self.records.put_if_absent(&self.stem, &self.clock)) {
             Some(true) => self.open_file(),
             Some(false) => self.inherit(agent),
             None => {}
@@ -82,7 +82,7 @@ impl SharedClock {
     }
 
     fn inherit(&mut self, agent: &Agent) {
-        match agent.tolerate(self.shelf.get(&self.stem)) {
+        match agent.tolerate(self.records.get(&self.stem)) {
             Some(None) => {}
             // A clock from another netns, or from before a reboot, is not this sandbox's.
             Some(Some(clock))
@@ -92,23 +92,23 @@ impl SharedClock {
                 (self.clock, self.is_inherited) = (clock, true);
                 self.open_file();
             }
-            _ => self.shelf.remove(&self.stem),
+            _ => self.records.remove(&self.stem),
         }
     }
 
     fn open_file(&mut self) {
-        self.file = File::open(self.shelf.path(&self.stem)).ok();
+        self.file = File::open(self.records.path(&self.stem)).ok();
         self.await_turn(Uptime::default());
     }
 
     /// The reaper's job, on a node that has no agent.
     fn remove_dead_clocks(&self) {
-        for stem in self.shelf.stems() {
-            if let Ok(Some(clock)) = self.shelf.get(&stem)
+        for stem in self.records.stems() {
+            if let Ok(Some(clock)) = self.records.get(&stem)
                 && clock.expires < Uptime::now()
                 && Netns::is_gone(&clock.netns, clock.netns_cookie)
             {
-                self.shelf.remove(&stem);
+                self.records.remove(&stem);
             }
         }
     }

@@ -35,7 +35,15 @@ pub enum Error {
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
 
+#[deprecated = "it is now called `RecordDir`"]
+pub type Shelf<T> = RecordDir<T>;
+
 impl RunDir {
+    #[deprecated = "it is now called `record_dir`"]
+    pub fn shelf<T>(&self, name: &str) -> RecordDir<T> {
+        self.record_dir(name)
+    }
+
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
     }
@@ -52,21 +60,21 @@ impl RunDir {
         self.0.join("agent.sock")
     }
 
-    pub fn sandboxes(&self) -> Shelf<Sandbox> {
-        self.shelf("sandboxes")
+    pub fn sandboxes(&self) -> RecordDir<Sandbox> {
+        self.record_dir("sandboxes")
     }
 
-    pub fn clocks(&self) -> Shelf<Clock> {
-        self.shelf("clocks")
+    pub fn clocks(&self) -> RecordDir<Clock> {
+        self.record_dir("clocks")
     }
 
     /// Drains that the agent has yet to take into its history.
-    pub fn results(&self) -> Shelf<Drain> {
-        self.shelf("results")
+    pub fn results(&self) -> RecordDir<Drain> {
+        self.record_dir("results")
     }
 
-    pub fn shelf<T>(&self, name: &str) -> Shelf<T> {
-        Shelf { dir: self.0.join(name), holds: PhantomData }
+    pub fn record_dir<T>(&self, name: &str) -> RecordDir<T> {
+        RecordDir { dir: self.0.join(name), holds: PhantomData }
     }
 
     /// Whether any DEL is holding. This needs no agent.
@@ -86,12 +94,12 @@ struct Versioned<T> {
 }
 
 /// A directory of files of one type. A reader never sees half a file.
-pub struct Shelf<T> {
+pub struct RecordDir<T> {
     dir: PathBuf,
     holds: PhantomData<fn() -> T>,
 }
 
-impl<T: Serialize + DeserializeOwned> Shelf<T> {
+impl<T: Serialize + DeserializeOwned> RecordDir<T> {
     pub fn get(&self, stem: &str) -> Result<Option<T>, Error> {
         #[derive(Deserialize)]
         struct Anything {}
@@ -137,7 +145,7 @@ impl<T: Serialize + DeserializeOwned> Shelf<T> {
         self.dir.join(format!("{stem}{EXTENSION}"))
     }
 
-    /// In sort order. A shelf that cannot be read is empty.
+    /// In sort order. A directory that cannot be read is empty.
     pub fn stems(&self) -> Vec<String> {
         let stem = |entry: fs::DirEntry| {
             Some(entry.file_name().to_str()?.strip_suffix(EXTENSION)?.to_owned())

@@ -5,20 +5,21 @@ use std::fs;
 use drain_core::{
     protocol::{Directive, Fault, Reply, Request},
     record::{Key, Outcome},
-    store::{Error, RunDir, Shelf},
+    store::{Error, RecordDir, RunDir},
 };
 use proptest::prelude::*;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 /// Reads the sample, and checks that writing it again loses no field.
-fn read_whole<T: Serialize + DeserializeOwned>(shelf: fn(&RunDir) -> Shelf<T>) -> T {
+fn read_whole<T: Serialize + DeserializeOwned>(records: fn(&RunDir) -> RecordDir<T>) -> T {
     let scratch = tempfile::tempdir().unwrap();
-    let (old, new) = (shelf(&RunDir::new("tests/format-1")), shelf(&RunDir::new(scratch.path())));
+    let (old, new) =
+        (records(&RunDir::new("tests/format-1")), records(&RunDir::new(scratch.path())));
     let value = old.get("sample").unwrap().unwrap();
     new.put("sample", &value).unwrap();
-    let [old, new] = [old, new].map(|shelf| {
-        serde_json::from_slice::<Value>(&fs::read(shelf.path("sample")).unwrap()).unwrap()
+    let [old, new] = [old, new].map(|records| {
+        serde_json::from_slice::<Value>(&fs::read(records.path("sample")).unwrap()).unwrap()
     });
     for (key, field) in old.as_object().unwrap() {
         assert_eq!(&new[key], field, "{key}");
@@ -36,12 +37,12 @@ fn format_1_opens_whole() {
 #[test]
 fn a_newer_format_is_told_from_a_corrupt_file() {
     let dir = tempfile::tempdir().unwrap();
-    let shelf = RunDir::new(dir.path()).sandboxes();
+    let records = RunDir::new(dir.path()).sandboxes();
     fs::create_dir(dir.path().join("sandboxes")).unwrap();
-    fs::write(shelf.path("newer"), r#"{"version": 2}"#).unwrap();
-    fs::write(shelf.path("corrupt"), r#"{"version": 1}"#).unwrap();
-    assert!(matches!(shelf.get("newer"), Err(Error::Newer { version: 2, .. })));
-    assert!(matches!(shelf.get("corrupt"), Err(Error::Corrupt { .. })));
+    fs::write(records.path("newer"), r#"{"version": 2}"#).unwrap();
+    fs::write(records.path("corrupt"), r#"{"version": 1}"#).unwrap();
+    assert!(matches!(records.get("newer"), Err(Error::Newer { version: 2, .. })));
+    assert!(matches!(records.get("corrupt"), Err(Error::Corrupt { .. })));
 }
 
 #[test]

@@ -298,8 +298,8 @@ fn a_full_or_read_only_run_dir_keeps_the_hold_the_clock_and_the_history() {
 fn corrupt_files_are_reported_and_those_of_a_newer_release_are_kept() {
     on_node(|lab| {
         let pod = lab.pod("web");
-        for shelf in ["sandboxes", "clocks", "results", "history"] {
-            let dir = Path::new(RUN_DIR).join(shelf);
+        for records in ["sandboxes", "clocks", "results", "history"] {
+            let dir = Path::new(RUN_DIR).join(records);
             fs::create_dir_all(&dir).unwrap();
             fs::File::create(dir.join("id-web@eth0.json"))
                 .unwrap()

@@ -101,7 +101,7 @@ fn ebpf_wakes_the_hold_when_a_flow_ends() {
     with_agent(|lab, _| {
         let pod = lab.pod("web");
         let ((mut server, first), second) = (pod.connect(Family::V4), pod.download(Family::V4));
-        // The server keeps its socket, so the kernel sends no obituary for it.
+        // The server keeps its socket, so the kernel sends no notice for it.
         server.write_all(&BODY).unwrap();
         server.shutdown(Shutdown::Write).unwrap();
         let del = pod.del();

@@ -25,6 +25,7 @@ mod shield;
 mod soak;
 mod stand_in;
 mod table;
+mod tenant;
 mod unreachable;
 mod verbs;
 

@@ -24,7 +24,7 @@ use crate::with_gates;
 const CONNECTIONS: u64 = 20;
 const EXCHANGES_EACH: usize = 15;
 
-fn connect(pod: &Pod, family: Family) -> (TcpStream, TcpStream) {
+pub fn connect(pod: &Pod, family: Family) -> (TcpStream, TcpStream) {
     let (server, download) = pod.connect(family);
     (server, download.stream)
 }
@@ -46,14 +46,14 @@ fn exchange(
 
 const GET: &str = "GET / HTTP/1.1\r\n\r\n";
 
-fn is_told(pair: &mut (TcpStream, TcpStream)) -> bool {
+pub fn is_told(pair: &mut (TcpStream, TcpStream)) -> bool {
     let received = exchange(pair, GET, DECOY);
     assert!(received == DECOY || received == DECOY.replace(": keep-alive", ":      close"));
     received != DECOY
 }
 
 /// Returns once responses from the port of `pair` are being changed.
-fn start_hook(pod: &Pod, pair: &mut (TcpStream, TcpStream)) -> Hook {
+pub fn start_hook(pod: &Pod, pair: &mut (TcpStream, TcpStream)) -> Hook {
     let hook = Hook::start(pod);
     eventually("a response that says close", || is_told(pair));
     hook

@@ -4,23 +4,45 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde_json::Value;
-use xshell::{Cmd, Shell, cmd};
+use xshell::{Cmd, Shell, TempDir, cmd};
+
+use crate::arch::Arch;
 
 pub const PRODUCT: [&str; 2] = ["cni-drain", "drain-agent"];
 pub const KUBECTL_PLUGIN: &str = "kubectl-cni_drain";
 
-/// A directory with both binaries, statically linked.
+/// A directory with both binaries of a node, statically linked.
 pub fn product(sh: &Shell) -> anyhow::Result<PathBuf> {
-    let dir = sh.create_dir("target/static")?;
-    for name in PRODUCT {
-        // Only the last crate needs the flag, so the dependencies of a plain release build serve.
-        let build = cmd!(sh, "cargo rustc --release --locked --package {name} --bin {name}");
-        let built = executable(build, &["--", "-Ctarget-feature=+crt-static"], name)?;
+    statically(sh, Arch::native()?, &PRODUCT)
+}
+
+/// A directory with these programs, statically linked.
+pub fn statically(sh: &Shell, arch: Arch, names: &[&str]) -> anyhow::Result<PathBuf> {
+    let is_native = arch == Arch::native()?;
+    let dir =
+        sh.create_dir(Path::new("target/static").join(if is_native { "" } else { arch.name() }))?;
+    for name in names {
+        let built = if is_native {
+            // Only the last crate needs the flag, so the dependencies of a plain release build serve.
+            let build = cmd!(sh, "cargo rustc --release --locked --package {name} --bin {name}");
+            executable(build, &["--", "-Ctarget-feature=+crt-static"], name)?
+        } else {
+            executable(arch.cross_build(sh)?.args(["--release", "--package", name]), &[], name)?
+        };
         // A copy that is running cannot be written to.
         sh.remove_path(dir.join(name))?;
         sh.copy_file(built, &dir)?;
     }
     Ok(dir)
+}
+
+/// A target directory for building another tree. It starts with our dependencies built, and what
+/// happens in it leaves `target/release` alone.
+pub fn spare_target(sh: &Shell) -> anyhow::Result<TempDir> {
+    let spare = sh.create_temp_dir()?;
+    let (from, to) = (sh.create_dir("target/release")?, spare.path());
+    cmd!(sh, "cp --archive --reflink=auto {from} {to}").quiet().run()?;
+    Ok(spare)
 }
 
 pub fn dynamic_plugin(sh: &Shell) -> anyhow::Result<PathBuf> {
@@ -49,7 +71,7 @@ pub fn from_harness(sh: &Shell, kind: &str, name: &str) -> anyhow::Result<PathBu
     executable(cmd!(sh, "cargo build --locked --package drain-tests {kind} {name}"), &[], name)
 }
 
-fn executable(build: Cmd<'_>, last: &[&str], name: &str) -> anyhow::Result<PathBuf> {
+pub fn executable(build: Cmd<'_>, last: &[&str], name: &str) -> anyhow::Result<PathBuf> {
     let messages = build.arg("--message-format=json-render-diagnostics").args(last).read()?;
     let mut artifacts =
         messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());

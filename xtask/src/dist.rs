@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{
     VERSION,
-    binaries::{self, PRODUCT},
-    image, tools,
+    arch::Arch,
+    binaries::{self, KUBECTL_PLUGIN, PRODUCT},
+    image, notices, tools,
 };
 
 pub fn manifest(sh: &Shell) -> anyhow::Result<()> {
@@ -18,30 +20,55 @@ pub fn manifest(sh: &Shell) -> anyhow::Result<()> {
     Ok(sh.write_file("deploy/cni-drain.yaml", format!("{header}\n{rendered}\n"))?)
 }
 
-/// Gives the tarball's path.
-pub fn dist(sh: &Shell) -> anyhow::Result<PathBuf> {
-    let (built, helm) = (binaries::product(sh)?, tools::helm(sh)?);
+/// Gives the directory.
+pub fn dist(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
+    let helm = tools::helm(sh)?;
     sh.remove_path("target/dist")?;
     let dist = sh.create_dir("target/dist")?;
-
-    let name = format!("cni-drain-{VERSION}-linux-{}", image::go_architecture());
-    let contents = sh.create_temp_dir()?;
-    let documents = ["deploy/drain-agent.service", "README.md", "LICENSE-APACHE", "LICENSE-MIT"]
-        .map(PathBuf::from);
-    for file in PRODUCT.map(|binary| built.join(binary)).into_iter().chain(documents) {
-        sh.copy_file(file, contents.path())?;
+    for &arch in architectures {
+        tarball(sh, arch, &PRODUCT, &["README.md", "deploy/drain-agent.service"], &dist)?;
+        tarball(sh, arch, &[KUBECTL_PLUGIN], &[], &dist)?;
     }
-    write_checksums(sh, contents.path())?;
-    let tarball = dist.join(format!("{name}.tar.gz"));
-    let compressed = cmd!(sh, "gzip --no-name")
-        .stdin(image::tar_of(contents.path(), Path::new(&name))?)
-        .quiet()
-        .output()?;
-    sh.write_file(&tarball, compressed.stdout)?;
-
+    sh.copy_file(
+        image::product(sh, architectures)?,
+        dist.join(format!("cni-drain-{VERSION}-image.tar")),
+    )?;
     cmd!(sh, "{helm} package deploy/chart --destination {dist}").quiet().ignore_stdout().run()?;
     write_checksums(sh, &dist)?;
-    Ok(tarball)
+    Ok(dist)
+}
+
+/// Makes a GitHub release of `target/dist`, with the notes of this version.
+pub fn publish(sh: &Shell, tag: &str) -> anyhow::Result<()> {
+    ensure!(tag == format!("v{VERSION}"), "the tag is {tag}, but the version is {VERSION}");
+    let files = sh.read_dir("target/dist").context("run `cargo xtask dist` first")?;
+    Ok(cmd!(sh, "gh release create {tag} --verify-tag --notes-file docs/upgrading.md {files...}")
+        .run()?)
+}
+
+pub fn tarball_name(program: &str, arch: Arch) -> String {
+    format!("{program}-{VERSION}-linux-{}", arch.name())
+}
+
+fn tarball(
+    sh: &Shell,
+    arch: Arch,
+    programs: &[&str],
+    documents: &[&str],
+    dist: &Path,
+) -> anyhow::Result<()> {
+    let (built, contents) = (binaries::statically(sh, arch, programs)?, sh.create_temp_dir()?);
+    for file in
+        programs.iter().map(|name| built.join(name)).chain(documents.iter().map(PathBuf::from))
+    {
+        sh.copy_file(file, contents.path())?;
+    }
+    notices::write(sh, arch, programs, contents.path())?;
+    write_checksums(sh, contents.path())?;
+    let name = tarball_name(programs[0], arch);
+    let tar = image::tar_of(contents.path(), Path::new(&name))?;
+    let compressed = cmd!(sh, "gzip --no-name").stdin(tar).quiet().output()?;
+    Ok(sh.write_file(dist.join(format!("{name}.tar.gz")), compressed.stdout)?)
 }
 
 fn write_checksums(sh: &Shell, dir: &Path) -> anyhow::Result<()> {

@@ -1,4 +1,4 @@
-//! Builds the eBPF objects with the stable toolchain. They are committed, so that building the
+//! Builds the eBPF objects with one pinned, stable toolchain. They are committed, so that building the
 //! product needs no LLVM.
 
 use std::path::{Path, PathBuf};
@@ -9,6 +9,8 @@ use xshell::{Cmd, Shell, cmd};
 use crate::{binaries::sha256, tools};
 
 const TARGET: &str = "bpfel-unknown-none";
+/// Another compiler makes other instructions, and `--check` would fail.
+const TOOLCHAIN: &str = "1.95.0";
 const LINKER_VERSION: &str = "0.13.0";
 const OBJECTS: [&str; 2] = ["drain", "instruments"];
 
@@ -16,6 +18,14 @@ const OBJECTS: [&str; 2] = ["drain", "instruments"];
 const CHECKSUMS: &str = "drain-ebpf/object/SHA256SUMS";
 
 pub fn build(sh: &Shell, check: bool) -> anyhow::Result<()> {
+    let mut _pinned = None;
+    if rustc_says(sh, "release: ")? != TOOLCHAIN {
+        // With that version installed, this downloads nothing.
+        cmd!(sh, "rustup run --install {TOOLCHAIN} rustc --version")
+            .run()
+            .with_context(|| format!("the objects are built with Rust {TOOLCHAIN}"))?;
+        _pinned = Some(sh.push_env("RUSTUP_TOOLCHAIN", TOOLCHAIN));
+    }
     let linker = linker(sh)?;
     let cargo_home = std::env::var("CARGO_HOME")
         .map(PathBuf::from)

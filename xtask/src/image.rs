@@ -7,30 +7,53 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::ensure;
 use serde_json::{Value, json};
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
 use crate::{
     VERSION,
+    arch::Arch,
     binaries::{self, PRODUCT, sha256},
+    notices, tools,
 };
 
-pub fn product(sh: &Shell) -> anyhow::Result<PathBuf> {
-    let built = binaries::product(sh)?;
-    let root = sh.create_temp_dir()?;
-    let root = root.path();
-    for name in PRODUCT {
-        sh.copy_file(built.join(name), sh.create_dir(root.join("bin"))?)?;
+/// With several architectures it is one image index.
+pub fn product(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
+    let scratch = sh.create_temp_dir()?;
+    let roots =
+        Vec::from_iter(architectures.iter().map(|&arch| (arch, scratch.path().join(arch.name()))));
+    for (arch, root) in &roots {
+        let built = binaries::statically(sh, *arch, &PRODUCT)?;
+        for name in PRODUCT {
+            sh.copy_file(built.join(name), sh.create_dir(root.join("bin"))?)?;
+        }
+        notices::write(sh, *arch, &PRODUCT, &sh.create_dir(root.join("licenses"))?)?;
+        link_var_run(sh, root)?;
     }
-    link_var_run(sh, root)?;
     let archive = sh.create_dir("target/image")?.join("cni-drain.tar");
-    write(
-        root,
-        &format!("localhost/cni-drain:{VERSION}"),
-        json!({"Entrypoint": ["/bin/drain-agent"], "Cmd": ["run"]}),
-        &archive,
-    )?;
+    let run = json!({"Entrypoint": ["/bin/drain-agent"], "Cmd": ["run"]});
+    write_all(&roots, &format!("localhost/cni-drain:{VERSION}"), run, &archive)?;
     Ok(archive)
+}
+
+/// Has skopeo copy the image, which checks every digest, and sees that each architecture is there.
+pub fn check(sh: &Shell, archive: &Path, architectures: &[Arch]) -> anyhow::Result<()> {
+    let root = tools::unpack(sh, "skopeo", &["skopeo"])?;
+    let _libraries =
+        sh.push_env("LD_LIBRARY_PATH", std::env::join_paths(tools::library_dirs(&root))?);
+    let (skopeo, copy) = (root.join("usr/bin/skopeo"), sh.create_temp_dir()?);
+    let copy = copy.path();
+    cmd!(sh, "{skopeo} --insecure-policy copy --quiet --all oci-archive:{archive} oci:{copy}")
+        .run()?;
+    for arch in architectures.iter().map(|arch| arch.name()) {
+        let format = "{{.Architecture}}";
+        let found =
+            cmd!(sh, "{skopeo} --override-arch {arch} inspect --format {format} oci:{copy}")
+                .read()?;
+        ensure!(found == arch, "the image has {found} in place of {arch}");
+    }
+    Ok(())
 }
 
 /// Runtimes name a netns by either path.
@@ -40,8 +63,17 @@ pub fn link_var_run(sh: &Shell, root: &Path) -> anyhow::Result<()> {
 }
 
 /// An image of one layer, with the files under `root`.
-pub fn write(root: &Path, name: &str, mut run: Value, archive: &Path) -> anyhow::Result<()> {
-    let layer = tar_of(root, Path::new(""))?;
+pub fn write(root: &Path, name: &str, run: Value, archive: &Path) -> anyhow::Result<()> {
+    write_all(&[(Arch::native()?, root.to_owned())], name, run, archive)
+}
+
+/// `docker load` knows no index, and gets the first architecture.
+fn write_all(
+    roots: &[(Arch, PathBuf)],
+    name: &str,
+    mut run: Value,
+    archive: &Path,
+) -> anyhow::Result<()> {
     let dir = &archive.with_extension("layout");
     let _ = fs::remove_dir_all(dir);
     fs::create_dir_all(dir.join("blobs/sha256"))?;
@@ -54,22 +86,34 @@ pub fn write(root: &Path, name: &str, mut run: Value, archive: &Path) -> anyhow:
     };
 
     run["Env"] = json!(["PATH=/bin"]);
-    let (layer, layer_path) = blob("layer.v1.tar", &layer)?;
-    let rootfs = json!({"type": "layers", "diff_ids": [layer["digest"]]});
-    let config =
-        json!({"architecture": go_architecture(), "os": "linux", "config": run, "rootfs": rootfs});
-    let (config, config_path) = blob("config.v1+json", config.to_string().as_bytes())?;
-    let manifest = json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json", "config": config, "layers": [layer]});
-    let (mut manifest, _) = blob("manifest.v1+json", manifest.to_string().as_bytes())?;
-    manifest["annotations"] =
+    let (mut manifests, mut for_docker) = (Vec::new(), None);
+    for (arch, root) in roots {
+        let (layer, layer_path) = blob("layer.v1.tar", &tar_of(root, Path::new(""))?)?;
+        let rootfs = json!({"type": "layers", "diff_ids": [layer["digest"]]});
+        let config =
+            json!({"architecture": arch.name(), "os": "linux", "config": run, "rootfs": rootfs});
+        let (config, config_path) = blob("config.v1+json", config.to_string().as_bytes())?;
+        let manifest = json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json", "config": config, "layers": [layer]});
+        let (mut manifest, _) = blob("manifest.v1+json", manifest.to_string().as_bytes())?;
+        manifest["platform"] = json!({"architecture": arch.name(), "os": "linux"});
+        manifests.push(manifest);
+        for_docker.get_or_insert(
+            json!([{"Config": config_path, "RepoTags": [name], "Layers": [layer_path]}]),
+        );
+    }
+    let mut top = match &manifests[..] {
+        [only] => only.clone(),
+        _ => {
+            let index = json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": manifests});
+            blob("index.v1+json", index.to_string().as_bytes())?.0
+        }
+    };
+    top["annotations"] =
         json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
     for (file, content) in [
         ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-        ("index.json", json!({"schemaVersion": 2, "manifests": [manifest]})),
-        (
-            "manifest.json",
-            json!([{"Config": config_path, "RepoTags": [name], "Layers": [layer_path]}]),
-        ),
+        ("index.json", json!({"schemaVersion": 2, "manifests": [top]})),
+        ("manifest.json", for_docker.into()),
     ] {
         fs::write(dir.join(file), content.to_string())?;
     }
@@ -97,15 +141,4 @@ pub fn tar_of(root: &Path, prefix: &Path) -> anyhow::Result<Vec<u8>> {
     archive.follow_symlinks(false);
     add(&mut archive, root, prefix)?;
     Ok(archive.into_inner()?)
-}
-
-/// The name that images and Debian give this machine's architecture.
-pub fn go_architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        "powerpc64" => "ppc64le",
-        "loongarch64" => "loong64",
-        same => same,
-    }
 }

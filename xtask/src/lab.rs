@@ -9,13 +9,10 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 use xshell::{Shell, cmd};
 
-use crate::{binaries, image, suite, tools};
+use crate::{arch::Arch, binaries, image, suite, tools};
 
 /// The Debian suite that has containerd 2 and CNI plugins that speak spec 1.1.0.
 const NEWEST_SUITE: &str = "forky";
-
-/// The suite whose servers and clients the gate is tried with.
-const PROGRAMS_SUITE: &str = "trixie";
 
 pub struct Lab<'a> {
     sh: &'a Shell,
@@ -76,7 +73,7 @@ impl<'a> Lab<'a> {
             &["libfaketime", "nghttp2-client", "nghttp2-server", "prometheus"],
         )?;
         let programs = ["base-files", "curl", "haproxy", "nodejs", "python3"];
-        let debian = suite::unpack_root(sh, "programs", PROGRAMS_SUITE, &programs)?;
+        let debian = suite::unpack_root(sh, "programs", Arch::native()?, &programs)?;
         self.variables.push(("CNI_DRAIN_DEBIAN", debian.into()));
         self.variables.push(("CNI_DRAIN_WITNESSES", root.clone().into()));
         self.variables.push(("CNI_DRAIN_DYNAMIC_PLUGIN", binaries::dynamic_plugin(sh)?.into()));
@@ -171,7 +168,7 @@ pub fn busybox(root: &Path) -> anyhow::Result<PathBuf> {
 /// A directory with the product's image and those of the test pods.
 fn test_images(sh: &Shell, daemons: &Path) -> anyhow::Result<PathBuf> {
     let images = sh.create_dir("target/test-images")?;
-    sh.copy_file(image::product(sh)?, &images)?;
+    sh.copy_file(image::product(sh, &[Arch::native()?])?, &images)?;
 
     let root = sh.create_temp_dir()?;
     let root = root.path();

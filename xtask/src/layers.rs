@@ -2,13 +2,15 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 use crate::{
-    binaries::PRODUCT,
-    dist, ebpf,
+    VERSION,
+    arch::Arch,
+    binaries::{self, KUBECTL_PLUGIN, PRODUCT},
+    dist, ebpf, image,
     lab::Lab,
     release,
     tools::{self, Unavailable},
@@ -37,12 +39,18 @@ pub enum Layer {
     Kernels,
     /// The tarball and `cargo install`, used outside the checkout.
     Packages,
+    /// The image for both architectures, and the core scenarios on arm64 under QEMU. It runs only
+    /// when it is asked for.
+    Arm64,
 }
 
 pub fn test(sh: &Shell, chosen: &[Layer], filter: &[String]) -> anyhow::Result<()> {
     let is_ci = std::env::var("CI").is_ok_and(|value| value == "true");
     let (mut summary, mut failed) = (Vec::new(), 0);
-    for &layer in if chosen.is_empty() { Layer::value_variants() } else { chosen } {
+    let is_wanted = |layer: &&Layer| {
+        if chosen.is_empty() { **layer != Layer::Arm64 } else { chosen.contains(layer) }
+    };
+    for &layer in Layer::value_variants().iter().filter(is_wanted) {
         eprintln!("\n=== {layer:?} ===");
         let began = Instant::now();
         let verdict = match run(sh, layer, filter) {
@@ -68,6 +76,11 @@ pub fn test(sh: &Shell, chosen: &[Layer], filter: &[String]) -> anyhow::Result<(
 }
 
 pub fn lint(sh: &Shell) -> anyhow::Result<()> {
+    for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if cmd!(sh, "cargo {subcommand} --version").ignore_stderr().read().is_err() {
+            cmd!(sh, "rustup component add {component}").run()?;
+        }
+    }
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo check --locked --workspace").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
@@ -77,7 +90,12 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
             cmd!(sh, "cargo check --locked -Z build-std=std {options...} --target {target}");
         ebpf::with_standard_library(sh, check)?.run()?;
     }
-    Ok(ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?)
+    ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?;
+    let linters = tools::conda(sh, "linters", &["actionlint", "cargo-deny"])?.join("bin");
+    cmd!(sh, "{linters}/cargo-deny --locked check --hide-inclusion-graph licenses sources")
+        .run()?;
+    let workflows = sh.read_dir(".github/workflows")?;
+    Ok(cmd!(sh, "{linters}/actionlint {workflows...}").run()?)
 }
 
 /// Gives a caveat, if the layer could test less than it should.
@@ -97,6 +115,11 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
         }
         Layer::Kernels => vm::test(sh)?,
         Layer::Packages => packages(sh)?,
+        Layer::Arm64 => {
+            let both = Arch::value_variants();
+            image::check(sh, &image::product(sh, both)?, both)?;
+            vm::test_arm64(sh)?;
+        }
     }
     Ok(None)
 }
@@ -107,10 +130,23 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
     let outside = outside.path();
     let main_job = MAIN_JOB.map(str::to_owned);
 
-    let tarball = dist::dist(sh)?;
+    let (arch, dist) = (Arch::native()?, dist::dist(sh, &[Arch::native()?])?);
+    image::check(sh, &dist.join(format!("cni-drain-{VERSION}-image.tar")), &[arch])?;
     let unpacked = sh.create_dir(outside.join("tarball"))?;
-    cmd!(sh, "tar --extract --strip-components=1 --file {tarball} --directory {unpacked}").run()?;
-    for dir in [tarball.parent().context("the tarball has no directory")?, &unpacked] {
+    for name in [KUBECTL_PLUGIN, PRODUCT[0]].map(|program| dist::tarball_name(program, arch)) {
+        cmd!(
+            sh,
+            "tar --extract --strip-components=1 --file {dist}/{name}.tar.gz --directory {unpacked}"
+        )
+        .run()?;
+    }
+    cmd!(sh, "{unpacked}/{KUBECTL_PLUGIN} --version").run()?;
+    let notices = sh.read_file(unpacked.join("THIRD-PARTY-NOTICES"))?;
+    ensure!(
+        ["\naya v", "\naya-ebpf v", "\nring v"].iter().all(|name| notices.contains(name)),
+        "a notice is missing"
+    );
+    for dir in [&dist, &unpacked] {
         let _inside = sh.push_dir(dir);
         cmd!(sh, "sha256sum --check --quiet SHA256SUMS").run()?;
     }
@@ -124,8 +160,8 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
     lab.product = unpacked;
     lab.run_tests("node", 4, &main_job)?;
 
-    let (clone, root, target) =
-        (outside.join("clone"), outside.join("installed"), sh.current_dir().join("target"));
+    let spare = binaries::spare_target(sh)?;
+    let (clone, root, target) = (outside.join("clone"), outside.join("installed"), spare.path());
     cmd!(sh, "git clone --quiet . {clone}").run()?;
     // With no bpf-linker to be found, nothing can build the eBPF side anew.
     let path = std::env::join_paths(
@@ -140,6 +176,9 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
     .env("PATH", path)
     .run()?;
     drop(elsewhere);
+    for name in PRODUCT {
+        ensure!(sh.path_exists(format!("target/release/{name}")), "{name} has left target/release");
+    }
     lab.product = root.join("bin");
     lab.run_tests("node", 4, &main_job)
 }

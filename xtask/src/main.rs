@@ -1,11 +1,13 @@
 //! `cargo xtask`: everything that is more than `cargo build`.
 
+mod arch;
 mod binaries;
 mod dist;
 mod ebpf;
 mod image;
 mod lab;
 mod layers;
+mod notices;
 mod release;
 mod suite;
 mod tools;
@@ -13,17 +15,17 @@ mod vm;
 
 use std::{path::Path, process::ExitCode};
 
-use clap::Parser;
+use clap::{Args, Parser, ValueEnum};
 use xshell::Shell;
 
-use crate::{lab::Lab, layers::Layer};
+use crate::{arch::Arch, lab::Lab, layers::Layer};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
-    /// Show one download with stock teardown and one with cni-drain. Needs root.
+    /// Show a download and a rolling update, each without and with cni-drain. Needs root.
     Demo,
     /// Run the tests. All but the unit layer need root.
     Test {
@@ -33,7 +35,7 @@ enum Command {
         /// Passed to the test binaries of the node, cluster and release layers, as a name filter.
         filter: Vec<String>,
     },
-    /// Run rustfmt, clippy and `cargo check` on all code, with warnings as errors.
+    /// Run rustfmt, clippy and `cargo check` on all code, and check licences and workflows.
     Lint,
     /// Measure cni-drain beside the alternatives. Needs root.
     Bench {
@@ -47,11 +49,29 @@ enum Command {
         check: bool,
     },
     /// Write target/image/cni-drain.tar.
-    Image,
+    Image(Architectures),
     /// Generate deploy/cni-drain.yaml from the chart.
     Manifest,
-    /// Write the tarball, the packaged chart and their checksums to target/dist.
-    Dist,
+    /// Write the tarballs, the image, the packaged chart and their checksums to target/dist.
+    Dist(Architectures),
+    /// Make a GitHub release of target/dist.
+    Publish { tag: String },
+}
+
+#[derive(Args)]
+struct Architectures {
+    /// Build for these [default: this machine's]
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    arch: Vec<Arch>,
+}
+
+impl Architectures {
+    fn chosen(&self) -> anyhow::Result<Vec<Arch>> {
+        let chosen = Vec::from_iter(
+            Arch::value_variants().iter().copied().filter(|arch| self.arch.contains(arch)),
+        );
+        Ok(if chosen.is_empty() { vec![Arch::native()?] } else { chosen })
+    }
 }
 
 fn main() -> ExitCode {
@@ -69,6 +89,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?);
     match command {
         Command::Demo => {
+            binaries::from_harness(sh, "--bin", "workload")?;
             Lab::namespaces(sh)?.run(&binaries::from_harness(sh, "--bin", "demo")?, &[])
         }
         Command::Test { layer, filter } => layers::test(sh, &layer, &filter),
@@ -86,8 +107,13 @@ fn run(command: Command) -> anyhow::Result<()> {
             lab.run(&binaries::benchmarks(sh)?, &names)
         }
         Command::BuildEbpf { check } => ebpf::build(sh, check),
-        Command::Image => image::product(sh).map(|path| println!("{}", path.display())),
+        Command::Image(wanted) => {
+            image::product(sh, &wanted.chosen()?).map(|path| println!("{}", path.display()))
+        }
         Command::Manifest => dist::manifest(sh),
-        Command::Dist => dist::dist(sh).map(|tarball| println!("{}", tarball.display())),
+        Command::Dist(wanted) => {
+            dist::dist(sh, &wanted.chosen()?).map(|dir| println!("{}", dir.display()))
+        }
+        Command::Publish { tag } => dist::publish(sh, &tag),
     }
 }

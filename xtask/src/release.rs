@@ -30,7 +30,8 @@ pub fn build(sh: &Shell) -> anyhow::Result<PathBuf> {
 
         // Cargo tells crates apart by version and not by place. With a version of their own, the
         // release's crates share today's dependencies and are never taken for today's crates.
-        let _target = sh.push_env("CARGO_TARGET_DIR", sh.current_dir().join("target"));
+        let spare = binaries::spare_target(sh)?;
+        let _target = sh.push_env("CARGO_TARGET_DIR", spare.path());
         let _inside = sh.push_dir(root);
         let manifest = sh.read_file("Cargo.toml")?;
         let renamed = manifest.replace("\nversion = \"0.1.0\"", "\nversion = \"0.1.0-released\"");

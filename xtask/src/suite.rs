@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use xshell::{Shell, cmd};
 
-use crate::tools;
+use crate::{arch::Arch, tools};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// Debian 13, from which whole roots are made.
+const ROOT_SUITE: &str = "trixie";
 
 /// The packages alone.
 pub fn unpack(sh: &Shell, name: &str, suite: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
@@ -18,10 +21,18 @@ pub fn unpack(sh: &Shell, name: &str, suite: &str, packages: &[&str]) -> anyhow:
 pub fn unpack_root(
     sh: &Shell,
     name: &str,
-    suite: &str,
+    arch: Arch,
     packages: &[&str],
 ) -> anyhow::Result<PathBuf> {
-    fetch(sh, name, suite, &["install", "--download-only", "--no-install-recommends"], packages)
+    let [one, all] =
+        ["Architecture", "Architectures"].map(|key| format!("--option=APT::{key}={}", arch.name()));
+    fetch(
+        sh,
+        name,
+        ROOT_SUITE,
+        &["install", "--download-only", "--no-install-recommends", &one, &all],
+        packages,
+    )
 }
 
 /// It uses the machine's own Debian mirror. apt checks the suite's signature against `KEYRING`,
@@ -58,8 +69,11 @@ fn fetch(
             "APT::Get::AllowUnauthenticated=false".to_owned(),
         ]
         .map(|option| format!("--option={option}"));
-        let options = &options;
-        cmd!(sh, "apt-get -qq {options...} update --error-on=any").quiet().run()?;
+        let (options, own_options) =
+            (&options, command.iter().filter(|word| word.starts_with("--option")));
+        cmd!(sh, "apt-get -qq {options...} {own_options...} update --error-on=any")
+            .quiet()
+            .run()?;
         cmd!(sh, "apt-get -qq {options...} {command...} {packages...}").quiet().run()?;
         tools::extract_all(sh, root)
     })

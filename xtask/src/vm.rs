@@ -4,16 +4,17 @@ use std::{
     collections::HashMap,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
 };
 
 use anyhow::{Context, ensure};
-use xshell::{Shell, cmd};
+use xshell::{Shell, TempDir, cmd};
 
 use crate::{
+    arch::Arch,
     binaries::{self, PRODUCT},
-    image::go_architecture,
     lab::{self, Lab},
+    suite,
     tools::{self, unavailable},
 };
 
@@ -58,80 +59,132 @@ const MODULES: [&str; 12] = [
 
 const PASSED: &str = "the scenarios passed";
 
-pub fn test(sh: &Shell) -> anyhow::Result<()> {
-    let (package, program, machine, console) = match std::env::consts::ARCH {
-        "x86_64" => ("qemu-system-x86", "qemu-system-x86_64", "pc", "ttyS0"),
-        "aarch64" => ("qemu-system-arm", "qemu-system-aarch64", "virt", "ttyAMA0"),
-        other => return Err(unavailable(format!("Debian has no cloud kernel for {other}"))),
-    };
-    let lab = Lab::namespaces(sh)?;
-    tools::install(sh, &[("xz", "xz-utils")])?;
-    let qemu = tools::unpack(
-        sh,
-        "qemu",
-        &[package, "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"],
-    )?;
-    let scratch = sh.create_temp_dir()?;
+/// The programs that the scenarios call. busybox's own shell would prefer its applets to them.
+const TOOLS: [&str; 7] = ["sh", "ethtool", "ip", "ss", "tc", "nft", "unshare"];
+const CNI_PLUGINS: [&str; 2] = ["host-local", "ptp"];
 
-    let libraries = tools::library_dirs(&qemu);
+/// A machine to boot. `root` has its programs in `bin/`, and their libraries.
+struct Guest {
+    name: String,
+    arch: Arch,
+    kernel: PathBuf,
+    root: TempDir,
+}
+
+pub fn test(sh: &Shell) -> anyhow::Result<()> {
+    let (lab, arch) = (Lab::namespaces(sh)?, Arch::native()?);
+    let tests = binaries::from_harness(sh, "--test", "node")?;
     let mut guests = Vec::new();
     for series in SERIES {
-        let kernel = kernel(sh, series)?;
-        let initramfs = scratch.path().join(series).with_added_extension("cpio");
-        sh.write_file(&initramfs, root_filesystem(sh, &lab, &lab::busybox(&qemu)?, &kernel)?)?;
-        let image = sh
-            .read_dir(kernel.join("boot"))?
-            .into_iter()
-            .find(|path| path.to_string_lossy().contains("vmlinuz"));
-        let (emulator, image, append) = (
-            qemu.join("usr/bin").join(program),
-            image.context("no vmlinuz")?,
-            format!("console={console} quiet panic=-1"),
-        );
-        let firmware = ["qemu", "seabios"]
-            .into_iter()
-            .flat_map(|dir| ["-L".into(), qemu.join("usr/share").join(dir)]);
-        // Emulated, so that it runs where there is no KVM. The guest has no network device.
-        let options = [
-            "-accel",
-            "tcg",
-            "-cpu",
-            "max",
-            "-m",
-            "1024",
-            "-nodefaults",
-            "-display",
-            "none",
-            "-serial",
-            "stdio",
-            "-no-reboot",
-        ];
-        let boot = cmd!(
-            sh,
-            "timeout 1200 {emulator} -machine {machine} {options...} {firmware...} -kernel {image} -initrd {initramfs} -append {append}"
-        );
-        let mut boot = Command::from(
-            boot.env("LD_LIBRARY_PATH", std::env::join_paths(&libraries)?)
-                .env("QEMU_MODULE_DIR", libraries[1].join("qemu")),
-        );
-        guests.push((series, boot.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?));
+        let root = sh.create_temp_dir()?;
+        let ours = PRODUCT.map(|name| lab.product.join(name)).into_iter().chain([tests.clone()]);
+        let plugins = CNI_PLUGINS.map(|name| lab.cni_plugins.join(name));
+        for program in ours.chain(plugins).chain(TOOLS.into_iter().filter_map(tools::which)) {
+            binaries::copy_with_libraries(sh, &program, root.path())?;
+        }
+        binaries::copy_with_libraries(sh, &lab::busybox(&qemu(sh, arch)?)?, root.path())?;
+        guests.push(Guest {
+            name: format!("Linux {series}"),
+            arch,
+            kernel: kernel(sh, series)?,
+            root,
+        });
     }
+    run(sh, &guests, &tests)
+}
+
+/// With Debian 13's kernel and programs, whatever this machine is.
+pub fn test_arm64(sh: &Shell) -> anyhow::Result<()> {
+    let arch = Arch::Arm64;
+    let packages = [
+        "busybox-static",
+        "containernetworking-plugins",
+        "dash",
+        "ethtool",
+        "iproute2",
+        "linux-image-cloud-arm64",
+        "nftables",
+        "util-linux",
+    ];
+    let debian = suite::unpack_root(sh, "arm64", arch, &packages)?;
+    let built = binaries::statically(sh, arch, &PRODUCT)?;
+    let build = arch.cross_build(sh)?.args(["--release", "--package=drain-tests", "--test=node"]);
+    let tests = binaries::executable(build, &[], "node")?;
+
+    let root = sh.create_temp_dir()?;
+    let (bin, lib) = (sh.create_dir(root.path().join("bin"))?, root.path().join("lib"));
+    for program in PRODUCT.map(|name| built.join(name)).iter().chain([&tests]) {
+        sh.copy_file(program, &bin)?;
+    }
+    for name in TOOLS.into_iter().chain(CNI_PLUGINS).chain(["busybox"]) {
+        let places = ["usr/bin", "usr/sbin", "usr/lib/cni"].map(|dir| debian.join(dir).join(name));
+        let found = places.iter().find(|path| path.exists());
+        sh.copy_file(
+            found.with_context(|| format!("Debian's packages have no {name}"))?,
+            bin.join(name),
+        )?;
+    }
+    cmd!(sh, "cp --archive {debian}/usr/lib/aarch64-linux-gnu {lib}").quiet().run()?;
+    run(sh, &[Guest { name: "arm64".to_owned(), arch, kernel: debian, root }], &tests)
+}
+
+fn qemu(sh: &Shell, guest: Arch) -> anyhow::Result<PathBuf> {
+    let system = if guest == Arch::Amd64 { "qemu-system-x86" } else { "qemu-system-arm" };
+    tools::unpack(
+        sh,
+        system,
+        &[system, "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"],
+    )
+}
+
+/// Boots them all at once.
+fn run(sh: &Shell, guests: &[Guest], tests: &Path) -> anyhow::Result<()> {
+    tools::install(sh, &[("xz", "xz-utils")])?;
+    let running: Vec<_> =
+        guests.iter().map(|guest| boot(sh, guest, tests)).collect::<Result<_, _>>()?;
     let mut failed = Vec::new();
-    for (series, guest) in guests {
-        let console = String::from_utf8_lossy(&guest.wait_with_output()?.stdout).into_owned();
+    for (guest, child) in guests.iter().zip(running) {
+        let console = String::from_utf8_lossy(&child.wait_with_output()?.stdout).into_owned();
         println!("{console}");
         // A filter that matches nothing would pass too.
-        if !console.contains(PASSED)
-            || !SCENARIOS
-                .iter()
-                .chain([&WITHOUT_MODULES])
-                .all(|name| console.contains(&format!("test {name}")))
-        {
-            failed.push(series);
+        let has_run = |name: &&str| console.contains(&format!("test {name}"));
+        if !console.contains(PASSED) || !SCENARIOS.iter().chain([&WITHOUT_MODULES]).all(has_run) {
+            failed.push(guest.name.as_str());
         }
     }
-    ensure!(failed.is_empty(), "the scenarios failed on Linux {}", failed.join(" and "));
+    ensure!(failed.is_empty(), "the scenarios failed on {}", failed.join(" and "));
     Ok(())
+}
+
+/// Emulated, so that it runs where there is no KVM. The guest has no network device.
+fn boot(sh: &Shell, guest: &Guest, tests: &Path) -> anyhow::Result<Child> {
+    let (machine, cpu, console) = match guest.arch {
+        Arch::Amd64 => ("pc", "max", "ttyS0"),
+        Arch::Arm64 => ("virt", "neoverse-n1", "ttyAMA0"),
+    };
+    let (qemu, initramfs) = (qemu(sh, guest.arch)?, guest.root.path().join("initramfs"));
+    sh.write_file(&initramfs, pack(sh, guest, tests, &lab::busybox(&qemu)?)?)?;
+    let images = sh.read_dir(guest.kernel.join("boot"))?;
+    let image = images
+        .iter()
+        .find(|path| path.to_string_lossy().contains("vmlinuz"))
+        .context("no vmlinuz")?;
+    let emulator = qemu.join(format!("usr/bin/qemu-system-{}", guest.arch.machine()));
+    let firmware = ["qemu", "seabios"]
+        .into_iter()
+        .flat_map(|dir| ["-L".into(), qemu.join("usr/share").join(dir)]);
+    let options =
+        "-accel tcg -m 1536 -nodefaults -display none -serial stdio -no-reboot".split(' ');
+    let (append, libraries) =
+        (format!("console={console} quiet panic=-1"), tools::library_dirs(&qemu));
+    let boot = cmd!(
+        sh,
+        "timeout 1200 {emulator} -machine {machine} -cpu {cpu} {options...} {firmware...} -kernel {image} -initrd {initramfs} -append {append}"
+    );
+    let boot = boot
+        .env("LD_LIBRARY_PATH", std::env::join_paths(&libraries)?)
+        .env("QEMU_MODULE_DIR", libraries[1].join("qemu"));
+    Ok(Command::from(boot).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?)
 }
 
 /// The newest cloud kernel of a series, unpacked.
@@ -144,7 +197,7 @@ fn kernel(sh: &Shell, series: &str) -> anyhow::Result<PathBuf> {
     let pattern = format!(
         r"^linux-image-{}\.[0-9].*-cloud-{}$",
         series.replace('.', r"\."),
-        go_architecture()
+        Arch::native()?.name()
     );
     let found = cmd!(sh, "apt-cache search --names-only {pattern}").read()?;
     let numbers = |package: &&str| {
@@ -163,32 +216,15 @@ fn kernel(sh: &Shell, series: &str) -> anyhow::Result<PathBuf> {
     )
 }
 
-fn root_filesystem(
-    sh: &Shell,
-    lab: &Lab,
-    busybox: &Path,
-    kernel: &Path,
-) -> anyhow::Result<Vec<u8>> {
-    let root = sh.create_temp_dir()?;
-    let root = root.path();
-    let tests = binaries::from_harness(sh, "--test", "node")?;
-    let mut programs = vec![tests.clone()];
-    programs.extend(PRODUCT.map(|name| lab.product.join(name)));
-    programs.extend(["host-local", "ptp"].map(|name| lab.cni_plugins.join(name)));
-    // busybox's own shell would prefer its applets to these.
-    programs.extend(
-        ["sh", "ethtool", "ip", "ss", "tc", "nft", "unshare"].into_iter().filter_map(tools::which),
-    );
-    for program in programs {
-        binaries::copy_with_libraries(sh, &program, root)?;
-    }
-    binaries::copy_busybox(sh, busybox, root)?;
-
+/// The guest's root as an initramfs, with its modules and what it is to run.
+fn pack(sh: &Shell, guest: &Guest, tests: &Path, busybox: &Path) -> anyhow::Result<Vec<u8>> {
+    let (root, kernel) = (guest.root.path(), &guest.kernel);
     let modules = copy_modules(sh, kernel, &sh.create_dir(root.join("modules"))?)?.join(" ");
     let (tests, scenarios) = (tests.file_name().unwrap_or_default().display(), SCENARIOS.join(" "));
     let script = format!(
         "#!/bin/sh
         export PATH=/bin CNI_DRAIN_BINARIES=/bin CNI_DRAIN_CNI_PLUGINS=/bin
+        busybox --install -s /bin
         mkdir -p /dev /proc /run /sys /tmp /var && ln -s ../run /var/run
         mount -t devtmpfs none /dev; mount -t proc none /proc; mount -t sysfs none /sys; mount -t cgroup2 none /sys/fs/cgroup
         {tests} --color=never --ignored {WITHOUT_MODULES} || poweroff -f

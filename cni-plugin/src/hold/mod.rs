@@ -1,4 +1,4 @@
-//! The one hold loop. eBPF and the kernel's obituaries wake it; a snapshot has the last word.
+//! The one hold loop. eBPF and the kernel's notices of freed sockets wake it; a snapshot has the last word.
 
 mod resets;
 
@@ -7,7 +7,7 @@ use std::{io, os::fd::AsFd, thread::sleep, time::Duration};
 use drain_core::{
     attachment::{self, Attachment},
     client::wait_readable,
-    diag::{self, Obituaries, Tracker},
+    diag::{self, FreedSockets, Tracker},
     flow::{Flow, State},
     netns::Netns,
     protocol::Fault,
@@ -44,7 +44,7 @@ pub struct Hold<'a> {
     report: &'a Report,
     sockets: Tracker<'a>,
     /// `None` for a pod that had no connection to begin with.
-    obituaries: Option<Obituaries>,
+    freed: Option<FreedSockets>,
     attachment: Attachment,
     ledger: Ledger,
     /// The listeners and the sockets in FIN_WAIT2 that the first snapshot found, and when.
@@ -65,7 +65,7 @@ impl<'a> Hold<'a> {
         report: &'a Report,
     ) -> Self {
         Self {
-            obituaries: None,
+            freed: None,
             sockets: Tracker::new(netns),
             netns,
             sandbox,
@@ -174,7 +174,7 @@ impl<'a> Hold<'a> {
         let tick = must_act.min(began + self.ledger.patience().unwrap_or(self.tick).min(self.tick));
         let mut due = tick;
         while Uptime::now() < due && self.await_news(due) {
-            self.read_obituaries();
+            self.read_freed();
             if !self.ledger.is_waiting() {
                 due = began;
             } else if self.has_news_from_agent() {
@@ -187,7 +187,7 @@ impl<'a> Hold<'a> {
     }
 
     fn await_news(&self, until: Uptime) -> bool {
-        let sources = self.agent.fd().into_iter().chain(self.obituaries.as_ref().map(AsFd::as_fd));
+        let sources = self.agent.fd().into_iter().chain(self.freed.as_ref().map(AsFd::as_fd));
         wait_readable(sources, until).unwrap_or_else(|_| {
             sleep(SHORTEST_TICK);
             false
@@ -213,7 +213,7 @@ impl<'a> Hold<'a> {
                 return Ok(listeners);
             }
             // Subscribed before the snapshot, so that no flow can vanish unexplained.
-            self.obituaries = Some(self.netns.enter(Obituaries::open)?);
+            self.freed = Some(self.netns.enter(FreedSockets::open)?);
             let flows = self.snapshot(also)?;
             if flows.iter().any(|flow| flow.state != State::Listen && !flow.is_internal()) {
                 self.read_link()?;
@@ -255,7 +255,7 @@ impl<'a> Hold<'a> {
             self.ledger.note_abort();
         }
         self.ledger.update(flows, &self.attachment, &self.settings, Uptime::now());
-        self.read_obituaries();
+        self.read_freed();
     }
 
     /// Reading addresses waits for the rtnl lock, which other pods' teardowns can keep for seconds.
@@ -271,9 +271,9 @@ impl<'a> Hold<'a> {
     }
 
     /// One that is lost shows as a flow whose end is not known.
-    fn read_obituaries(&mut self) {
-        let read = self.obituaries.as_mut().and_then(|obituaries| obituaries.read().ok());
-        self.ledger.note_obituaries(read.unwrap_or_default());
+    fn read_freed(&mut self) {
+        let read = self.freed.as_mut().and_then(|freed| freed.read().ok());
+        self.ledger.note_freed(read.unwrap_or_default());
     }
 
     fn send_keepalives(&mut self, limit: Uptime) {

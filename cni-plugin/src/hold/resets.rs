@@ -71,7 +71,7 @@ impl Hold<'_> {
         }
         self.resets.add(tally);
         self.ledger.note_cut(flows);
-        self.read_obituaries();
+        self.read_freed();
     }
 
     /// Whether a process outside the containers, other than our agent, can still accept connections.

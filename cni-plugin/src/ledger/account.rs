@@ -10,11 +10,11 @@ use drain_core::{
     verdict::{Silence, Verdict, judge, may_be_reading},
 };
 
-/// The kernel sends an obituary from a work queue, which a busy node can hold up.
-const ORPHAN_OBITUARY_WAIT: Duration = Duration::from_secs(1);
+/// The kernel sends its notice of a freed socket from a work queue, which a busy node can hold up.
+const ORPHAN_NOTICE_WAIT: Duration = Duration::from_secs(1);
 
 /// A socket that a process keeps open gets none at all.
-const OWNED_OBITUARY_WAIT: Duration = Duration::from_millis(100);
+const OWNED_NOTICE_WAIT: Duration = Duration::from_millis(100);
 
 /// Two readings of one acknowledgement's time differ by a jiffy, and by the time a snapshot takes.
 const CLOCK_SLACK: Duration = Duration::from_millis(50);
@@ -28,7 +28,7 @@ const KEEPALIVES_TO_GIVE_UP: u32 = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     Open(Verdict),
-    /// Gone from the snapshots with bytes queued. Only its obituary can say whether they arrived.
+    /// Gone from the snapshots with bytes queued. Only its notice can say whether they arrived.
     Missing {
         until: Uptime,
     },
@@ -114,15 +114,15 @@ impl Account {
             }
             Fate::Open(_) if self.flow.queued_bytes() == 0 => Fate::Ended { lost: 0 },
             Fate::Open(_) if self.flow.is_orphan => {
-                Fate::Missing { until: now + ORPHAN_OBITUARY_WAIT }
+                Fate::Missing { until: now + ORPHAN_NOTICE_WAIT }
             }
-            Fate::Open(_) => Fate::Missing { until: now + OWNED_OBITUARY_WAIT },
+            Fate::Open(_) => Fate::Missing { until: now + OWNED_NOTICE_WAIT },
             Fate::Missing { until } if now >= until => Fate::Unexplained,
             settled => settled,
         };
     }
 
-    pub fn note_obituary(&mut self, last: &Flow) {
+    pub fn note_freed(&mut self, last: &Flow) {
         // A disconnect wipes the counters, and MPTCP ends a subflow with one.
         let is_wiped = last.info.bytes_acked == 0
             && last.info.bytes_sent == 0

@@ -99,13 +99,11 @@ impl Ledger {
         }
     }
 
-    pub fn note_obituaries(&mut self, obituaries: Vec<Flow>) {
-        obituaries
-            .iter()
-            .for_each(|last| self.change(last.cookie, |account| account.note_obituary(last)));
+    pub fn note_freed(&mut self, freed: Vec<Flow>) {
+        freed.iter().for_each(|last| self.change(last.cookie, |account| account.note_freed(last)));
     }
 
-    /// These flows are ours to end. Their obituaries will give only their final figures.
+    /// These flows are ours to end. Their notices will give only their final figures.
     pub fn note_cut(&mut self, flows: &[Flow]) {
         flows.iter().for_each(|flow| self.change(flow.cookie, Account::cut));
     }
@@ -133,7 +131,7 @@ impl Ledger {
         self.accounts.values().filter(|account| account.is_open()).count()
     }
 
-    /// How long until a wait for an obituary runs out, or a keepalive is to be repeated.
+    /// How long until a wait for a notice runs out, or a keepalive is to be repeated.
     pub fn patience(&self) -> Option<Duration> {
         self.next_step.map(|at| at.since(self.now).max(SHORTEST_PATIENCE))
     }
@@ -149,7 +147,7 @@ impl Ledger {
     }
 
     /// The states past a flow's end that are worth a place in a dump. A busy pod has thousands of
-    /// such sockets, and for orphans the obituary says more.
+    /// such sockets, and for orphans the notice says more.
     pub fn states_that_settle(&self) -> &'static [State] {
         let has_owner = |account: &Account| {
             !account.flow.is_orphan
@@ -267,7 +265,7 @@ mod tests {
     }
 
     #[test]
-    fn a_flow_that_vanishes_with_no_obituary_has_not_drained() {
+    fn a_flow_that_vanishes_with_no_notice_has_not_drained() {
         let mut ledger = Ledger::default();
         see(&mut ledger, 0, &[owing(500, 100)]);
         see(&mut ledger, 1, &[]);
@@ -283,12 +281,12 @@ mod tests {
         see(&mut ledger, 0, &[owing(500, 200)]);
         let mut last = owing(0, 601);
         last.info.bytes_sent = 600;
-        ledger.note_obituaries(vec![last]);
+        ledger.note_freed(vec![last]);
         assert_eq!(ledger.totals().bytes_lost, Some(0));
     }
 
     #[test]
-    fn a_wiped_obituary_is_no_evidence_and_a_subflow_has_drained_only_if_none_was_aborted() {
+    fn a_wiped_notice_is_no_evidence_and_a_subflow_has_drained_only_if_none_was_aborted() {
         for (has_abort, bytes_lost) in [(false, Some(0)), (true, None)] {
             let mut ledger = Ledger::default();
             see(
@@ -298,7 +296,7 @@ mod tests {
             );
             let mut wiped = Flow::example();
             wiped.info.not_sent = 65538;
-            ledger.note_obituaries(vec![wiped]);
+            ledger.note_freed(vec![wiped]);
             if has_abort {
                 ledger.note_abort();
             }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use drain_api::gate::GateRun;
 use drain_core::{
     record::{Drain, Key, PodName},
-    store::{self, Shelf},
+    store::{self, RecordDir},
     time::Uptime,
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -59,19 +59,19 @@ impl Finished for GateRun {
 }
 
 pub struct History<T> {
-    shelf: Shelf<T>,
+    records: RecordDir<T>,
     /// Oldest first.
     entries: VecDeque<T>,
 }
 
 impl<T: Finished> History<T> {
-    pub fn open(shelf: Shelf<T>) -> Self {
-        let mut history = Self { shelf, entries: VecDeque::new() };
-        history.shelf.remove_stale_drafts();
-        for stem in history.shelf.stems() {
-            let read = history.shelf.get(&stem);
+    pub fn open(records: RecordDir<T>) -> Self {
+        let mut history = Self { records, entries: VecDeque::new() };
+        history.records.remove_stale_drafts();
+        for stem in history.records.stems() {
+            let read = history.records.get(&stem);
             if let Err(store::Error::Corrupt { .. }) = read {
-                history.shelf.remove(&stem);
+                history.records.remove(&stem);
             }
             if let Some(Some(entry)) = tolerate(read) {
                 history.insert(entry);
@@ -85,14 +85,14 @@ impl<T: Finished> History<T> {
     }
 
     pub fn put(&mut self, entry: T) {
-        tolerate(self.shelf.put(&entry.stem(), &entry));
+        tolerate(self.records.put(&entry.stem(), &entry));
         self.insert(entry);
     }
 
     /// Replaces the entry that ended at the same moment, if it is still kept.
     pub fn amend(&mut self, entry: T) {
         if let Some(kept) = self.entries.iter_mut().find(|kept| kept.ended() == entry.ended()) {
-            tolerate(self.shelf.put(&entry.stem(), &entry));
+            tolerate(self.records.put(&entry.stem(), &entry));
             *kept = entry;
         }
     }
@@ -109,7 +109,7 @@ impl<T: Finished> History<T> {
             .filter(|&index| self.entries[index].is_same_pod(&self.entries[at]));
         let surplus = same_pod.nth(PER_POD).or((self.entries.len() > PER_NODE).then_some(0));
         if let Some(dropped) = surplus.and_then(|index| self.entries.remove(index)) {
-            self.shelf.remove(&dropped.stem());
+            self.records.remove(&dropped.stem());
         }
     }
 }
@@ -138,10 +138,10 @@ mod tests {
     #[test]
     fn format_1_of_the_agents_own_files_opens_whole() {
         fn assert_whole<T: Serialize + DeserializeOwned>(name: &str) {
-            let shelf = RunDir::new("tests/format-1").shelf::<T>(name);
-            let read = serde_json::to_value(shelf.get("sample").unwrap().unwrap()).unwrap();
+            let records = RunDir::new("tests/format-1").record_dir::<T>(name);
+            let read = serde_json::to_value(records.get("sample").unwrap().unwrap()).unwrap();
             let stored: serde_json::Map<_, _> =
-                serde_json::from_slice(&std::fs::read(shelf.path("sample")).unwrap()).unwrap();
+                serde_json::from_slice(&std::fs::read(records.path("sample")).unwrap()).unwrap();
             for (key, field) in stored.iter().filter(|(key, _)| *key != "version") {
                 assert_eq!(&read[key], field, "{name}: {key}");
             }
@@ -153,7 +153,7 @@ mod tests {
     #[test]
     fn keeps_the_newest_of_each_pod_under_a_cap_for_the_node() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || History::<Drain>::open(RunDir::new(dir.path()).shelf("history"));
+        let open = || History::<Drain>::open(RunDir::new(dir.path()).record_dir("history"));
         let mut history = open();
         history.put(drain("rare", 0));
         for id in [1, 2, 3, 7, 5, 6, 4] {
@@ -166,6 +166,6 @@ mod tests {
             history.put(drain(&format!("job-{id}"), id));
         }
         assert_eq!((ids(&history).len(), ids(&history).last()), (1000, Some(&"10")));
-        assert_eq!(history.shelf.stems().len(), 1000);
+        assert_eq!(history.records.stems().len(), 1000);
     }
 }

@@ -46,11 +46,11 @@ pub struct Journal {
 
 impl Journal {
     pub fn open(run_dir: &RunDir, notices: Option<mpsc::Sender<Notice>>) -> Self {
-        let drains = History::open(run_dir.shelf("history"));
+        let drains = History::open(run_dir.record_dir("history"));
         Self {
             drains,
-            gates: History::open(run_dir.shelf("gates")),
-            workloads: Workloads::open(run_dir.shelf("workloads")),
+            gates: History::open(run_dir.record_dir("gates")),
+            workloads: Workloads::open(run_dir.record_dir("workloads")),
             notices,
         }
     }

@@ -1,7 +1,7 @@
 //! Each workload's totals on this node. They are kept in the run dir, and so outlive the agent.
 
 use drain_api::{report::Totals, termination::Workload};
-use drain_core::store::Shelf;
+use drain_core::store::RecordDir;
 use serde::{Deserialize, Serialize};
 
 use super::tolerate;
@@ -26,14 +26,14 @@ pub struct Stored {
 }
 
 pub struct Workloads {
-    shelf: Shelf<Stored>,
+    records: RecordDir<Stored>,
     stored: Stored,
 }
 
 impl Workloads {
-    pub fn open(shelf: Shelf<Stored>) -> Self {
-        shelf.remove_stale_drafts();
-        Self { stored: tolerate(shelf.get(FILE)).flatten().unwrap_or_default(), shelf }
+    pub fn open(records: RecordDir<Stored>) -> Self {
+        records.remove_stale_drafts();
+        Self { stored: tolerate(records.get(FILE)).flatten().unwrap_or_default(), records }
     }
 
     pub fn entries(&self) -> &[Entry] {
@@ -58,7 +58,7 @@ impl Workloads {
         change(&mut totals);
         entries.push(Entry { namespace: namespace.to_owned(), workload: workload.clone(), totals });
         entries.drain(..entries.len().saturating_sub(MOST));
-        tolerate(self.shelf.put(FILE, &self.stored));
+        tolerate(self.records.put(FILE, &self.stored));
     }
 }
 
@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn totals_outlive_the_agent_and_the_stalest_workload_makes_room() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || Workloads::open(RunDir::new(dir.path()).shelf("workloads"));
+        let open = || Workloads::open(RunDir::new(dir.path()).record_dir("workloads"));
         let mut workloads = open();
         for number in [0].into_iter().chain(1..MOST).chain([0, MOST]) {
             let workload = Workload { kind: "Job".to_owned(), name: number.to_string() };

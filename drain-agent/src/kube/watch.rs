@@ -145,12 +145,12 @@ impl Follower {
 
     fn on_node(&mut self, event: Event<NodeObject>) {
         let (Event::Apply(object) | Event::InitApply(object)) = event else { return };
-        let shelf = self.config.run_dir.shelf::<Sightings>("cluster");
-        let stored = tolerate(shelf.get(SIGHTINGS_FILE)).flatten();
+        let records = self.config.run_dir.record_dir::<Sightings>("cluster");
+        let stored = tolerate(records.get(SIGHTINGS_FILE)).flatten();
         let mut sightings = stored.clone().unwrap_or_default();
         self.taints = sightings.date(&object, Timestamp::now());
         if stored.as_ref() != Some(&sightings) {
-            tolerate(shelf.put(SIGHTINGS_FILE, &sightings));
+            tolerate(records.put(SIGHTINGS_FILE, &sightings));
         }
         self.publish_candidates();
     }

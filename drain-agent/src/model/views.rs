@@ -1,6 +1,6 @@
 //! Questions to the model. None changes it.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, net::IpAddr};
 
 use drain_api::status::{GateState, SandboxStatus};
 use drain_core::{
@@ -89,6 +89,14 @@ impl Model {
     /// The pods that exist, or have a sandbox that has outlived them.
     pub fn pod_uids(&self) -> HashSet<String> {
         self.pods.uids().cloned().collect()
+    }
+
+    /// A pod that may configure its own network could give itself a neighbour's address.
+    pub fn is_anothers_address(&self, cookie: Cookie, address: &IpAddr) -> bool {
+        let has_it = |netns: &Netns| {
+            self.pods.get(&netns.pod).is_some_and(|pod| pod.addresses.contains(address))
+        };
+        !self.netns.get(&cookie).is_some_and(has_it) && self.netns.values().any(has_it)
     }
 
     pub fn has_filters(&self, cookie: Cookie) -> bool {

@@ -94,7 +94,7 @@ impl Node {
             let bound = open(&target).and_then(|netns| Ok(gate::bind(&netns, port)?));
             handle.tell(move |node| {
                 let result = bound
-                    .and_then(|(socket, addresses)| node.serve(cookie, socket, &addresses))
+                    .and_then(|(socket, addresses)| node.serve(cookie, socket, addresses))
                     .map_err(|error| format!("cannot listen on port {port} in the pod: {error:#}"));
                 node.apply(Input::Tried { cookie, part: Part::Listener, result });
             });
@@ -105,9 +105,10 @@ impl Node {
         &mut self,
         cookie: Cookie,
         socket: TcpListener,
-        addresses: &[IpAddr],
+        mut addresses: Vec<IpAddr>,
     ) -> anyhow::Result<()> {
-        self.gate.maps().add(cookie, addresses, self.counts.is_unused(cookie))?;
+        addresses.retain(|address| !self.model.is_anothers_address(cookie, address));
+        self.gate.maps().add(cookie, &addresses, self.counts.is_unused(cookie))?;
         self.listeners.insert(cookie, Listener::serve(socket, cookie, self.gate.clone())?);
         Ok(())
     }

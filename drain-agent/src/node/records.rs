@@ -4,7 +4,7 @@ use std::{collections::HashSet, path::PathBuf};
 
 use drain_core::{
     record::{Clock, Drain, Key, Sandbox},
-    store::{self, RunDir, Shelf},
+    store::{self, RecordDir, RunDir},
 };
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -25,9 +25,9 @@ impl Records {
         &mut self,
         known: impl Iterator<Item = &'a Key>,
     ) -> Vec<Sandbox> {
-        let (shelf, known) = (self.run_dir.sandboxes(), stems_of(known));
-        let stems = shelf.stems().into_iter().filter(|stem| !known.contains(stem));
-        stems.filter_map(|stem| self.read(&shelf, &stem)).collect()
+        let (records, known) = (self.run_dir.sandboxes(), stems_of(known));
+        let stems = records.stems().into_iter().filter(|stem| !known.contains(stem));
+        stems.filter_map(|stem| self.read(&records, &stem)).collect()
     }
 
     pub fn has_sandbox(&self, key: &Key) -> bool {
@@ -61,20 +61,20 @@ impl Records {
     }
 
     pub fn pods(&mut self) -> Vec<Pod> {
-        self.read_all(&self.pod_shelf()).into_iter().map(|(_, pod)| pod).collect()
+        self.read_all(&self.pod_dir()).into_iter().map(|(_, pod)| pod).collect()
     }
 
     pub fn save_pod(&self, key: &Key, pod: &Pod) {
-        tolerate(self.pod_shelf().put(&key.file_stem(), pod));
+        tolerate(self.pod_dir().put(&key.file_stem(), pod));
     }
 
     pub fn remove_pod(&self, key: &Key) {
-        self.pod_shelf().remove(&key.file_stem());
+        self.pod_dir().remove(&key.file_stem());
     }
 
     /// Removes the pods of sandboxes that went while no agent ran, and what killed writers left.
     pub fn tidy<'a>(&mut self, known: impl Iterator<Item = &'a Key>) {
-        let (pods, known) = (self.pod_shelf(), stems_of(known));
+        let (pods, known) = (self.pod_dir(), stems_of(known));
         pods.stems()
             .iter()
             .filter(|stem| !known.contains(*stem))
@@ -86,33 +86,40 @@ impl Records {
         self.skipped.retain(|path| path.exists());
     }
 
-    fn pod_shelf(&self) -> Shelf<Pod> {
-        self.run_dir.shelf("pods")
+    fn pod_dir(&self) -> RecordDir<Pod> {
+        self.run_dir.record_dir("pods")
     }
 
-    fn read_all<T: Serialize + DeserializeOwned>(&mut self, shelf: &Shelf<T>) -> Vec<(String, T)> {
-        let read = |stem: String| self.read(shelf, &stem).map(|value| (stem, value));
-        shelf.stems().into_iter().filter_map(read).collect()
+    fn read_all<T: Serialize + DeserializeOwned>(
+        &mut self,
+        records: &RecordDir<T>,
+    ) -> Vec<(String, T)> {
+        let read = |stem: String| self.read(records, &stem).map(|value| (stem, value));
+        records.stems().into_iter().filter_map(read).collect()
     }
 
     /// A corrupt file is removed. One from a newer release is left for that release.
-    fn read<T: Serialize + DeserializeOwned>(&mut self, shelf: &Shelf<T>, stem: &str) -> Option<T> {
-        if self.skipped.contains(&shelf.path(stem)) {
+    fn read<T: Serialize + DeserializeOwned>(
+        &mut self,
+        records: &RecordDir<T>,
+        stem: &str,
+    ) -> Option<T> {
+        if self.skipped.contains(&records.path(stem)) {
             return None;
         }
-        let result = shelf.get(stem);
+        let result = records.get(stem);
         match &result {
-            Err(store::Error::Corrupt { .. }) => self.remove(shelf, stem),
-            Err(_) => drop(self.skipped.insert(shelf.path(stem))),
+            Err(store::Error::Corrupt { .. }) => self.remove(records, stem),
+            Err(_) => drop(self.skipped.insert(records.path(stem))),
             Ok(_) => {}
         }
         tolerate(result).flatten()
     }
 
-    fn remove<T: Serialize + DeserializeOwned>(&mut self, shelf: &Shelf<T>, stem: &str) {
-        shelf.remove(stem);
-        if shelf.path(stem).exists() {
-            self.skipped.insert(shelf.path(stem));
+    fn remove<T: Serialize + DeserializeOwned>(&mut self, records: &RecordDir<T>, stem: &str) {
+        records.remove(stem);
+        if records.path(stem).exists() {
+            self.skipped.insert(records.path(stem));
         }
     }
 }

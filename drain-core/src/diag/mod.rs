@@ -1,8 +1,8 @@
 //! Snapshots of a netns's TCP sockets, from `sock_diag`.
 
 mod counters;
+mod freed;
 mod messages;
-mod obituaries;
 mod tracker;
 
 use std::{collections::HashSet, io, net::SocketAddr, os::fd::BorrowedFd, time::Duration};
@@ -14,11 +14,14 @@ use self::{
     counters::{Sockets, Sockstat},
     messages::parse_flow,
 };
-pub use self::{obituaries::Obituaries, tracker::Tracker};
+pub use self::{freed::FreedSockets, tracker::Tracker};
 use crate::{
     flow::{Flow, State},
     netlink::{NETLINK_SOCK_DIAG, Netlink},
 };
+
+#[deprecated = "it is now called `FreedSockets`"]
+pub type Obituaries = FreedSockets;
 
 /// With more sockets than this, some are surely connections.
 const FEW_LISTENERS: u64 = 16;

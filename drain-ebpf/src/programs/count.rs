@@ -1,5 +1,7 @@
 //! Counts the live flows of each registered netns.
 
+use core::ptr::NonNull;
+
 use aya_ebpf::{
     EbpfContext, Global,
     bindings::{
@@ -150,7 +152,7 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
 
     let is_pods_doing =
         new_state == BPF_TCP_FIN_WAIT1 || (new_state == BPF_TCP_CLOSE && !socket.has_error());
-    let notes = follow::stored(field!(ctx, __bindgen_anon_2.sk), None);
+    let notes = follow::stored(NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr(), None);
     let has_request = match notes.filter(|notes| notes.is_http != 0) {
         Some(notes) => notes.is_cut_at(socket.write_seq()),
         // The peer's last segment carried data, and the pod has written nothing since.

@@ -25,7 +25,7 @@ pub fn idle() {
     // An agent takes a pod's hooks from the run dir when it has no cluster to ask.
     let facts =
         json!({"namespace": "default", "pod": "gated", "uid": "gated", "hooks": [{"query": ""}]});
-    RunDir::new(RUN_DIR).shelf("pods").put("gated", &facts).unwrap();
+    RunDir::new(RUN_DIR).record_dir("pods").put("gated", &facts).unwrap();
     let (lab, agent) = (Lab::start(), Agent::start());
     let pod = lab.pod("idle");
     let tuning = |verb| pod.chained_call(verb, json!({"type": "tuning", "dataDir": "/run/tuning"}));

@@ -14,9 +14,9 @@ use crate::{
 };
 
 /// The last state of each socket that the kernel frees, from the moment this is opened.
-pub struct Obituaries(Netlink);
+pub struct FreedSockets(Netlink);
 
-impl Obituaries {
+impl FreedSockets {
     pub fn open() -> io::Result<Self> {
         const SKNLGRP_INET_TCP_DESTROY: u32 = 1;
         const SKNLGRP_INET6_TCP_DESTROY: u32 = 3;
@@ -28,7 +28,7 @@ impl Obituaries {
         Ok(Self(netlink))
     }
 
-    /// What has arrived since the last call. An overflow shows as obituaries that never come.
+    /// What has arrived since the last call. An overflow shows as notices that never come.
     pub fn read(&mut self) -> io::Result<Vec<Flow>> {
         let mut flows = Vec::new();
         loop {
@@ -40,7 +40,7 @@ impl Obituaries {
     }
 }
 
-impl AsFd for Obituaries {
+impl AsFd for FreedSockets {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -1,17 +1,13 @@
-//! `cargo xtask demo`: one download under stock teardown, and one under cni-drain.
+//! One download under stock teardown, and one under cni-drain.
 
 use std::{
     io::{IsTerminal, Write, stdout},
-    process::ExitCode,
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use drain_tests::{
-    agent::{self, Agent},
-    isolated_program,
     lab::{Family, Lab},
-    shell::succeed,
     traffic::{BODY_BYTES, End, Reader},
 };
 use serde_json::json;
@@ -19,12 +15,7 @@ use serde_json::json;
 const PACE: usize = 400_000;
 const DELETE_AT: usize = BODY_BYTES / 4;
 
-fn main() -> ExitCode {
-    if isolated_program(demo, &[]) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-fn demo() {
-    let (lab, _agent) = (Lab::start(), Agent::start());
+pub fn show(lab: &Lab) {
     println!(
         "A pod writes {BODY_BYTES} bytes and exits. Its client reads {PACE} a second. A quarter in, the pod is deleted."
     );
@@ -55,7 +46,7 @@ fn demo() {
         let end = match received.end {
             End::Eof => "ended with EOF",
             End::Reset => "was reset",
-            End::Hung => "hangs: the client was told nothing",
+            End::Hung => "hangs, with no FIN and no reset",
         };
         println!(
             "\n  received {} of {BODY_BYTES} bytes; the connection {end}; DEL took {:.2} s",
@@ -63,7 +54,6 @@ fn demo() {
             took.as_secs_f64()
         );
     }
-    print!("\n$ drain-agent history\n{}", succeed(&mut agent::command(&["history"])));
 }
 
 fn show_progress(reader: &Reader, stage: &str, is_over: impl Fn() -> bool) {

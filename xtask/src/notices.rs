@@ -1,0 +1,73 @@
+//! Gathers the licences of all that is linked into the programs.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
+
+use anyhow::Context;
+use serde_json::Value;
+use xshell::{Shell, cmd};
+
+use crate::arch::Arch;
+
+const PREFACE: &str = "\
+These programs are linked statically with the software below.
+
+The Rust standard library is under the MIT licence or the Apache License 2.0.
+
+The GNU C Library is under the GNU Lesser General Public License 2.1, whose text
+comes last. Its source is at https://www.gnu.org/software/libc/. To link with
+another version of it, build cni-drain from its own source.
+";
+
+/// Writes our two licences and `THIRD-PARTY-NOTICES` into `dir`.
+pub fn write(sh: &Shell, arch: Arch, programs: &[&str], dir: &Path) -> anyhow::Result<()> {
+    for ours in ["LICENSE-APACHE", "LICENSE-MIT"] {
+        sh.copy_file(ours, dir)?;
+    }
+    let triple = format!("{}-unknown-linux-gnu", arch.machine());
+    // The agent carries the eBPF object, and so the crates of that side.
+    let packages = programs.iter().chain(&["drain-ebpf"]).map(|name| format!("--package={name}"));
+    let options = [
+        "--locked",
+        "--edges=normal,no-proc-macro",
+        "--prefix=none",
+        "--features=drain-ebpf/programs",
+    ];
+    let tree = cmd!(sh, "cargo tree {options...} --target {triple} {packages...}").read()?;
+    let linked: BTreeSet<_> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
+    let metadata = cmd!(
+        sh,
+        "cargo metadata --locked --format-version=1 --all-features --filter-platform {triple}"
+    )
+    .read()?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+
+    let (mut text, mut users) = (format!("{PREFACE}\n"), BTreeMap::<String, Vec<String>>::new());
+    for package in metadata["packages"].as_array().context("cargo lists no packages")? {
+        let field = |key: &str| package[key].as_str().unwrap_or_default();
+        let name = format!("{} v{}", field("name"), field("version"));
+        // Our own crates are listed with their path, and so do not match.
+        if !linked.contains(name.as_str()) {
+            continue;
+        }
+        text += &format!("{name}: {}, {}\n", field("license"), field("repository"));
+        for file in sh.read_dir(Path::new(field("manifest_path")).with_file_name(""))? {
+            let base = file.file_name().unwrap_or_default().to_string_lossy().to_uppercase();
+            if file.is_file()
+                && ["LICEN", "COPYING", "NOTICE"].iter().any(|start| base.starts_with(start))
+            {
+                users.entry(sh.read_file(&file)?.trim().to_owned()).or_default().push(name.clone());
+            }
+        }
+    }
+    let glibc = (
+        sh.read_file("/usr/share/common-licenses/LGPL-2.1")?,
+        vec!["the GNU C Library".to_owned()],
+    );
+    for (licence, names) in users.into_iter().chain([glibc]) {
+        text += &format!("\n{}\nFor {}:\n\n{licence}\n", "=".repeat(80), names.join(", "));
+    }
+    Ok(sh.write_file(dir.join("THIRD-PARTY-NOTICES"), text)?)
+}
