@@ -3,15 +3,18 @@
 use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
-    sync::atomic::{AtomicBool, Ordering},
-    thread::{self, sleep},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::sleep,
     time::Duration,
 };
 
 use drain_tests::{
     agent,
     cluster::{self, Cluster, NODE_IP, Pod, PodSpec, Runtime, kubectl},
-    http, isolated,
+    http, isolated, load,
     shell::{eventually, fail, sh, succeed},
     traffic::{End, Received},
 };
@@ -46,26 +49,15 @@ fn assert_gate(pod: &Pod, outcome: &str, held_by: &str) -> Value {
 }
 
 /// Repeats `request` ten times a second while `scenario` plays.
-fn with_traffic(mut request: impl FnMut() + Send, scenario: impl FnOnce()) {
-    struct Stop<'a>(&'a AtomicBool);
-
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
+fn with_traffic(request: impl FnMut() + Send, scenario: impl FnOnce()) {
+    let request = Mutex::new(request);
+    let repeat = |is_over: &AtomicBool| {
+        while !is_over.load(Ordering::Relaxed) {
+            request.lock().unwrap()();
+            sleep(Duration::from_millis(100));
         }
-    }
-
-    let is_over = AtomicBool::new(false);
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_over.load(Ordering::Relaxed) {
-                request();
-                sleep(Duration::from_millis(100));
-            }
-        });
-        let _stop = Stop(&is_over);
-        scenario();
-    });
+    };
+    load::beside(1, repeat, scenario);
 }
 
 /// Makes each scenario a test, on a cluster of its own.

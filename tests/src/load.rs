@@ -27,30 +27,37 @@ pub struct Tally {
     pub failed: usize,
 }
 
+/// Runs `work` while `count` threads run `task`, which must end once its flag is set.
+pub fn beside<T, R: Send>(
+    count: usize,
+    task: impl Fn(&AtomicBool) -> R + Sync,
+    work: impl FnOnce() -> T,
+) -> (T, Vec<R>) {
+    struct Stop<'a>(&'a AtomicBool);
+
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let (threads, stop) =
+            (Vec::from_iter((0..count).map(|_| scope.spawn(|| task(&is_over)))), Stop(&is_over));
+        let result = work();
+        drop(stop);
+        (result, threads.into_iter().map(|thread| thread.join().unwrap()).collect())
+    })
+}
+
 impl Load {
     /// Runs for as long as `work` does.
     pub fn during<T>(self, from: &Netns, to: SocketAddr, work: impl FnOnce() -> T) -> (T, Tally) {
-        struct Stop<'a>(&'a AtomicBool);
-
-        impl Drop for Stop<'_> {
-            fn drop(&mut self) {
-                self.0.store(true, Ordering::Relaxed);
-            }
-        }
-
-        let is_over = AtomicBool::new(false);
-        thread::scope(|scope| {
-            let start = |_| scope.spawn(|| from.enter(|| self.client(to, &is_over)));
-            let (clients, stop) = (Vec::from_iter((0..self.clients).map(start)), Stop(&is_over));
-            let result = work();
-            drop(stop);
-            let tallies = clients.into_iter().map(|client| client.join().unwrap());
-            let add = |sum: Tally, one: Tally| Tally {
-                sent: sum.sent + one.sent,
-                failed: sum.failed + one.failed,
-            };
-            (result, tallies.fold(Tally::default(), add))
-        })
+        let (result, tallies) =
+            beside(self.clients, |is_over| from.enter(|| self.client(to, is_over)), work);
+        let total = |count: fn(&Tally) -> usize| tallies.iter().map(count).sum();
+        (result, Tally { sent: total(|tally| tally.sent), failed: total(|tally| tally.failed) })
     }
 
     fn client(self, address: SocketAddr, is_over: &AtomicBool) -> Tally {

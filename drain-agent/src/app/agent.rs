@@ -207,9 +207,15 @@ async fn wind_down(running: Running, stop: &mut Stop) -> anyhow::Result<bool> {
 /// kubelet never retries a hook, so one that we hung up on would be only a sleep.
 /// Holds need no such care: they go on without us.
 async fn finish_hooks(node: &Handle) {
+    const TIME_FOR_EVENTS: Duration = Duration::from_millis(500);
+
+    if node.running_hooks().await == 0 {
+        return;
+    }
     while node.running_hooks().await > 0 {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
+    tokio::time::sleep(TIME_FOR_EVENTS).await;
 }
 
 async fn forward_log(mut logger: EbpfLogger<&'static dyn log::Log>) -> io::Result<()> {

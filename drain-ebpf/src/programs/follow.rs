@@ -102,7 +102,9 @@ fn notes_of_receiver(socket: *mut bpf_sock, segment: &Segment) -> Option<&'stati
         BPF_TCP_LISTEN => None,
         // Under TCP_DEFER_ACCEPT, or if the handshake's last segment was lost.
         BPF_TCP_NEW_SYN_RECV | BPF_TCP_SYN_RECV => {
-            let is_new = drain_early.insert(segment.tuple, &UNKNOWN, BPF_NOEXIST.into()).is_ok();
+            // By reference, because a copy would not fit on the stack.
+            let blank = &UNKNOWN;
+            let is_new = drain_early.insert(segment.tuple, blank, BPF_NOEXIST.into()).is_ok();
             // SAFETY: the map is preallocated, so its memory is never freed.
             let notes = unsafe { &mut *drain_early.get_ptr_mut(segment.tuple)? };
             if is_new {
