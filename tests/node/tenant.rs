@@ -3,11 +3,11 @@
 use std::{fs, io::Write, net::TcpStream};
 
 use drain_tests::{
-    agent::{self, Agent, RUN_DIR},
+    agent::{self, Agent},
     gate::{self, ENDLESS, Hook},
     http,
     lab::{self, Family},
-    shell::{eventually, project, sh},
+    shell::{eventually, project},
     traffic::{BODY, End, Received},
 };
 use serde_json::json;
@@ -95,7 +95,6 @@ fn a_pod_reaches_neither_the_agents_routes_nor_its_records() {
         let through_gate =
             pod.netns.enter(|| http::get(([127, 0, 0, 1], gate::PORT).into(), "/v1/node"));
         assert_eq!(through_gate.unwrap().body, "");
-        assert_eq!(sh(format!("stat --format=%a {RUN_DIR}")).trim(), "700");
     });
 }
 

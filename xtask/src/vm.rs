@@ -224,7 +224,7 @@ fn pack(sh: &Shell, guest: &Guest, tests: &Path, busybox: &Path) -> anyhow::Resu
     let script = format!(
         "#!/bin/sh
         export PATH=/bin CNI_DRAIN_BINARIES=/bin CNI_DRAIN_CNI_PLUGINS=/bin
-        busybox --install -s /bin
+        /bin/busybox --install -s /bin
         mkdir -p /dev /proc /run /sys /tmp /var && ln -s ../run /var/run
         mount -t devtmpfs none /dev; mount -t proc none /proc; mount -t sysfs none /sys; mount -t cgroup2 none /sys/fs/cgroup
         {tests} --color=never --ignored {WITHOUT_MODULES} || poweroff -f

@@ -113,12 +113,16 @@ impl Node {
         Ok(())
     }
 
-    /// At once, and by the addresses that the cluster gave, because SIGTERM may be moments away.
-    fn start_meter(&mut self, cookie: Cookie) {
-        let addresses = self.model.pod_in(cookie).map(|(_, pod)| pod.addresses.as_slice());
-        let result = self.gate.maps().add(cookie, addresses.unwrap_or_default(), false);
-        let result = result.map_err(|error| format!("cannot count its failed requests: {error}"));
-        self.handle.send(Input::Tried { cookie, part: Part::Meter, result });
+    /// It needs no worker, and takes the addresses that the cluster gave: SIGTERM may be moments away.
+    fn start_meter(&self, cookie: Cookie) {
+        self.handle.tell(move |node| {
+            let addresses = node.model.pod_in(cookie).map(|(_, pod)| pod.addresses.as_slice());
+            let is_new = node.counts.is_unused(cookie);
+            let result = node.gate.maps().add(cookie, addresses.unwrap_or_default(), is_new);
+            let result =
+                result.map_err(|error| format!("cannot count its failed requests: {error}"));
+            node.apply(Input::Tried { cookie, part: Part::Meter, result });
+        });
     }
 
     fn stop_counting_arrivals(&self, cookie: Cookie) {
