@@ -44,6 +44,7 @@ fn failed(row: &Value) -> usize {
 }
 
 fn failures_in_a_rollout(cluster: &Cluster, app: &str, address: SocketAddr) -> usize {
+    cluster::await_routes(app);
     LOAD.during(&cluster.client, address, || cluster::roll(app)).1.failed
 }
 
@@ -132,7 +133,12 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
             (recent["terminations"] == 2).then_some(recent)
         });
         assert!(failed(&recent) == 0 && recent["savedMs"].as_u64() > Some(0), "{recent}");
-        println!("{}", succeed(&mut cluster::plugin("report")));
+        assert!(succeed(&mut cluster::plugin("report")).contains("failed only before"));
+        let last = cluster.on_second_node(agent::drains).remove(0);
+        println!(
+            "{}",
+            succeed(&mut cluster::plugin(&format!("explain {}", last["pod"].as_str().unwrap())))
+        );
 
         let nodes = Vec::from_iter(
             json_of("status")["pods"].as_array().unwrap().iter().map(|pod| pod["node"].clone()),

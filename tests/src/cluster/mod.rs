@@ -13,7 +13,7 @@ use std::{
 
 pub use node::{ADMIN_CONFIG, CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
-pub use rollout::{deploy, roll};
+pub use rollout::{await_routes, deploy, roll};
 use serde_json::{Value, json};
 
 use self::{node::Daemons, second::SecondNode};

@@ -1,11 +1,11 @@
 //! Rolling updates.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{collections::BTreeSet, net::SocketAddr, time::Instant};
 
 use serde_json::json;
 
 use super::{NODE_IP, PodSpec, create, expose, get, kubectl};
-use crate::shell::{eventually, wait_for};
+use crate::shell::{eventually, sh, wait_for};
 
 /// Starts a Deployment that surges, and gives the address of its Service.
 pub fn deploy(pod: PodSpec, replicas: u32, node_port: u16) -> SocketAddr {
@@ -14,7 +14,20 @@ pub fn deploy(pod: PodSpec, replicas: u32, node_port: u16) -> SocketAddr {
     create(&pod.readiness_probe().controlled_by("apps/v1", "Deployment", spec));
     kubectl(&format!("rollout status deployment/{name} --timeout=60s"));
     expose(&name, node_port);
+    await_routes(&name);
     (NODE_IP, node_port).into()
+}
+
+/// Waits until kube-proxy sends the Service's connections to its pods, and to no others.
+pub fn await_routes(app: &str) {
+    eventually("kube-proxy", || {
+        let addresses =
+            kubectl(&format!("get pods --selector app={app} --output=jsonpath={{..podIP}}"));
+        let (rules, comment) = (sh("iptables-save -t nat"), format!("default/{app} -> "));
+        let targets =
+            rules.lines().filter_map(|rule| rule.split_once(&comment)?.1.split(':').next());
+        BTreeSet::from_iter(targets) == addresses.split_whitespace().collect()
+    });
 }
 
 /// Replaces every pod. Gives the seconds from the first old pod's deletion until the last one has gone.
