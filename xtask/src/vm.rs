@@ -42,7 +42,8 @@ const SCENARIOS: [&str; 16] = [
 /// It runs before the modules are loaded, on a kernel that then has no sock_diag for TCP.
 const WITHOUT_MODULES: &str = "doctor::a_kernel_without_tcp_diag";
 
-const MODULES: [&str; 12] = [
+const MODULES: [&str; 13] = [
+    "nft_numgen",
     "crc32c_generic",
     "tcp_diag",
     "veth",
