@@ -21,13 +21,21 @@ pub fn statically(sh: &Shell, arch: Arch, names: &[&str]) -> anyhow::Result<Path
     let is_native = arch == Arch::native()?;
     let dir =
         sh.create_dir(Path::new("target/static").join(if is_native { "" } else { arch.name() }))?;
-    for name in names {
+    // An earlier release has no such profile.
+    let has_profile = sh.read_file("Cargo.toml")?.contains("[profile.plugin]");
+    for &name in names {
+        let profile = if name == PRODUCT[0] && has_profile { "plugin" } else { "release" };
         let built = if is_native {
             // Only the last crate needs the flag, so the dependencies of a plain release build serve.
-            let build = cmd!(sh, "cargo rustc --release --locked --package {name} --bin {name}");
+            let build =
+                cmd!(sh, "cargo rustc --profile {profile} --locked --package {name} --bin {name}");
             executable(build, &["--", "-Ctarget-feature=+crt-static"], name)?
         } else {
-            executable(arch.cross_build(sh)?.args(["--release", "--package", name]), &[], name)?
+            executable(
+                arch.cross_build(sh)?.args(["--profile", profile, "--package", name]),
+                &[],
+                name,
+            )?
         };
         // A copy that is running cannot be written to.
         sh.remove_path(dir.join(name))?;

@@ -176,9 +176,7 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
     .env("PATH", path)
     .run()?;
     drop(elsewhere);
-    for name in PRODUCT {
-        ensure!(sh.path_exists(format!("target/release/{name}")), "{name} has left target/release");
-    }
+    ensure!(sh.path_exists("target/release/drain-agent"), "the agent has left target/release");
     lab.product = root.join("bin");
     lab.run_tests("node", 4, &main_job)
 }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     ebpf::{self, Loaded, Pins},
-    host,
+    heap, host,
     install::{Installer, guard::Guard, keeper::Keeper},
     kube::{self, EvacuateAfter, Installation, ObjectName, PodWatch},
     kubelet::Kubelet,
@@ -56,6 +56,7 @@ struct Running {
 }
 
 pub fn run(options: Options) -> anyhow::Result<()> {
+    heap::share_between_threads();
     host::capabilities()?;
     let run_dir = &options.installer.run_dir;
     let _run_dir_lock = socket::lock(run_dir)?;

@@ -27,6 +27,7 @@ use super::{
     maps::jiffy,
     pins::{COUNT_LINK, COUNT_PROGRAM, MAPS, SHIELD_PROGRAM},
 };
+use crate::heap;
 
 pub struct Loaded {
     pub programs: Programs,
@@ -117,17 +118,9 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
     filter_problem
         .iter()
         .for_each(|why| warn!("gates will sleep for each connection in use: {why}"));
-    release_free_memory();
+    // aya has parsed all of the kernel's BTF.
+    heap::release_free_memory();
     Ok(Loaded { programs, events, logger, shield, filters: filters.ok(), filter_problem })
-}
-
-/// aya parses all of the kernel's BTF, and glibc would keep that much heap for good.
-fn release_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only gives free pages back.
-    unsafe {
-        nix::libc::malloc_trim(0);
-    }
 }
 
 fn has_loop() -> bool {

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use super::Node;
 use crate::{
     gate::{Admitted, Message, Place, Request},
+    heap,
     model::{Cookie, Filter, HoldId, HookId, Input, note_counts, seconds_before_hold},
 };
 
@@ -127,6 +128,9 @@ impl Node {
             Message::Ended { id, cookie, answered } => {
                 self.hooks.remove(&id);
                 self.apply(Input::HookEnded { id, cookie, answered });
+                if self.hooks.is_empty() {
+                    self.netns_worker.run(|()| heap::release_free_memory());
+                }
             }
         }
     }

@@ -109,8 +109,8 @@ pub fn ebpf_time() {
     }
 }
 
-const BULK_BYTES: usize = 256 << 20;
-const REQUESTS: usize = 2000;
+const BULK_BYTES: usize = 64 << 20;
+const REQUESTS: usize = 200;
 
 /// The pod's end of a connection and the client's. One thread drives both, which takes the
 /// scheduler out of the figure.
@@ -147,9 +147,9 @@ fn ping_pong(lab: &Lab, pod: &Pod) {
 }
 
 /// `load` runs for our side with 0, and for the rival's with 1.
-fn compare(unit: &str, amount: usize, least: Option<f64>, load: impl Fn(usize)) {
+fn compare(unit: &str, rounds: usize, amount: usize, least: Option<f64>, load: impl Fn(usize)) {
     let mut rates: [Samples; 2] = Default::default();
-    for rival in in_turn::<2>(100) {
+    for rival in in_turn::<2>(rounds) {
         let began = Instant::now();
         load(rival);
         rates[rival].push(amount as f64 / began.elapsed().as_secs_f64());
@@ -168,7 +168,7 @@ pub fn traffic() {
     let loads =
         [("connections", CONNECTIONS, connections as fn(_, _)), ("MiB", BULK_BYTES >> 20, bulk)];
     for (unit, amount, load) in loads {
-        compare(unit, amount, Some(0.97), |rival| {
+        compare(unit, 100, amount, Some(0.97), |rival| {
             join(&cgroups[rival]);
             load(&lab, &pod);
         });
@@ -191,7 +191,7 @@ pub fn filters() {
         eventually("nginx", || !pod.netns.sh("ss -tlH sport 80").is_empty());
         server
     });
-    compare("requests to nginx", REQUESTS, Some(0.95), |rival| {
+    compare("requests to nginx", 1000, REQUESTS, Some(0.95), |rival| {
         let mut stream =
             lab.client.enter(|| TcpStream::connect((pods[rival].ip(Family::V4), 80))).unwrap();
         let mut buffer = [0; 1024];
@@ -200,6 +200,8 @@ pub fn filters() {
             assert!(buffer[..length].ends_with(b"ok"));
         }
     });
-    compare("exchanges with no server", REQUESTS, None, |rival| ping_pong(&lab, &pods[rival]));
-    compare("MiB", BULK_BYTES >> 20, Some(0.95), |rival| bulk(&lab, &pods[rival]));
+    compare("exchanges with no server", 1000, REQUESTS, None, |rival| {
+        ping_pong(&lab, &pods[rival])
+    });
+    compare("MiB", 400, BULK_BYTES >> 20, Some(0.95), |rival| bulk(&lab, &pods[rival]));
 }
