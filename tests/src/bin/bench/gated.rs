@@ -46,10 +46,15 @@ pub fn run() {
     agent::get("/v1/terminations").and(agent::get("/metrics")).unwrap();
     hooks.into_iter().for_each(|hook| assert!(hook.join().0));
 
+    eventually("the hooks' end", || {
+        agent::sandboxes().iter().all(|one| one["gate"] == "listening")
+    });
+
     let [idle, after, peak] =
         [idle, agent.memory("VmRSS"), agent.memory("VmHWM")].map(|kib| kib as f64 / 1024.0);
     println!(
         "resident, MiB: {idle:.1}; after all hooks ran at once {after:.1}; at start {peak:.1}"
     );
-    target("within 24 MiB", after <= 24.0);
+    target("within 24 MiB", idle <= 24.0);
+    target("within 24 MiB after the hooks too", after <= 24.0);
 }
