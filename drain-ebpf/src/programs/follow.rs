@@ -65,6 +65,8 @@ pub fn received(ctx: &TcContext, segment: &Segment) {
 #[inline(always)]
 pub fn sent(ctx: &TcContext, segment: &Segment, notes: &mut Notes) -> Option<Span> {
     if notes.is_http == 0 || !try_lock(&raw mut notes.responses.lock) {
+        // The peer gets this segment as it is, so its retransmission must not be taken for new.
+        notes.give_up();
         return None;
     }
     if notes.begin_segment(segment.seq, segment.ack) {
