@@ -213,9 +213,11 @@ fn the_shield_covers_a_request_that_is_pipelined_after_nginx_has_exited() {
             eventually("nginx to exit", || {
                 sh("cat /proc/[0-9]*/comm 2>/dev/null || true").lines().all(|name| name != "nginx")
             });
-            eventually("the shield", || {
-                sh(format!("ls {PIN_DIR}")).contains("shield_link") == shield
+            // The program counts refusals for any pod that has not opted out, armed or not.
+            eventually("the shield's program", || {
+                sh(format!("ls {PIN_DIR}")).contains("shield_link") == is_enabled
             });
+            agent::await_status("web", "shielded", shield);
             http::send(&mut download.stream, "/").unwrap();
             assert_eq!(agent::sandbox("web").unwrap()["held"], false);
             sh("for shm in /run/containerd/*/sandboxes/*/shm; do touch $shm/go; done");
