@@ -47,8 +47,9 @@ pub struct Hold<'a> {
     freed: Option<FreedSockets>,
     attachment: Attachment,
     ledger: Ledger,
-    /// The listeners and the sockets in FIN_WAIT2 that the first snapshot found, and when.
-    not_live: (Vec<Flow>, Uptime),
+    /// The listeners and the sockets in FIN_WAIT2 that the first snapshot found.
+    not_live: Vec<Flow>,
+    first_snapshot_at: Uptime,
     resets: Tally,
     has_waited: bool,
     has_failed_to_read: bool,
@@ -75,7 +76,8 @@ impl<'a> Hold<'a> {
             report,
             attachment: Attachment::default(),
             ledger: Ledger::default(),
-            not_live: Default::default(),
+            not_live: Vec::new(),
+            first_snapshot_at: Uptime::default(),
             resets: Tally::default(),
             has_waited: false,
             has_failed_to_read: false,
@@ -222,7 +224,7 @@ impl<'a> Hold<'a> {
         };
         let flows = (1..FIRST_TRIES).fold(attempt(), |result, _| result.or_else(|_| attempt()))?;
         let (live, not_live) = flows.into_iter().partition(|flow| flow.state.is_live());
-        self.not_live = (not_live, Uptime::now());
+        (self.not_live, self.first_snapshot_at) = (not_live, Uptime::now());
         Ok(live)
     }
 

@@ -79,19 +79,18 @@ impl Hold<'_> {
         let gate_port = self.agent.directive().gate_port;
         let is_anothers =
             |flow: &Flow| !flow.local.ip().is_loopback() && Some(flow.local.port()) != gate_port;
-        self.not_live.0.iter().any(|flow| flow.state == State::Listen && is_anothers(flow))
+        self.not_live.iter().any(|flow| flow.state == State::Listen && is_anothers(flow))
     }
 
     /// The sockets in FIN_WAIT2 that are due a reset, as they are now.
     fn half_closed(&mut self) -> Vec<Flow> {
-        let (found, seen) = &self.not_live;
         let is_ours = |flow: &&Flow| {
             flow.state == State::FinWait2
                 && !flow.is_internal()
                 && self.attachment.is_up
                 && self.attachment.addresses.contains(&flow.local.ip())
         };
-        let older: Vec<_> = found.iter().filter(is_ours).cloned().collect();
+        let older: Vec<_> = self.not_live.iter().filter(is_ours).cloned().collect();
         let stubs: Vec<_> = older
             .iter()
             .filter(|flow| half_closed::is_stub(flow))
@@ -99,7 +98,7 @@ impl Hold<'_> {
             .collect();
         let tails = if stubs.is_empty() { None } else { self.agent.tails(&stubs) };
         let now = Uptime::now();
-        let mut due = half_closed::due_for_reset(older, *seen, tails, now);
+        let mut due = half_closed::due_for_reset(older, self.first_snapshot_at, tails, now);
         due.extend(self.ledger.closed_with_nothing_unread(now));
         if due.is_empty() {
             return due;

@@ -6,13 +6,15 @@ mod listener;
 mod proof;
 mod request;
 mod safe;
-mod scene;
+mod snapshot;
 mod sockets;
 mod wait;
+mod watcher;
 
 use std::{
     os::fd::OwnedFd,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
 use drain_core::{
@@ -30,6 +32,9 @@ use crate::{
     kubelet::Kubelet,
     model::{Answered, Cookie, Hook, HookFacts, HookId, Pod},
 };
+
+/// What a hook asks of eBPF lapses after this, unless it is renewed. So it ends with a dead agent.
+const LEASE: Duration = Duration::from_secs(3);
 
 /// What all listeners share.
 pub struct Context {

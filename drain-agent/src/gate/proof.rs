@@ -6,7 +6,7 @@ use drain_api::gate::Unproved;
 use drain_core::flow::Flow;
 use drain_ebpf::Stage;
 
-use super::scene::{has_peer_closed, payload_received};
+use super::snapshot::{has_peer_closed, payload_received};
 
 /// Why SIGTERM may fail the connection's client, or `None` if it is settled.
 ///

@@ -72,7 +72,7 @@ impl Safe {
     ) -> Vec<(&'a Flow, Unproved)> {
         let longest_pause = (limits.sleep / 3 * 2).max(LEAST_READING_PAUSE);
         let earlier = std::mem::take(&mut self.progress);
-        let doubts = seen.scene.inbound.iter().filter_map(|flow| {
+        let doubts = seen.snapshot.inbound.iter().filter_map(|flow| {
             let acked = flow.info.bytes_acked;
             let unchanged = earlier.get(&flow.cookie).filter(|&&(before, _)| before == acked);
             let since = unchanged.map_or(seen.now, |&(_, since)| since);
@@ -81,7 +81,7 @@ impl Safe {
             }
             let is_reading =
                 seen.now.saturating_sub(since).max(flow.info.since_data_sent) < longest_pause;
-            let stage = seen.scene.http.get(&flow.cookie).map(|http| http.stage);
+            let stage = seen.snapshot.http.get(&flow.cookie).map(|http| http.stage);
             Some((flow, doubt(flow, stage, is_reading, parameters.safe_request_timeout)?))
         });
         doubts.collect()
@@ -96,7 +96,7 @@ impl Safe {
         let earlier = self.awaited.take();
         let (awaited, mut first) = (self.awaited.insert(HashMap::new()), None);
         for &(flow, _) in doubts.iter().filter(|&&(_, doubt)| is_known_request(doubt)) {
-            let http = seen.scene.http.get(&flow.cookie);
+            let http = seen.snapshot.http.get(&flow.cookie);
             let (asked, answered) = http.map_or((0, 0), |http| (http.asked, http.answered));
             let number = earlier.as_ref().map_or(Some(&asked), |earlier| earlier.get(&flow.cookie));
             if let Some(&number) = number.filter(|&&number| number == asked || answered < number) {
@@ -110,16 +110,16 @@ impl Safe {
 
 /// Why more may yet arrive.
 fn traffic_doubt(seen: &Seen<'_>, parameters: &Parameters, limits: Limits) -> Option<Unproved> {
-    let Seen { now, scene, .. } = *seen;
-    let is_served = !scene.serves_nothing();
-    let misses_datagrams = !scene.udp_ports.is_empty() && !seen.facts.has_filters;
+    let Seen { now, snapshot, .. } = *seen;
+    let is_served = !snapshot.serves_nothing();
+    let misses_datagrams = !snapshot.udp_ports.is_empty() && !seen.facts.has_filters;
     let was_found_lately =
-        scene.unwatched_until.is_some_and(|at| now < seen.since_start(at + limits.sleep));
+        snapshot.unwatched_until.is_some_and(|at| now < seen.since_start(at + limits.sleep));
     if !is_served && !parameters.ports.is_empty() {
         Some(Unproved::UnservedPorts)
     } else if now < seen.quiet_at(parameters.quiet) || (is_served && now < parameters.quiet) {
         Some(Unproved::Arrivals)
-    } else if now < seen.since_start(scene.traffic.expected_until) {
+    } else if now < seen.since_start(snapshot.traffic.expected_until) {
         Some(Unproved::SparseArrivals)
     } else {
         (is_served && (misses_datagrams || was_found_lately)).then_some(Unproved::Unwatched)

@@ -17,7 +17,7 @@ use drain_ebpf::{Arrivals, Notes, Source};
 
 use super::{
     Context,
-    scene::{Http, Scene},
+    snapshot::{Http, Snapshot},
 };
 use crate::model::{Filter, Target, Traffic};
 
@@ -63,7 +63,7 @@ impl Sockets {
     }
 
     /// Keeps what counts for one hook.
-    pub fn into_scene(self, filter: &Filter, context: &Context) -> Scene {
+    pub fn into_snapshot(self, filter: &Filter, context: &Context) -> Snapshot {
         let Self { mut inbound, http, mut tcp_ports, mut udp_ports, arrivals } = self;
         inbound.retain(|flow| {
             let origin = context.flows.flow(flow.cookie).map_or(0, |entry| entry.origin_cgroup);
@@ -73,7 +73,7 @@ impl Sockets {
         udp_ports.retain(|&port| filter.parameters.covers(port));
         let unwatched_ns = Some(arrivals.unwatched_until_ns).filter(|&nanos| nanos != 0);
         let traffic = Traffic::of(&arrivals, filter, Uptime::now());
-        Scene {
+        Snapshot {
             inbound,
             http,
             tcp_ports,

@@ -10,14 +10,14 @@ use drain_core::{
     time::{Uptime, millis},
 };
 
-use super::{proof::doubt, safe::Safe, scene::Scene};
+use super::{proof::doubt, safe::Safe, snapshot::Snapshot};
 use crate::model::HookFacts;
 
 pub struct Seen<'a> {
     pub started: Uptime,
     /// Durations are counted from the start of the hook.
     pub now: Duration,
-    pub scene: &'a Scene,
+    pub snapshot: &'a Snapshot,
     pub facts: &'a HookFacts,
 }
 
@@ -28,7 +28,7 @@ impl Seen<'_> {
 
     /// When nothing will have arrived for `quiet`, if nothing more does.
     pub fn quiet_at(&self, quiet: Duration) -> Duration {
-        self.scene.traffic.last.map_or(Duration::ZERO, |last| self.since_start(last + quiet))
+        self.snapshot.traffic.last.map_or(Duration::ZERO, |last| self.since_start(last + quiet))
     }
 }
 
@@ -92,7 +92,7 @@ impl Wait {
         let limits = Limits::new(parameters, seen.facts);
         run.was_forced = seen.facts.is_forced;
         run.unserved_ports = parameters.ports.clone();
-        run.unserved_ports.retain(|&port| !seen.scene.serves(port));
+        run.unserved_ports.retain(|&port| !seen.snapshot.serves(port));
         let outcome = match rule {
             Rule::Safe(safe) => safe.step(seen, parameters, limits, run),
             Rule::QuietOrIdle(gate) => step_quiet_or_idle(gate, seen, parameters, limits, run),
@@ -110,7 +110,7 @@ impl Wait {
                 (outcome, (!reasons.is_empty()).then(|| reasons.join("; ")));
             return Next::Answer;
         }
-        let traffic = &seen.scene.traffic;
+        let traffic = &seen.snapshot.traffic;
         let ends = [traffic.last_connection + parameters.quiet, traffic.expected_until];
         let milestones = ends.map(|at| seen.since_start(at)).into_iter().chain([
             seen.quiet_at(parameters.quiet),
@@ -131,7 +131,7 @@ fn step_quiet_or_idle(
     limits: Limits,
     run: &mut GateRun,
 ) -> Option<GateOutcome> {
-    let Scene { inbound, http, traffic, .. } = seen.scene;
+    let Snapshot { inbound, http, traffic, .. } = seen.snapshot;
     run.set_busy(inbound.iter().filter(|flow| is_busy(flow, parameters)).map(Flow::connection));
     let Some(blocker) = gate.blocker(seen.now, seen.since_start(traffic.last_connection), inbound)
     else {

@@ -160,7 +160,9 @@ impl Node {
             METRICS.fault(Fault::Gate, format_args!("a hook will not wait for an agent: {error}"));
         }
         for (id, directive) in plan.directives {
-            self.holds.get(&id).map(|hold| hold.send_replace(self.complete(directive, cookie)));
+            if let Some(hold) = self.holds.get(&id) {
+                hold.send_replace(self.complete(directive, cookie));
+            }
         }
         for (id, facts) in plan.hooks {
             if let Some(hook) = self.hooks.get(&id).filter(|hook| *hook.borrow() != facts) {

@@ -6,7 +6,7 @@ use drain_ebpf::Stage;
 use proptest::prelude::*;
 
 use super::*;
-use crate::gate::scene::Http;
+use crate::gate::snapshot::Http;
 
 const STEP_MS: u64 = 250;
 const FOREVER: i64 = 1000;
@@ -52,8 +52,8 @@ fn at(second: i64) -> Uptime {
     Uptime::default() + Duration::from_secs((10_000 + second).cast_unsigned())
 }
 
-fn scene(loads: &[Load], now: Duration) -> Scene {
-    let mut scene = Scene { tcp_ports: [80].into(), ..Scene::default() };
+fn snapshot(loads: &[Load], now: Duration) -> Snapshot {
+    let mut snapshot = Snapshot { tcp_ports: [80].into(), ..Snapshot::default() };
     let (second, now) = (now.as_secs().cast_signed(), at(0) + now);
     for (cookie, &load) in (1..).zip(loads) {
         let mut flow = Flow { cookie, ..Flow::example() };
@@ -63,7 +63,7 @@ fn scene(loads: &[Load], now: Duration) -> Scene {
         match load {
             Load::Arrivals { every, until } => {
                 let last = at(second.min(until).div_euclid(every) * every);
-                let traffic = &mut scene.traffic;
+                let traffic = &mut snapshot.traffic;
                 (traffic.last, traffic.last_connection) =
                     (traffic.last.max(Some(last)), traffic.last_connection.max(last));
                 traffic.expected_until =
@@ -94,24 +94,24 @@ fn scene(loads: &[Load], now: Duration) -> Scene {
             Load::HalfClosed => (stage, flow.state) = (Some(Stage::Asking), State::CloseWait),
             Load::Unused => (stage, info.bytes_received) = (None, 0),
             Load::Udp => {
-                scene.udp_ports.insert(53);
+                snapshot.udp_ports.insert(53);
                 continue;
             }
             Load::FoundRunning { at: found } => {
-                scene.unwatched_until = Some(at(found));
+                snapshot.unwatched_until = Some(at(found));
                 continue;
             }
             Load::NoListener => {
-                scene.tcp_ports.clear();
+                snapshot.tcp_ports.clear();
                 continue;
             }
         }
         let answered = asked - u32::from(stage != Some(Stage::Idle));
         let http = |stage| Http { stage, asked, answered, was_told: false, lacks_line: false };
-        scene.http.extend(stage.map(|stage| (cookie, http(stage))));
-        scene.inbound.push(flow);
+        snapshot.http.extend(stage.map(|stage| (cookie, http(stage))));
+        snapshot.inbound.push(flow);
     }
-    scene
+    snapshot
 }
 
 fn deleted() -> HookFacts {
@@ -123,7 +123,7 @@ fn play(query: &str, facts: &HookFacts, loads: &[Load]) -> (Duration, GateRun) {
         (Wait::new(Parameters::default().with_query(query).0), GateRun::default());
     let mut now = Duration::ZERO;
     loop {
-        let seen = Seen { started: at(0), now, scene: &scene(loads, now), facts };
+        let seen = Seen { started: at(0), now, snapshot: &snapshot(loads, now), facts };
         let Next::LookAgainBy(by) = wait.step(&seen, &mut run) else { return (now, run) };
         assert!(by > now);
         now = by.min(now + Duration::from_millis(STEP_MS));

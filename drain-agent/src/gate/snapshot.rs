@@ -12,7 +12,7 @@ use drain_ebpf::{Notes, Stage};
 use crate::model::Traffic;
 
 #[derive(Clone, Debug, Default)]
-pub struct Scene {
+pub struct Snapshot {
     /// The live inbound flows that count for the hook.
     pub inbound: Vec<Flow>,
     /// For those that are plain HTTP/1, by socket cookie.
@@ -60,7 +60,7 @@ pub fn payload_received(flow: &Flow) -> u64 {
     flow.info.bytes_received.saturating_sub(has_peer_closed(flow).into())
 }
 
-impl Scene {
+impl Snapshot {
     pub fn serves(&self, port: u16) -> bool {
         self.tcp_ports.contains(&port) || self.udp_ports.contains(&port)
     }
