@@ -37,9 +37,10 @@ pub fn statically(sh: &Shell, arch: Arch, names: &[&str]) -> anyhow::Result<Path
                 name,
             )?
         };
-        // A copy that is running cannot be written to.
-        sh.remove_path(dir.join(name))?;
-        sh.copy_file(built, &dir)?;
+        // A test that is running may start the old copy at any moment.
+        let copy = dir.join(format!("{name}.{}", std::process::id()));
+        sh.copy_file(built, &copy)?;
+        std::fs::rename(copy, dir.join(name))?;
     }
     Ok(dir)
 }
