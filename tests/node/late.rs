@@ -7,7 +7,7 @@ use std::{
 };
 
 use drain_tests::{
-    lab::Family,
+    lab::{self, FAMILIES, Family},
     shell::eventually,
     traffic::{End, end_of},
 };
@@ -36,9 +36,36 @@ fn connections_that_are_accepted_during_the_reset_are_reset_too() {
             });
             let hung = clients.iter().filter(|client| end_of(client) == End::Hung).count();
             if reset {
-                assert_eq!((hung, log.number("flowsReset")), (0, clients.len()), "{log:?}");
+                // The last attempt is reset too, if the pod had answered it and the answer was lost.
+                let unheard = log.number("flowsReset").checked_sub(clients.len());
+                assert!(hung == 0 && matches!(unheard, Some(0 | 1)), "{hung} hung, {log:?}");
             } else {
                 assert_eq!(hung, clients.len());
+            }
+        }
+    });
+}
+
+#[test]
+fn a_client_whose_handshake_is_not_complete_in_the_pod_is_reset() {
+    on_node(|lab| {
+        for lab in [lab, &lab.with_mesh()] {
+            for (family, reset) in FAMILIES.into_iter().flat_map(|one| [(one, false), (one, true)])
+            {
+                let pod = lab.pod_with("web", json!({"reset": reset}));
+                let (_listener, address) = pod.listen(family);
+                // As if its last ACK were still on its way.
+                lab::drop_forwarded("iifname uplink tcp flags == ack");
+                let client = lab::dial(&lab.client, address);
+                assert!(pod.netns.sh("ss -tnH state syn-recv").contains(':'));
+
+                let log = pod.del().finish();
+                assert!(lab::stop_dropping() > 0);
+                assert_eq!(
+                    (end_of(&client), log.number("flowsReset"), log.number("flowsNotReset")),
+                    (if reset { End::Reset } else { End::Hung }, reset.into(), 0),
+                    "{log:?}"
+                );
             }
         }
     });

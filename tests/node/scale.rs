@@ -1,7 +1,7 @@
 //! A hold's cost follows the pod, and all of very many peers are reset. `cargo xtask bench resets`
 //! has the largest sizes.
 
-use std::fs;
+use std::{fs, net::TcpListener};
 
 use drain_tests::{
     agent,
@@ -73,7 +73,7 @@ fn a_download_goes_on_while_thousands_of_idle_flows_are_reset_ahead_of_the_deadl
 }
 
 #[test]
-fn a_del_walks_the_nodes_socket_table_once_and_not_at_all_for_a_mere_listener() {
+fn a_del_walks_the_nodes_socket_table_once_at_most() {
     with_agent(|lab, _| {
         let walks = |pod: &Pod| {
             let call =
@@ -95,6 +95,11 @@ fn a_del_walks_the_nodes_socket_table_once_and_not_at_all_for_a_mere_listener() 
 
         let pod = lab.pod("listening");
         let _listener = pod.listen(Family::V4);
+        assert_eq!(walks(&pod).0, 1, "for its handshakes");
+
+        let pod = lab.pod("listening-inside");
+        pod.netns.sh("ip link set lo up");
+        let _listener = pod.netns.enter(|| TcpListener::bind("127.0.0.1:0")).unwrap();
         assert_eq!(walks(&pod).0, 0);
     });
 }

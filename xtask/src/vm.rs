@@ -28,7 +28,7 @@ const SCENARIOS: [&str; 16] = [
     "count::flows_are_counted",
     "count::reconciling_finds_sockets",
     "half_closed::a_peer_that_only_writes",
-    "late::connections_that_are_accepted",
+    "late::",
     "mptcp::what_is_delivered",
     "reset::the_same_behind_a_redirect",
     "shield::writes_that_a_sidecar",

@@ -1,6 +1,7 @@
 //! The end of a hold: which flows are reset, in what order, and in how much time.
 
 use drain_core::{
+    diag::Diag,
     flow::{Flow, State},
     protocol::Fault,
     time::Uptime,
@@ -22,7 +23,7 @@ impl Hold<'_> {
 
     pub(super) fn reset_all(&mut self, deadline: Uptime) {
         let has_listener = self.has_listener_of_another();
-        let half_closed = self.half_closed();
+        let mut half_closed = self.half_closed();
         if self.ledger.open() == 0 && half_closed.is_empty() && !has_listener {
             return;
         }
@@ -38,17 +39,22 @@ impl Hold<'_> {
         {
             self.agent.fault(Fault::Reset, format!("cannot keep new connections out: {error}"));
         }
-        let mut last = Some(half_closed);
-        for _ in 0..MOST_PASSES {
+        for pass in 0..MOST_PASSES {
             if self.sockets.has_new_flows() {
                 self.look(true);
             }
             let mut flows = self.ledger.left_open(true);
-            flows.extend(last.take().into_iter().flatten());
-            if flows.is_empty() || Uptime::now() >= limit {
+            // After the look, so that one which completes meanwhile is not listed twice.
+            if has_listener && pass == 0 {
+                flows.extend(self.handshakes());
+            }
+            flows.append(&mut half_closed);
+            if Uptime::now() >= limit || (flows.is_empty() && !self.sockets.has_new_flows()) {
                 break;
             }
-            self.reset(&flows, limit);
+            if !flows.is_empty() {
+                self.reset(&flows, limit);
+            }
         }
     }
 
@@ -82,14 +88,31 @@ impl Hold<'_> {
         self.not_live.iter().any(|flow| flow.state == State::Listen && is_anothers(flow))
     }
 
+    /// The connections that had begun when new ones were shut out.
+    fn handshakes(&mut self) -> Vec<Flow> {
+        let found = self.sockets.with_diag(Diag::handshakes).and_then(|flows| {
+            if !flows.is_empty() {
+                self.read_link()?;
+            }
+            Ok(flows)
+        });
+        let mut flows = found.unwrap_or_else(|error| {
+            self.agent.fault(Fault::Reset, format!("cannot read the pod's handshakes: {error}"));
+            Vec::new()
+        });
+        flows.retain(|flow| self.is_on_our_link(flow));
+        flows
+    }
+
+    fn is_on_our_link(&self, flow: &Flow) -> bool {
+        !flow.is_internal()
+            && self.attachment.is_up
+            && self.attachment.addresses.contains(&flow.local.ip())
+    }
+
     /// The sockets in FIN_WAIT2 that are due a reset, as they are now.
     fn half_closed(&mut self) -> Vec<Flow> {
-        let is_ours = |flow: &&Flow| {
-            flow.state == State::FinWait2
-                && !flow.is_internal()
-                && self.attachment.is_up
-                && self.attachment.addresses.contains(&flow.local.ip())
-        };
+        let is_ours = |flow: &&Flow| flow.state == State::FinWait2 && self.is_on_our_link(flow);
         let older: Vec<_> = self.not_live.iter().filter(is_ours).cloned().collect();
         let stubs: Vec<_> = older
             .iter()

@@ -20,10 +20,9 @@ pub struct Forged {
 }
 
 impl Forged {
-    /// An ACK for the pod's socket, to which `flags` may add others.
+    /// A segment for the pod's socket, with the flags of `flags`.
     pub fn poke(seq: u32, ack: u32, payload: &'static [u8], flags: TcpHeader) -> Self {
-        let header =
-            TcpHeader { sequence_number: seq, acknowledgment_number: ack, ack: true, ..flags };
+        let header = TcpHeader { sequence_number: seq, acknowledgment_number: ack, ..flags };
         Self { direction: Direction::Inward, header, payload }
     }
 
@@ -142,10 +141,14 @@ mod tests {
 
     use super::*;
 
+    fn only_ack() -> TcpHeader {
+        TcpHeader { ack: true, ..TcpHeader::default() }
+    }
+
     #[test]
     fn the_peer_may_expect_any_boundary_of_what_is_in_flight() {
         let [local, peer] = ["10.0.0.1:80", "10.0.0.2:9"].map(|end| end.parse().unwrap());
-        let ack = Forged::poke(1000, 7, &[], TcpHeader::default()).packet(local, peer).unwrap();
+        let ack = Forged::poke(1000, 7, &[], only_ack()).packet(local, peer).unwrap();
         let seen = Seen::parse(&ack, ack.len()).unwrap();
         assert_eq!(seen.expected_by_peer(0, 100, 10), [1000]);
         assert_eq!(seen.reset_for_sender().header.sequence_number, 7);
@@ -160,7 +163,7 @@ mod tests {
         fn a_cut_capture_still_gives_the_next_sequence_number(seq: u32, ack: u32, v6: bool) {
             let ends = if v6 { ["[fd00::1]:80", "[fd00::2]:9"] } else { ["10.0.0.1:80", "10.0.0.2:9"] };
             let [local, peer] = ends.map(|end| end.parse().unwrap());
-            let packet = Forged::poke(seq, ack, &[7; 1000], TcpHeader::default()).packet(local, peer).unwrap();
+            let packet = Forged::poke(seq, ack, &[7; 1000], only_ack()).packet(local, peer).unwrap();
             let seen = Seen::parse(&packet[..128], packet.len()).unwrap();
             prop_assert_eq!((seen.ends.local, seen.ends.peer, seen.next), (local, peer, seq.wrapping_add(1000)));
         }

@@ -9,7 +9,7 @@ use std::{
 
 use drain_core::{
     client::wait_readable,
-    flow::{Connection, Flow},
+    flow::{Connection, Flow, State},
     time::Uptime,
 };
 use etherparse::{Ipv6Header, TcpHeader};
@@ -91,13 +91,12 @@ impl Wire {
         // conntrack would take a plain ACK for a new connection, and under a REDIRECT change its
         // port. With either of these flags it leaves the segment alone.
         let is_tracked = self.conntrack.is_some();
+        // A handshake answers only a segment with no ACK. It may be complete by a later round.
+        let has_ack = flow.state != State::SynRecv || round >= 2;
+        let flags = TcpHeader { ack: has_ack, ..TcpHeader::default() };
         let forged = match poke {
-            Poke::Harmless => {
-                Forged::poke(seq, ack, &[], TcpHeader { syn: is_tracked, ..TcpHeader::default() })
-            }
-            Poke::Insistent => {
-                Forged::poke(seq, ack, &[0], TcpHeader { fin: is_tracked, ..TcpHeader::default() })
-            }
+            Poke::Harmless => Forged::poke(seq, ack, &[], TcpHeader { syn: is_tracked, ..flags }),
+            Poke::Insistent => Forged::poke(seq, ack, &[0], TcpHeader { fin: is_tracked, ..flags }),
         };
         let _ = self.send(flow, &forged);
     }

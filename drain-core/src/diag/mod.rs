@@ -92,6 +92,12 @@ impl Diag {
         self.dump(State::LIVE.iter().chain(also).copied())
     }
 
+    /// The connections that a listener has answered, and whose last ACK has not come. Their clients
+    /// may already take them for open. No counter shows them, so this always walks the table.
+    pub fn handshakes(&mut self) -> io::Result<Vec<Flow>> {
+        self.dump([State::SynRecv].into_iter())
+    }
+
     /// The same sockets as they are now, in any state, less those that have gone. Its cost does
     /// not depend on the node.
     pub fn refresh<'a>(
