@@ -48,9 +48,11 @@ pub fn statically(sh: &Shell, arch: Arch, names: &[&str]) -> anyhow::Result<Path
 /// A target directory for building another tree. It starts with our dependencies built, and what
 /// happens in it leaves `target/release` alone.
 pub fn spare_target(sh: &Shell) -> anyhow::Result<TempDir> {
+    // Our static plugin has another profile, whose dependencies would not serve.
+    cmd!(sh, "cargo build --release --locked --package cni-drain").run()?;
     let spare = sh.create_temp_dir()?;
-    let (from, to) = (sh.create_dir("target/release")?, spare.path());
-    cmd!(sh, "cp --archive --reflink=auto {from} {to}").quiet().run()?;
+    let to = spare.path();
+    cmd!(sh, "cp --archive --reflink=auto target/release {to}").quiet().run()?;
     Ok(spare)
 }
 

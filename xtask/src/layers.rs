@@ -106,7 +106,7 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
         Layer::Node => Lab::namespaces(sh)?.with_witnesses()?.run_tests("node", 4, filter)?,
         Layer::Cluster => {
             let lab = Lab::cluster(sh)?;
-            lab.run_tests("cluster", 2, filter)?;
+            lab.run_tests("cluster", 3, filter)?;
             return Ok(lab.caveat);
         }
         Layer::Release => {
@@ -176,7 +176,9 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
     .env("PATH", path)
     .run()?;
     drop(elsewhere);
-    ensure!(sh.path_exists("target/release/drain-agent"), "the agent has left target/release");
+    for name in PRODUCT {
+        ensure!(sh.path_exists(format!("target/release/{name}")), "{name} has left target/release");
+    }
     lab.product = root.join("bin");
     lab.run_tests("node", 4, &main_job)
 }
