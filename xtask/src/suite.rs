@@ -52,6 +52,7 @@ fn fetch(
         let dir = scratch.path().display();
         let _inside = sh.push_dir(scratch.path());
         sh.create_dir("lists/partial")?;
+        sh.write_file("status", "")?;
         sh.write_file(
             "sources.list",
             format!("deb [signed-by={KEYRING}] {} {suite} main\n", mirror(sh)?),
@@ -60,7 +61,8 @@ fn fetch(
             format!("Dir::Etc::SourceList={dir}/sources.list"),
             "Dir::Etc::SourceParts=-".to_owned(),
             format!("Dir::State::Lists={dir}/lists"),
-            "Dir::State::Status=/dev/null".to_owned(),
+            // As if nothing were installed. apt puts its lock beside this file.
+            format!("Dir::State::Status={dir}/status"),
             format!("Dir::Cache={dir}"),
             format!("Dir::Cache::Archives={dir}"),
             "APT::Sandbox::User=root".to_owned(),
