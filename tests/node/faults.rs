@@ -344,13 +344,16 @@ fn asking_repairs_nothing_and_the_janitor_finds_a_lost_add() {
 #[test]
 fn healthz_fails_while_the_janitor_is_stuck() {
     with_agent(|_, running| {
-        let mut threads =
-            fs::read_dir(running.proc().join("task")).unwrap().map(|task| task.unwrap());
-        let janitor =
-            threads.find(|task| fs::read(task.path().join("comm")).unwrap() == b"janitor\n");
+        let janitor = || {
+            let mut threads = fs::read_dir(running.proc().join("task")).unwrap().flatten();
+            threads.find(|task| {
+                fs::read(task.path().join("comm")).is_ok_and(|name| name == b"janitor\n")
+            })
+        };
+        eventually("the thread to name itself", || janitor().is_some());
         let tracer = std::process::Command::new("strace")
             .args(["--output=/dev/null", "--inject=futex:delay_exit=100s", "--attach"])
-            .arg(janitor.unwrap().file_name())
+            .arg(janitor().unwrap().file_name())
             .spawn()
             .unwrap();
         eventually("the failure", || {
