@@ -106,7 +106,7 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
         Layer::Node => Lab::namespaces(sh)?.with_witnesses()?.run_tests("node", 4, filter)?,
         Layer::Cluster => {
             let lab = Lab::cluster(sh)?;
-            lab.run_tests("cluster", 3, filter)?;
+            lab.run_tests("cluster", 2, filter)?;
             return Ok(lab.caveat);
         }
         Layer::Release => {
