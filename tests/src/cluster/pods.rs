@@ -142,6 +142,22 @@ impl Pod {
         });
     }
 
+    /// It makes no connection: a gate would take the time from that to the test's own for a pause
+    /// in the pod's traffic, and wait the longer.
+    fn is_listening(&self) -> bool {
+        let own_address = format!("-- {} /32 host LOCAL", self.ip);
+        let listener = format!(":{HTTP_PORT:04X} ");
+        fs::read_dir("/proc").unwrap().flatten().any(|process| {
+            let read = |name| {
+                fs::read_to_string(process.path().join("net").join(name)).unwrap_or_default()
+            };
+            Vec::from_iter(read("fib_trie").split_whitespace()).join(" ").contains(&own_address)
+                && (read("tcp") + &read("tcp6"))
+                    .lines()
+                    .any(|socket| socket.contains(&listener) && socket.contains(":0000 0A "))
+        })
+    }
+
     /// The main plugin's DEL takes the pod's route away with its link.
     fn is_plugged(&self) -> bool {
         let is_on_second = self.ip >= SECOND.pods;
@@ -164,9 +180,7 @@ impl Cluster {
         );
         specs.map(|spec| {
             let pod = self.await_pod(spec.0["metadata"]["name"].as_str().unwrap());
-            eventually("the server", || {
-                self.client.enter(|| http::get(pod.address(), "/")).is_ok()
-            });
+            eventually("the server", || pod.is_listening());
             pod
         })
     }
