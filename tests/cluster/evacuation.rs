@@ -55,9 +55,9 @@ fn untaint(node: &str) {
 }
 
 fn pod_names() -> Vec<String> {
-    kubectl("get pods --output name")
-        .lines()
-        .map(|name| name.trim_start_matches("pod/").to_owned())
+    cluster::list("pods")
+        .iter()
+        .map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned())
         .collect()
 }
 
@@ -72,7 +72,9 @@ fn install(values: &[&str]) {
 }
 
 fn evacuators() -> Vec<Value> {
-    get("pods --namespace kube-system --selector app.kubernetes.io/component=evacuator").unwrap()["items"].as_array().unwrap().clone()
+    cluster::list(
+        "/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/component=evacuator",
+    )
 }
 
 fn evacuations(result: &str) -> Option<f64> {
@@ -111,7 +113,7 @@ fn pods_go_at_half_their_toleration_and_no_others() {
             json!({}),
         ));
         eventually("the ghost to get the pod", || {
-            get("pod/db-0").is_some_and(|pod| pod["spec"]["nodeName"] == "ghost")
+            get("pods/db-0").is_some_and(|pod| pod["spec"]["nodeName"] == "ghost")
         });
         kubectl(&format!("uncordon {NODE}"));
         create_ghost("recovers", &[labelled("reprieved", Some(TOLERATION))]);
@@ -132,17 +134,21 @@ fn pods_go_at_half_their_toleration_and_no_others() {
         assert_eq!(evacuations("deleted"), Some(2.0));
 
         // A taint with no timeAdded counts from first sight, which a restart must not move.
-        const STATE: &str = "--namespace kube-system configmap/cni-drain-evacuator";
+        const STATE: &str = "configmaps/cni-drain-evacuator";
         taint("recovers", None);
         let mut state: Value = wait_for("first sight", || {
-            serde_json::from_str(get(STATE)?["data"]["sightings.v1"].as_str()?).ok()
+            let state = get(&format!("/namespaces/kube-system/{STATE}"))?;
+            serde_json::from_str(state["data"]["sightings.v1"].as_str()?).ok()
         });
         kubectl(&format!("scale {EVACUATOR} --replicas=0"));
         eventually("the evacuator to stop", || evacuators().is_empty());
-        assert!(get("pod/reprieved").is_some());
+        assert!(get("pods/reprieved").is_some());
         let first_seen = &mut state["firstSeen"]["recovers"]["broken:NoExecute"];
         *first_seen = (first_seen.as_u64().unwrap() - TOLERATION / 2).into();
-        patch(STATE, &json!({"data": {"sightings.v1": state.to_string()}}));
+        patch(
+            &format!("--namespace kube-system {STATE}"),
+            &json!({"data": {"sightings.v1": state.to_string()}}),
+        );
         kubectl(&format!("scale {EVACUATOR} --replicas=1"));
         await_deleted("reprieved");
     });
@@ -160,11 +166,11 @@ fn immediately_cuts_holds_and_gates_short_but_only_with_the_switch_on() {
         pod.delete();
         assert_rescued(&pod, download);
         untaint(NODE);
-        assert!(evacuators().is_empty() && get("pod/stranded").is_some());
+        assert!(evacuators().is_empty() && get("pods/stranded").is_some());
 
         install(&[ON, "evacuation.after=immediately", "evacuation.dryRun=true"]);
         assert!(cluster::event("stranded", "EvacuationDryRun").starts_with("would be"));
-        assert!(evacuations("dry-run") == Some(1.0) && get("pod/stranded").is_some());
+        assert!(evacuations("dry-run") == Some(1.0) && get("pods/stranded").is_some());
         install(&[ON, "evacuation.after=immediately"]);
         await_deleted("stranded");
         let may_delete = |account: &str| {

@@ -381,7 +381,7 @@ fn a_release_during_a_restart_leaves_the_pod_its_real_gate(cluster: &Cluster) {
     succeed(&mut cluster::exec_agent(&["release", "restarted"]));
     assert_eq!(agent::gate("restarted")["outcome"], "released");
     eventually("the restart", || {
-        cluster::get("pod/restarted").unwrap()["status"]["containerStatuses"][0]["restartCount"]
+        cluster::get("pods/restarted").unwrap()["status"]["containerStatuses"][0]["restartCount"]
             == 1
     });
     for _ in 0..30 {

@@ -161,7 +161,7 @@ fn a_hold_survives_an_upgrade_and_restarts_and_uninstall_leaves_a_working_node()
         let before = watches();
         cluster.daemons.run("kube-apiserver");
         eventually("the agent's watch", || watches() > before);
-        eventually("the API server", || cluster::get("pod/survivor").is_some());
+        eventually("the API server", || cluster::get("pods/survivor").is_some());
         assert_eq!(agent::drains().len(), 4);
 
         let assert_uninstalled = || {

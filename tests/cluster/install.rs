@@ -15,10 +15,10 @@ use serde_json::Value;
 
 use crate::{assert_rescued, await_hold, has_entry, nginx};
 
-const AGENTS: &str = "--namespace=kube-system --selector=app.kubernetes.io/component=agent";
+const AGENTS: &str = "app.kubernetes.io/component=agent";
 
 fn agent_pod() -> Value {
-    cluster::get(&format!("pods {AGENTS}")).unwrap()["items"][0].take()
+    cluster::list(&format!("/namespaces/kube-system/pods?labelSelector={AGENTS}")).remove(0)
 }
 
 fn assert_pods_come_and_go(cluster: &Cluster) {
@@ -55,8 +55,8 @@ fn a_wrong_bin_dir_leaves_a_working_node_and_an_unready_agent_with_the_remedy() 
         cluster::apply_chart(&["cni.binDir=/opt/other", "cni.trustBinDir=true"]);
         eventually("the entry", has_entry);
         eventually("the node to lose its network", || {
-            !cluster::is_ready(&cluster::get(&format!("node/{}", cluster::NODE)).unwrap()) || {
-                if cluster::get("pod/stuck").is_none() {
+            !cluster::is_ready(&cluster::get(&format!("/nodes/{}", cluster::NODE)).unwrap()) || {
+                if cluster::get("pods/stuck").is_none() {
                     cluster::create(&nginx("stuck").0);
                 }
                 kubectl("get events").contains(r#"failed to find plugin "cni-drain""#)
@@ -101,7 +101,7 @@ fn only_an_uninstall_takes_the_entry_out() {
         let installed = written();
         let replace_agent = |how: &str| {
             let old = agent::pid();
-            kubectl(&format!("delete pods {AGENTS} {how}"));
+            kubectl(&format!("delete pods --namespace=kube-system --selector={AGENTS} {how}"));
             eventually("the old agent to exit", || !Path::new(&format!("/proc/{old}")).exists());
             eventually("the next agent", || agent::get("/healthz").is_some());
             assert!(written() == installed && Path::new(PIN_DIR).exists(), "after {how}");

@@ -1,5 +1,6 @@
 //! A real Kubernetes inside the isolated machine, with a client outside it.
 
+mod api;
 mod node;
 mod pods;
 mod rollout;
@@ -11,6 +12,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+pub use api::{get, list};
 pub use node::{ADMIN_CONFIG, CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
 pub use rollout::{await_routes, deploy, roll};
@@ -57,12 +59,12 @@ impl Cluster {
     fn ready(self) -> Self {
         for name in [NODE].into_iter().chain(self.second.as_ref().map(|_| SECOND_NODE)) {
             eventually(name, || {
-                get(&format!("node/{name}"))
+                get(&format!("/nodes/{name}"))
                     .is_some_and(|node| node["spec"]["taints"].is_null() && is_ready(&node))
             });
         }
         eventually("the namespace", || {
-            get("serviceaccount/default").and(get("configmap/kube-root-ca.crt")).is_some()
+            get("serviceaccounts/default").and(get("configmaps/kube-root-ca.crt")).is_some()
         });
         kubectl("label namespace default pod-security.kubernetes.io/enforce=restricted");
         self
@@ -96,23 +98,13 @@ impl Drop for Cluster {
 
 pub fn tool(name: &str) -> Command {
     let mut command = Command::new(name);
-    command.env("KUBECONFIG", node::ADMIN_CONFIG).env("HOME", node::STATE);
+    command.env("KUBECONFIG", node::ADMIN_CONFIG).env("HOME", node::STATE).envs([node::LESS_GC]);
     command
 }
 
 #[track_caller]
 pub fn kubectl(words: &str) -> String {
     succeed(tool("kubectl").args(words.split_whitespace()))
-}
-
-/// `None` if it does not exist, or the API server does not answer.
-pub fn get(words: &str) -> Option<Value> {
-    let output = tool("kubectl")
-        .args(["get", "--output=json", "--request-timeout=5s"])
-        .args(words.split_whitespace())
-        .output()
-        .unwrap();
-    serde_json::from_slice(&output.stdout).ok().filter(|_| output.status.success())
 }
 
 #[track_caller]
@@ -166,23 +158,20 @@ pub fn expose(app: &str, node_port: u16) -> std::net::IpAddr {
     eventually("kube-proxy", || {
         crate::shell::sh("iptables-save -t nat").contains(&format!("default/{app} ->"))
     });
-    get(&format!("service/{app}")).unwrap()["spec"]["clusterIP"].as_str().unwrap().parse().unwrap()
+    get(&format!("services/{app}")).unwrap()["spec"]["clusterIP"].as_str().unwrap().parse().unwrap()
 }
 
 /// Waits for an Event on the pod, and gives its message.
 #[track_caller]
 pub fn event(pod: &str, reason: &str) -> String {
-    let selector = format!("events --field-selector involvedObject.name={pod},reason={reason}");
+    let selector = format!("events?fieldSelector=involvedObject.name={pod},reason={reason}");
     wait_for(&selector, || Some(get(&selector)?["items"][0]["message"].as_str()?.to_owned()))
 }
 
 /// The reasons of the Events that we have left on the pod.
 pub fn event_reasons(pod: &str) -> Vec<String> {
-    let query = format!("get events --field-selector involvedObject.name={pod},source=cni-drain");
-    kubectl(&format!("{query} --output=jsonpath={{..reason}}"))
-        .split_whitespace()
-        .map(str::to_owned)
-        .collect()
+    let events = list(&format!("events?fieldSelector=involvedObject.name={pod},source=cni-drain"));
+    events.iter().map(|event| event["reason"].as_str().unwrap().to_owned()).collect()
 }
 
 /// Installs or upgrades the chart, and does not wait.

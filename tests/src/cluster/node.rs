@@ -8,13 +8,13 @@ use std::{
     net::Ipv4Addr,
     path::{Path, PathBuf},
     process::{Child, Command},
-    sync::Mutex,
+    sync::{Mutex, OnceLock},
 };
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::{NODE, tool};
+use super::{NODE, api};
 use crate::{
     cgroup,
     shell::{self, eventually, provided, sh, succeed},
@@ -26,6 +26,9 @@ pub const STATIC_PODS: &str = "/run/cluster/static-pods";
 pub const NODE_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub const CONF_DIR: &str = "/etc/cni/net.d";
 pub const CONFLIST: &str = "/etc/cni/net.d/10-lab.conflist";
+
+/// Kubernetes' programs otherwise spend much of their start in Go's garbage collector.
+pub const LESS_GC: (&str, &str) = ("GOGC", "400");
 
 const POD_RANGE: &str = "10.244.0.0/21";
 const SERVICE_RANGE: &str = "10.96.0.0/16";
@@ -73,6 +76,7 @@ impl Runtime {
 pub struct Daemons {
     node: NodeSpec,
     runtime: Runtime,
+    has_local_import: OnceLock<bool>,
     running: Mutex<BTreeMap<&'static str, Child>>,
 }
 
@@ -81,11 +85,9 @@ impl Daemons {
     pub fn start(runtime: Runtime) -> Self {
         let daemons = Self::prepare(FIRST, runtime);
         write_credentials();
-        ["etcd", "kube-apiserver"].into_iter().for_each(|name| daemons.run(name));
+        ["etcd", "kube-apiserver", "kubectl"].into_iter().for_each(|name| daemons.run(name));
         daemons.start_containerd();
-        eventually("the API server", || {
-            succeeds(tool("kubectl").args(["get", "--raw", "/readyz"]))
-        });
+        eventually("the API server", api::is_serving);
         ["kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"]
             .into_iter()
             .for_each(|name| daemons.run(name));
@@ -97,14 +99,15 @@ impl Daemons {
         let daemons = Self::prepare(SECOND, runtime);
         credentials.iter().for_each(|(path, content)| fs::write(path, content).unwrap());
         daemons.start_containerd();
-        ["kubelet", "kube-proxy"].into_iter().for_each(|name| daemons.run(name));
+        ["kubectl", "kubelet", "kube-proxy"].into_iter().for_each(|name| daemons.run(name));
+        eventually("the API server", api::is_serving);
         daemons
     }
 
     fn prepare(node: NodeSpec, runtime: Runtime) -> Self {
         prepare_filesystem(node, runtime);
         write_configs(node, runtime);
-        Self { node, runtime, running: Mutex::default() }
+        Self { node, runtime, has_local_import: OnceLock::new(), running: Mutex::default() }
     }
 
     fn start_containerd(&self) {
@@ -117,8 +120,9 @@ impl Daemons {
 
     pub fn import(&self, image: &Path) {
         // From 2.0 an import otherwise goes through a service that would unpack for no platform.
-        let has_local =
-            succeed(self.ctr().args(["images", "import", "--help"])).contains("--local");
+        let has_local = *self.has_local_import.get_or_init(|| {
+            succeed(self.ctr().args(["images", "import", "--help"])).contains("--local")
+        });
         succeed(
             self.ctr().args(["images", "import"]).args(has_local.then_some("--local")).arg(image),
         );
@@ -126,7 +130,7 @@ impl Daemons {
 
     fn ctr(&self) -> Command {
         let mut ctr = Command::new("ctr");
-        ctr.env("PATH", self.runtime.search_path()).arg("--namespace=k8s.io");
+        ctr.env("PATH", self.runtime.search_path()).envs([LESS_GC]).arg("--namespace=k8s.io");
         ctr
     }
 
@@ -151,6 +155,7 @@ impl Daemons {
         // The caller's HTTP proxy, for one, must play no part.
         command
             .env_clear()
+            .envs([LESS_GC])
             .env("PATH", self.runtime.search_path())
             .env("LD_LIBRARY_PATH", provided("LD_LIBRARY_PATH"));
         self.running.lock().unwrap().insert(name, command.spawn().unwrap());
@@ -178,6 +183,7 @@ fn arguments(daemon: &str, NodeSpec { name, ip, .. }: NodeSpec) -> String {
     let controller = "--kubeconfig admin.conf --leader-elect=false --secure-port 0";
     match daemon {
         "etcd" => "--data-dir etcd".to_owned(),
+        "kubectl" => format!("proxy --kubeconfig admin.conf --unix-socket {}", api::SOCKET),
         "containerd" => "--config containerd.toml".to_owned(),
         "kube-apiserver" => format!(
             "--etcd-servers http://127.0.0.1:2379 --advertise-address {NODE_IP} --service-cluster-ip-range {SERVICE_RANGE}

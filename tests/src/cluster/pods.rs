@@ -1,6 +1,7 @@
 //! Test pods. They pass Pod Security `restricted`, unless they run one of Debian's programs.
 
 use std::{
+    collections::BTreeMap,
     fs,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     thread,
@@ -8,7 +9,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Cluster, create, get, is_ready, kubectl, node::SECOND};
+use super::{Cluster, create, get, is_ready, kubectl, list, node::SECOND};
 use crate::{
     agent::RUN_DIR,
     debian, http, lab,
@@ -138,7 +139,7 @@ impl Pod {
 
     pub fn await_gone(&self) {
         eventually("the pod to go", || {
-            kubectl(&format!("get pod {} --ignore-not-found", self.name)).is_empty()
+            list(&format!("pods?fieldSelector=metadata.name={}", self.name)).is_empty()
         });
     }
 
@@ -147,10 +148,13 @@ impl Pod {
     fn is_listening(&self) -> bool {
         let own_address = format!("-- {} /32 host LOCAL", self.ip);
         let listener = format!(":{HTTP_PORT:04X} ");
-        fs::read_dir("/proc").unwrap().flatten().any(|process| {
-            let read = |name| {
-                fs::read_to_string(process.path().join("net").join(name)).unwrap_or_default()
-            };
+        let processes = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+        let one_for_each_netns: BTreeMap<_, _> = processes
+            .filter_map(|process| Some((fs::read_link(process.join("ns/net")).ok()?, process)))
+            .collect();
+        one_for_each_netns.values().any(|process| {
+            let read =
+                |name| fs::read_to_string(process.join("net").join(name)).unwrap_or_default();
             Vec::from_iter(read("fib_trie").split_whitespace()).join(" ").contains(&own_address)
                 && (read("tcp") + &read("tcp6"))
                     .lines()
@@ -188,7 +192,7 @@ impl Cluster {
     /// Waits for a Ready pod with the label `app`.
     pub fn await_pod(&self, app: &str) -> Pod {
         wait_for(app, || {
-            let pod = get(&format!("pods --selector app={app}"))?["items"][0].take();
+            let pod = get(&format!("pods?labelSelector=app={app}"))?["items"].get_mut(0)?.take();
             let ip = pod["status"]["podIP"].as_str().filter(|_| is_ready(&pod))?.parse().ok()?;
             Some(Pod { name: pod["metadata"]["name"].as_str()?.to_owned(), ip })
         })

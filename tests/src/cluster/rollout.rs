@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, net::SocketAddr, time::Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{NODE_IP, PodSpec, create, expose, get, kubectl};
+use super::{NODE_IP, PodSpec, create, expose, kubectl, list};
 use crate::shell::{eventually, sh, wait_for};
 
 /// Starts a Deployment that surges, and gives the address of its Service.
@@ -21,22 +21,20 @@ pub fn deploy(pod: PodSpec, replicas: u32, node_port: u16) -> SocketAddr {
 /// Waits until kube-proxy sends the Service's connections to its pods, and to no others.
 pub fn await_routes(app: &str) {
     eventually("kube-proxy", || {
-        let addresses =
-            kubectl(&format!("get pods --selector app={app} --output=jsonpath={{..podIP}}"));
+        let pods = pods_of(app);
+        let addresses = pods.iter().filter_map(|pod| pod["status"]["podIP"].as_str());
         let (rules, comment) = (sh("iptables-save -t nat"), format!("default/{app} -> "));
         let targets =
             rules.lines().filter_map(|rule| rule.split_once(&comment)?.1.split(':').next());
-        BTreeSet::from_iter(targets) == addresses.split_whitespace().collect()
+        BTreeSet::from_iter(targets) == addresses.collect()
     });
 }
 
 /// Replaces every pod. Gives the seconds from the first old pod's deletion until the last one has gone.
 pub fn roll(app: &str) -> f64 {
-    let pods =
-        || get(&format!("pods --selector app={app}")).unwrap()["items"].as_array().unwrap().clone();
-    let old: Vec<_> = pods().iter().map(|pod| pod["metadata"]["uid"].clone()).collect();
+    let old: Vec<_> = pods_of(app).iter().map(|pod| pod["metadata"]["uid"].clone()).collect();
     let running = || {
-        pods()
+        pods_of(app)
             .into_iter()
             .filter(|pod| old.contains(&pod["metadata"]["uid"]))
             .map(|pod| pod["metadata"]["deletionTimestamp"].is_null())
@@ -47,4 +45,8 @@ pub fn roll(app: &str) -> f64 {
     });
     eventually("the old pods to go", || running().count() == 0);
     began.elapsed().as_secs_f64()
+}
+
+fn pods_of(app: &str) -> Vec<Value> {
+    list(&format!("pods?labelSelector=app={app}"))
 }

@@ -1,0 +1,45 @@
+//! Reads from the API server through `kubectl proxy`. Tests poll, and a kubectl for each look would
+//! take more CPU than the cluster itself.
+
+use std::{
+    io::{self, Read, Write},
+    os::unix::net::UnixStream,
+    time::Duration,
+};
+
+use serde_json::Value;
+
+pub const SOCKET: &str = "/run/cluster/api.sock";
+
+/// `None` if it does not exist, or the API server does not answer.
+///
+/// `path` starts at `/api/v1` if it begins with a slash, and otherwise in the default namespace.
+pub fn get(path: &str) -> Option<Value> {
+    let base = if path.starts_with('/') { "/api/v1" } else { "/api/v1/namespaces/default/" };
+    serde_json::from_str(&fetch(&format!("{base}{path}"))?).ok()
+}
+
+/// The objects at a `path` as [`get`] takes it.
+#[track_caller]
+pub fn list(path: &str) -> Vec<Value> {
+    let Some(mut found) = get(path) else { panic!("cannot list {path}") };
+    serde_json::from_value(found["items"].take()).unwrap()
+}
+
+pub fn is_serving() -> bool {
+    fetch("/readyz").is_some()
+}
+
+fn fetch(path: &str) -> Option<String> {
+    let exchange = || {
+        let (mut stream, mut response) = (UnixStream::connect(SOCKET)?, String::new());
+        stream.set_read_timeout(Some(Duration::from_secs(5)))?;
+        // An answer to HTTP/1.0 has no chunks.
+        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())?;
+        stream.read_to_string(&mut response)?;
+        io::Result::Ok(response)
+    };
+    let response = exchange().ok()?;
+    let (head, body) = response.split_once("\r\n\r\n")?;
+    head.starts_with("HTTP/1.0 200 ").then(|| body.to_owned())
+}
