@@ -73,7 +73,7 @@ fn a_download_goes_on_while_thousands_of_idle_flows_are_reset_ahead_of_the_deadl
 }
 
 #[test]
-fn a_del_walks_the_nodes_socket_table_once_at_most() {
+fn a_del_walks_the_nodes_socket_table_once_for_flows_and_once_for_handshakes() {
     with_agent(|lab, _| {
         let walks = |pod: &Pod| {
             let call =
@@ -96,6 +96,10 @@ fn a_del_walks_the_nodes_socket_table_once_at_most() {
         let pod = lab.pod("listening");
         let _listener = pod.listen(Family::V4);
         assert_eq!(walks(&pod).0, 1, "for its handshakes");
+
+        let pod = lab.pod_with("busy-and-listening", json!({"deadline": "2s"}));
+        let _download_and_listener = (pod.download(Family::V4), pod.listen(Family::V4));
+        assert_eq!(walks(&pod).0, 2);
 
         let pod = lab.pod("listening-inside");
         pod.netns.sh("ip link set lo up");
