@@ -58,6 +58,10 @@ const MODULES: [&str; 13] = [
     "mptcp_diag",
 ];
 
+/// QEMU translates a program anew for each address that it is loaded at, and is slow at the
+/// indirect jumps of the mitigations.
+const FOR_EMULATION: &str = "norandmaps mitigations=off";
+
 const PASSED: &str = "the scenarios passed";
 
 /// The programs that the scenarios call. busybox's own shell would prefer its applets to them.
@@ -160,7 +164,7 @@ fn run(sh: &Shell, guests: &[Guest], tests: &Path) -> anyhow::Result<()> {
 /// Emulated, so that it runs where there is no KVM. The guest has no network device.
 fn boot(sh: &Shell, guest: &Guest, tests: &Path) -> anyhow::Result<Child> {
     let (machine, cpu, console) = match guest.arch {
-        Arch::Amd64 => ("pc", "max", "ttyS0"),
+        Arch::Amd64 => ("pc", "Nehalem", "ttyS0"),
         Arch::Arm64 => ("virt", "neoverse-n1", "ttyAMA0"),
     };
     let (qemu, initramfs) = (qemu(sh, guest.arch)?, guest.root.path().join("initramfs"));
@@ -177,7 +181,7 @@ fn boot(sh: &Shell, guest: &Guest, tests: &Path) -> anyhow::Result<Child> {
     let options =
         "-accel tcg -m 1536 -nodefaults -display none -serial stdio -no-reboot".split(' ');
     let (append, libraries) =
-        (format!("console={console} quiet panic=-1"), tools::library_dirs(&qemu));
+        (format!("console={console} quiet panic=-1 {FOR_EMULATION}"), tools::library_dirs(&qemu));
     let boot = cmd!(
         sh,
         "timeout 1200 {emulator} -machine {machine} -cpu {cpu} {options...} {firmware...} -kernel {image} -initrd {initramfs} -append {append}"
