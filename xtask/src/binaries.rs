@@ -49,7 +49,7 @@ pub fn statically(sh: &Shell, arch: Arch, names: &[&str]) -> anyhow::Result<Path
 /// happens in it leaves `target/release` alone.
 pub fn spare_target(sh: &Shell) -> anyhow::Result<TempDir> {
     // Our static plugin has another profile, whose dependencies would not serve.
-    cmd!(sh, "cargo build --release --locked --package cni-drain").run()?;
+    dynamic_plugin(sh)?;
     let spare = sh.create_temp_dir()?;
     let to = spare.path();
     cmd!(sh, "cp --archive --reflink=auto target/release {to}").quiet().run()?;
@@ -57,7 +57,7 @@ pub fn spare_target(sh: &Shell) -> anyhow::Result<TempDir> {
 }
 
 pub fn dynamic_plugin(sh: &Shell) -> anyhow::Result<PathBuf> {
-    executable(cmd!(sh, "cargo build --locked --package cni-drain"), &[], "cni-drain")
+    executable(cmd!(sh, "cargo build --release --locked --package cni-drain"), &[], "cni-drain")
 }
 
 pub fn kubectl_plugin(sh: &Shell) -> anyhow::Result<PathBuf> {

@@ -14,6 +14,9 @@ use crate::{arch::Arch, binaries, image, suite, tools};
 /// The Debian suite that has containerd 2 and CNI plugins that speak spec 1.1.0.
 const NEWEST_SUITE: &str = "forky";
 
+/// The tests mostly wait, so more of them run at once than there may be cores.
+const TESTS_AT_ONCE: usize = 4;
+
 pub struct Lab<'a> {
     sh: &'a Shell,
     /// Where `cni-drain` and `drain-agent` are.
@@ -119,14 +122,14 @@ impl<'a> Lab<'a> {
         self.libraries.extend(tools::library_dirs(root));
     }
 
-    pub fn run_tests(&self, name: &str, threads: usize, filter: &[String]) -> anyhow::Result<()> {
+    pub fn run_tests(&self, name: &str, filter: &[String]) -> anyhow::Result<()> {
         let (sh, tests) = (self.sh, binaries::from_harness(self.sh, "--test", name)?);
         // A filter that matches nothing would pass.
         for wanted in filter.iter().filter(|wanted| !wanted.starts_with('-')) {
             let matches = cmd!(sh, "{tests} --list {wanted}").read()?;
             ensure!(matches.contains(": test"), "the {name} layer has no test named {wanted}");
         }
-        self.run(&tests, &[&[format!("--test-threads={threads}")], filter].concat())
+        self.run(&tests, &[&[format!("--test-threads={TESTS_AT_ONCE}")], filter].concat())
     }
 
     pub fn run(&self, program: &Path, args: &[String]) -> anyhow::Result<()> {

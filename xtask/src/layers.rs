@@ -84,12 +84,10 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo check --locked --workspace").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
-    for target in ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"] {
-        let options = ["--package=drain-api", "--all-features", "--target-dir=target/portable"];
-        let check =
-            cmd!(sh, "cargo check --locked -Z build-std=std {options...} --target {target}");
-        ebpf::with_standard_library(sh, check)?.run()?;
-    }
+    let options = ["--package=drain-api", "--all-features", "--target-dir=target/portable"];
+    let targets = ["--target=aarch64-apple-darwin", "--target=x86_64-pc-windows-msvc"];
+    let portable = cmd!(sh, "cargo check --locked -Z build-std=std {options...} {targets...}");
+    ebpf::with_standard_library(sh, portable)?.run()?;
     ebpf::cargo(sh, "clippy")?.args(["--", "--deny", "warnings"]).run()?;
     let linters = tools::conda(sh, "linters", &["actionlint", "cargo-deny"])?.join("bin");
     cmd!(sh, "{linters}/cargo-deny --locked check --hide-inclusion-graph licenses sources")
@@ -102,16 +100,15 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
 fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<String>> {
     match layer {
         Layer::Unit => cmd!(sh, "cargo test --locked --quiet").run()?,
-        // These tests mostly wait, so more of them run at once than there may be cores.
-        Layer::Node => Lab::namespaces(sh)?.with_witnesses()?.run_tests("node", 4, filter)?,
+        Layer::Node => Lab::namespaces(sh)?.with_witnesses()?.run_tests("node", filter)?,
         Layer::Cluster => {
             let lab = Lab::cluster(sh)?;
-            lab.run_tests("cluster", 2, filter)?;
+            lab.run_tests("cluster", filter)?;
             return Ok(lab.caveat);
         }
         Layer::Release => {
             let release = release::build(sh)?;
-            Lab::cluster(sh)?.with_release(release).run_tests("release", 2, filter)?;
+            Lab::cluster(sh)?.with_release(release).run_tests("release", filter)?;
         }
         Layer::Kernels => vm::test(sh)?,
         Layer::Packages => packages(sh)?,
@@ -158,7 +155,7 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
         );
     }
     lab.product = unpacked;
-    lab.run_tests("node", 4, &main_job)?;
+    lab.run_tests("node", &main_job)?;
 
     let spare = binaries::spare_target(sh)?;
     let (clone, root, target) = (outside.join("clone"), outside.join("installed"), spare.path());
@@ -180,5 +177,5 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
         ensure!(sh.path_exists(format!("target/release/{name}")), "{name} has left target/release");
     }
     lab.product = root.join("bin");
-    lab.run_tests("node", 4, &main_job)
+    lab.run_tests("node", &main_job)
 }
