@@ -9,6 +9,7 @@ mod holds;
 mod injection;
 mod install;
 mod keep_alive;
+mod readme;
 mod report;
 mod two_nodes;
 
