@@ -1,5 +1,5 @@
 //! Reads from the API server through `kubectl proxy`. Tests poll, and a kubectl for each look would
-//! take more CPU than the cluster itself.
+//! take a quarter of their CPU.
 
 use std::{
     io::{self, Read, Write},

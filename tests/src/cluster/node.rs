@@ -27,7 +27,7 @@ pub const NODE_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub const CONF_DIR: &str = "/etc/cni/net.d";
 pub const CONFLIST: &str = "/etc/cni/net.d/10-lab.conflist";
 
-/// Kubernetes' programs otherwise spend much of their start in Go's garbage collector.
+/// Has Go's programs collect their garbage less often, at the cost of memory.
 pub const LESS_GC: (&str, &str) = ("GOGC", "400");
 
 const POD_RANGE: &str = "10.244.0.0/21";
