@@ -1,19 +1,24 @@
-//! The keys and values of cni-drain's eBPF maps, and the pure logic that changes them.
+//! The keys and values of cni-drain's eBPF maps. Those that say what packets mean are in `drain-wire`.
 //!
 //! Every type in a map is `repr(C)` and has no padding, so its bytes can cross the kernel boundary.
 
 #![no_std]
 
-mod arrivals;
-mod line;
-mod message;
-mod notes;
+mod pinned;
+mod released;
 
-pub use arrivals::{Arrivals, FIRST_EPHEMERAL_PORT, Source, Tally};
-pub use line::{Payload, WINDOW};
-pub use notes::{Notes, Span, Stage, is_after};
+pub use drain_wire::{
+    arrivals::{FIRST_EPHEMERAL_PORT, Source},
+    http1::{Patch as Span, Stage},
+    is_after,
+    payload::WINDOW,
+    pod::Address,
+};
+pub use pinned::{COUNTING_MAPS, PINNED_MAPS, PinnedMap, RENAMED_MAPS};
+pub use released::{Arrivals, Notes, Payload, Tally};
 
-/// Raise this whenever a pinned map changes its meaning. The agent then replaces the pins.
+/// The version of the pin directory as a whole. With another, the agent replaces every pin. For a
+/// change to one map, raise its version in [`PINNED_MAPS`].
 pub const LAYOUT_VERSION: u64 = 1;
 
 /// Sandboxes that one node can count.
@@ -77,9 +82,6 @@ pub struct Watch {
     pub shielded: u8,
 }
 
-/// An IP address as it is on the wire. IPv4 is mapped into IPv6.
-pub type Address = [u32; 4];
-
 /// The key of `drain_origins`: a connection from this node to a gated sandbox.
 ///
 /// The source address is left out, because some meshes rewrite it.
@@ -89,6 +91,14 @@ pub struct Dial {
     pub address: Address,
     pub port: u16,
     pub source_port: u16,
+}
+
+impl Dial {
+    #[inline(always)]
+    pub fn of(tuple: &Tuple) -> Self {
+        let [source_port, port] = tuple.ports.map(u16::from_be);
+        Self { address: tuple.destination, port, source_port }
+    }
 }
 
 /// The value of `drain_origins`.
@@ -124,6 +134,14 @@ pub struct Tuple {
     pub destination: Address,
     /// In network order.
     pub ports: [u16; 2],
+}
+
+impl Tuple {
+    #[inline(always)]
+    pub fn reversed(&self) -> Self {
+        let Self { source, destination, ports: [from, to] } = *self;
+        Self { source: destination, destination: source, ports: [to, from] }
+    }
 }
 
 /// The value of `drain_calls`, keyed by [`Tuple`]: a call to a gate's port that has no answer yet.
@@ -203,4 +221,4 @@ pub struct Stopwatch {
 #[cfg(feature = "user")]
 mod user;
 #[cfg(feature = "user")]
-pub use user::{INSTRUMENTS, OBJECT};
+pub use user::{INSTRUMENTS, OBJECT, SharedValue};

@@ -1,5 +1,7 @@
 //! What a loader needs.
 
+use drain_wire::{arrivals, http1::Http1State};
+
 use crate::{
     Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Notes, Origin, PodPort,
     Stopwatch, Tail, Tuple, Watch,
@@ -31,18 +33,46 @@ plain_data!(
 impl Event {
     /// Reads an entry of the ring buffer.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        read(bytes)
+        // SAFETY: it is plain data.
+        unsafe { read(bytes) }
     }
 }
 
 impl Notes {
     /// Reads a socket's storage, as sock_diag gives it.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        read(bytes)
+        // SAFETY: it is plain data.
+        unsafe { read(bytes) }
     }
 }
 
-fn read<T: aya::Pod>(bytes: &[u8]) -> Option<T> {
-    // SAFETY: the length is right, and any bytes make a valid `T`.
+/// A map value that is made of shared cells. Those are not `Copy`, so aya sees only its bytes.
+///
+/// # Safety
+///
+/// The type must be `repr(C)`, have no padding and hold only integers.
+pub unsafe trait SharedValue: Sized {
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        // SAFETY: the trait's promise.
+        unsafe { read(bytes) }
+    }
+
+    /// The `&mut` shows that nothing changes the cells meanwhile.
+    fn as_bytes(&mut self) -> &[u8] {
+        // SAFETY: the trait's promise.
+        unsafe { core::slice::from_raw_parts(core::ptr::from_mut(self).cast(), size_of::<Self>()) }
+    }
+}
+
+// SAFETY: `drain-wire` promises this of each type that goes into a map.
+unsafe impl SharedValue for arrivals::Arrivals {}
+// SAFETY: as above.
+unsafe impl SharedValue for Http1State {}
+
+/// # Safety
+///
+/// Any bytes must make a valid `T`.
+unsafe fn read<T>(bytes: &[u8]) -> Option<T> {
+    // SAFETY: the length is right, and the rest is the caller's promise.
     (bytes.len() == size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }

@@ -1,14 +1,18 @@
 //! The committed objects must come from the committed sources.
 
-use std::{collections::BTreeSet, fs};
+use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use sha2::{Digest, Sha256};
 
+fn files_under(path: PathBuf) -> Vec<PathBuf> {
+    let Ok(entries) = fs::read_dir(&path) else { return vec![path] };
+    entries.flat_map(|entry| files_under(entry.unwrap().path())).collect()
+}
+
 #[test]
 fn the_objects_were_built_from_these_sources() {
-    let in_dir = |dir| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-    let files =
-        ["src", "src/programs", "object"].into_iter().flat_map(in_dir).chain(["Cargo.toml".into()]);
+    let roots = ["Cargo.toml", "src", "object", "../drain-wire/src"];
+    let files = roots.map(PathBuf::from).into_iter().flat_map(files_under);
     let found: BTreeSet<_> = files
         .filter(|path| path.extension().is_some())
         .map(|path| format!("{:x}  {}", Sha256::digest(fs::read(&path).unwrap()), path.display()))

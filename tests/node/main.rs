@@ -2,9 +2,11 @@
 
 mod against_sleep;
 mod cli;
+mod connections;
 mod cost;
 mod count;
 mod doctor;
+mod fallback_sleep;
 mod faults;
 mod guard;
 mod half_closed;
@@ -14,7 +16,6 @@ mod late;
 mod limits;
 mod loss;
 mod mptcp;
-mod notes;
 mod owners;
 mod reap;
 mod report;
@@ -23,7 +24,6 @@ mod rewrite;
 mod scale;
 mod shield;
 mod soak;
-mod stand_in;
 mod table;
 mod tenant;
 mod unreachable;

@@ -1,7 +1,10 @@
 //! Builds the eBPF objects with one pinned, stable toolchain. They are committed, so that building the
 //! product needs no LLVM.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, ensure};
 use xshell::{Cmd, Shell, cmd};
@@ -106,19 +109,11 @@ fn code(sh: &Shell, object: &str) -> anyhow::Result<Vec<String>> {
 }
 
 fn checksums(sh: &Shell) -> anyhow::Result<String> {
-    let mut files = vec![sh.current_dir().join("drain-ebpf/Cargo.toml")];
-    for dir in ["src", "src/programs", "object"] {
-        files.extend(
-            sh.read_dir(Path::new("drain-ebpf").join(dir))?
-                .into_iter()
-                .filter(|path| path.extension().is_some()),
-        );
-    }
-    let line = |path: &PathBuf| {
-        let name = path.strip_prefix(sh.current_dir().join("drain-ebpf"))?;
-        anyhow::Ok(format!("{}  {}\n", sha256(&sh.read_binary_file(path)?), name.display()))
-    };
-    files.iter().map(line).collect()
+    let _inside = sh.push_dir("drain-ebpf");
+    let roots = ["Cargo.toml", "src", "object", "../drain-wire/src"];
+    let found = cmd!(sh, "find {roots...} -type f -name *.*").read()?;
+    let line = |path| anyhow::Ok(format!("{}  {path}\n", sha256(&sh.read_binary_file(path)?)));
+    BTreeSet::from_iter(found.lines()).into_iter().map(line).collect()
 }
 
 fn standard_library(sh: &Shell) -> anyhow::Result<PathBuf> {

@@ -22,9 +22,9 @@ const SERIES: [&str; 2] = ["6.1", "6.12"];
 
 const SCENARIOS: [&str; 16] = [
     "cost::",
-    "notes::",
+    "connections::",
     "rewrite::",
-    "stand_in::a_hook_is_a_sleep",
+    "fallback_sleep::a_hook_is_a_sleep",
     "count::flows_are_counted",
     "count::reconciling_finds_sockets",
     "half_closed::a_peer_that_only_writes",

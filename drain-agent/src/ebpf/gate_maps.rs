@@ -7,17 +7,18 @@ use std::{
 
 use aya::maps::{HashMap, MapData, MapError};
 use drain_core::time::Uptime;
-use drain_ebpf::{Address, Arrivals, Call, Dial, Origin, PodPort, Tuple};
+use drain_ebpf::{Address, Call, Dial, Origin, PodPort, SharedValue, Tuple};
+use drain_wire::arrivals::Arrivals;
 
 use super::maps::{BPF_ANY, BPF_EXIST, BPF_NOEXIST, Find, open};
 
 pub struct GateMaps {
-    arrivals: HashMap<MapData, u64, Arrivals>,
+    arrivals: HashMap<MapData, u64, [u8; size_of::<Arrivals>()]>,
     calls: HashMap<MapData, Tuple, Call>,
     closing: HashMap<MapData, PodPort, u64>,
     gated: HashMap<MapData, Address, u64>,
     origins: HashMap<MapData, Dial, Origin>,
-    stand_ins: HashMap<MapData, u64, u64>,
+    fallback_sleeps: HashMap<MapData, u64, u64>,
 }
 
 impl GateMaps {
@@ -28,16 +29,16 @@ impl GateMaps {
             closing: open(find, "drain_closing")?,
             gated: open(find, "drain_gated")?,
             origins: open(find, "drain_origins")?,
-            stand_ins: open(find, "drain_stand_ins")?,
+            fallback_sleeps: open(find, "drain_fallback_sleeps")?,
         })
     }
 
     /// Starts counting a netns's arrivals. What an earlier agent counted is kept.
     pub fn add(&mut self, netns: u64, addresses: &[IpAddr], is_new: bool) -> Result<(), MapError> {
         if self.arrivals(netns).is_none() {
-            let unwatched_until_ns = if is_new { 0 } else { Uptime::now().as_nanos() };
-            let arrivals = Arrivals { unwatched_until_ns, ..Arrivals::default() };
-            self.arrivals.insert(netns, arrivals, BPF_NOEXIST)?;
+            let arrivals = Arrivals::default();
+            arrivals.unwatched_until_ns.set(if is_new { 0 } else { Uptime::now().as_nanos() });
+            self.arrivals.insert(netns, bytes_of(arrivals), BPF_NOEXIST)?;
         }
         addresses.iter().try_for_each(|&ip| self.gated.insert(address(ip), netns, BPF_ANY))
     }
@@ -49,22 +50,28 @@ impl GateMaps {
         for (address, _) in gated {
             let _ = self.gated.remove(&address);
         }
-        let known = self.arrivals.keys().chain(self.stand_ins.keys()).flatten();
+        let known = self.arrivals.keys().chain(self.fallback_sleeps.keys()).flatten();
         for netns in Vec::from_iter(known.filter(|&netns| unwanted(netns))) {
             let _ = self.arrivals.remove(&netns);
-            let _ = self.stand_ins.remove(&netns);
+            let _ = self.fallback_sleeps.remove(&netns);
         }
     }
 
     pub fn arrivals(&self, netns: u64) -> Option<Arrivals> {
-        self.arrivals.get(&netns, 0).ok()
+        Arrivals::from_bytes(&self.arrivals.get(&netns, 0).ok()?)
     }
 
     /// For how long the filters keep the netns's hooks waiting when no agent answers.
-    pub fn set_stand_in(&mut self, netns: u64, wait: Option<Duration>) -> Result<(), MapError> {
+    pub fn set_fallback_sleep(
+        &mut self,
+        netns: u64,
+        wait: Option<Duration>,
+    ) -> Result<(), MapError> {
         match wait.map(|wait| wait.as_nanos().try_into().unwrap_or(u64::MAX)) {
-            Some(nanos) => self.stand_ins.insert(netns, nanos, BPF_ANY),
-            None if self.stand_ins.get(&netns, 0).is_ok() => self.stand_ins.remove(&netns),
+            Some(nanos) => self.fallback_sleeps.insert(netns, nanos, BPF_ANY),
+            None if self.fallback_sleeps.get(&netns, 0).is_ok() => {
+                self.fallback_sleeps.remove(&netns)
+            }
             None => Ok(()),
         }
     }
@@ -104,6 +111,11 @@ impl GateMaps {
     pub fn forget_call(&mut self, local: SocketAddr, peer: SocketAddr) {
         let _ = self.calls.remove(&tuple(local, peer));
     }
+}
+
+fn bytes_of<const N: usize>(mut value: impl SharedValue) -> [u8; N] {
+    let bytes = value.as_bytes();
+    std::array::from_fn(|index| bytes[index])
 }
 
 fn tuple(local: SocketAddr, peer: SocketAddr) -> Tuple {

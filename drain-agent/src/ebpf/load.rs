@@ -1,7 +1,7 @@
 //! Loads the programs over the maps that are already pinned, or over new ones.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     os::{
         fd::{AsFd, OwnedFd},
         unix::fs::MetadataExt,
@@ -18,14 +18,14 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use drain_core::netns;
-use drain_ebpf::{KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT};
-use tracing::{info, warn};
+use drain_ebpf::{KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT, PINNED_MAPS};
+use tracing::warn;
 
 use super::{
     Filters, GateMaps, Maps, Pins, Shield, kernel_offsets,
     link::PinnedLink,
     maps::jiffy,
-    pins::{COUNT_LINK, COUNT_PROGRAM, MAPS, SHIELD_PROGRAM},
+    pins::{COUNT_LINK, COUNT_PROGRAM, SHIELD_PROGRAM},
 };
 use crate::heap;
 
@@ -51,9 +51,9 @@ impl Programs {
         GateMaps::open(&|name| self.map(name))
     }
 
-    /// For sock_diag, which gives each socket's notes with the socket.
-    pub fn notes(&self) -> anyhow::Result<OwnedFd> {
-        Ok(self.map("drain_notes")?.fd().as_fd().try_clone_to_owned()?)
+    /// For sock_diag, which gives each socket's HTTP/1 state with the socket.
+    pub fn connections(&self) -> anyhow::Result<OwnedFd> {
+        Ok(self.map("drain_connections")?.fd().as_fd().try_clone_to_owned()?)
     }
 
     fn map(&self, name: &str) -> anyhow::Result<MapData> {
@@ -81,12 +81,8 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
     let cgroup = File::open(cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
     let cgroup_id = cgroup.metadata()?.ino();
     if let Some(pins) = pins {
-        if !pins.names().is_empty() && !pins.fit(cgroup_id, max_flows) {
-            info!("replacing pins of another layout; counts will be rebuilt from sock_diag");
-            pins.remove_all()?;
-        }
-        fs::create_dir_all(pins.dir())
-            .with_context(|| format!("cannot create {}", pins.dir().display()))?;
+        pins.prepare(cgroup_id, max_flows)
+            .with_context(|| format!("cannot use {}", pins.dir().display()))?;
         pins.remove(SHIELD_PROGRAM)?;
     }
 
@@ -147,8 +143,8 @@ fn load_counter(setup: Setup<'_>, offsets: &[u32]) -> anyhow::Result<Ebpf> {
         loader.override_global(field.global, offset, true);
     }
     if let Some(pins) = pins {
-        for (name, ..) in MAPS {
-            loader.map_pin_path(name, pins.path(name));
+        for map in &PINNED_MAPS {
+            loader.map_pin_path(map.name, pins.path_of(map));
         }
     }
     let mut ebpf = loader.load(OBJECT).context("cannot create the eBPF maps")?;

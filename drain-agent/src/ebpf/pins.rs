@@ -10,10 +10,8 @@ use aya::{
     maps::{Array, Map, MapData, MapInfo},
     programs::ProgramInfo,
 };
-use drain_ebpf::{
-    Address, Arrivals, Call, Counts, CutSecond, Dial, Faults, Flow, LAYOUT_VERSION, Layout, Notes,
-    Origin, PodPort, Ports, Tail, Tuple, Watch,
-};
+use drain_ebpf::{COUNTING_MAPS, LAYOUT_VERSION, Layout, PINNED_MAPS, PinnedMap, RENAMED_MAPS};
+use tracing::info;
 
 use super::link::PinnedLink;
 
@@ -22,40 +20,6 @@ const PREFIX: &str = "drain_";
 pub const COUNT_PROGRAM: &str = "drain_count";
 pub const COUNT_LINK: &str = "drain_count_link";
 pub const SHIELD_PROGRAM: &str = "drain_shield";
-
-/// The pinned maps, with the sizes of their keys and values.
-pub const MAPS: [(&str, usize, usize); 17] = [
-    ("drain_arrivals", 8, size_of::<Arrivals>()),
-    ("drain_calls", size_of::<Tuple>(), size_of::<Call>()),
-    ("drain_closing", size_of::<PodPort>(), 8),
-    ("drain_counts", 8, size_of::<Counts>()),
-    ("drain_cuts", size_of::<CutSecond>(), 8),
-    ("drain_early", size_of::<Tuple>(), size_of::<Notes>()),
-    ("drain_events", 0, 0),
-    ("drain_faults", 4, size_of::<Faults>()),
-    ("drain_flows", 8, size_of::<Flow>()),
-    ("drain_gated", size_of::<Address>(), 8),
-    ("drain_layout", 4, size_of::<Layout>()),
-    ("drain_notes", 4, size_of::<Notes>()),
-    ("drain_origins", size_of::<Dial>(), size_of::<Origin>()),
-    ("drain_ports", size_of::<Address>(), size_of::<Ports>()),
-    ("drain_stand_ins", 8, 8),
-    ("drain_tails", 8, size_of::<Tail>()),
-    ("drain_watches", 8, size_of::<Watch>()),
-];
-
-/// Those that layout 1 did not have at first. They start empty, so pins that lack them still fit.
-const LATER_MAPS: [&str; 9] = [
-    "drain_arrivals",
-    "drain_calls",
-    "drain_closing",
-    "drain_cuts",
-    "drain_early",
-    "drain_notes",
-    "drain_ports",
-    "drain_stand_ins",
-    "drain_tails",
-];
 
 #[derive(Clone)]
 pub struct Pins(PathBuf);
@@ -81,18 +45,44 @@ impl Pins {
             .collect()
     }
 
-    /// Whether the maps that are pinned here can go on being used.
-    pub fn fit(&self, cgroup_id: u64, max_flows: u32) -> bool {
-        let fits = |&(name, key, value): &(&str, usize, usize)| {
-            let is_yet_to_come = LATER_MAPS.contains(&name) && !self.path(name).exists();
-            is_yet_to_come
-                || MapInfo::from_pin(self.path(name)).is_ok_and(|map| {
-                    (map.key_size() as usize, map.value_size() as usize) == (key, value)
-                        && (name != "drain_flows" || map.max_entries() == max_flows)
-                })
-        };
+    /// A later version has its number in its name, so no release mistakes another's map for its own.
+    pub fn path_of(&self, map: &PinnedMap) -> PathBuf {
+        match map.version {
+            1 => self.path(map.name),
+            version => self.path(&format!("{}_v{version}", map.name)),
+        }
+    }
+
+    /// Leaves only the maps that can go on being used. The loader makes the others anew.
+    pub fn prepare(&self, cgroup_id: u64, max_flows: u32) -> anyhow::Result<()> {
         let wanted = Layout { version: LAYOUT_VERSION, cgroup_id };
-        MAPS.iter().all(fits) && self.layout().is_ok_and(|layout| layout == wanted)
+        if !self.names().is_empty() && self.layout().ok() != Some(wanted) {
+            info!("replacing pins of another layout; counts will be rebuilt from sock_diag");
+            self.remove_all()?;
+        }
+        fs::create_dir_all(&self.0)?;
+        for (old, new) in RENAMED_MAPS.into_iter().filter(|(old, _)| self.path(old).exists()) {
+            fs::rename(self.path(old), self.path(new))?;
+        }
+        let fits = |map: &PinnedMap| {
+            MapInfo::from_pin(self.path_of(map)).is_ok_and(|pinned| {
+                pinned.key_size() as usize == map.key_size
+                    && pinned.value_size() as usize == map.value_size
+                    && (map.name != "drain_flows" || pinned.max_entries() == max_flows)
+            })
+        };
+        let is_counting = |map: &&PinnedMap| COUNTING_MAPS.contains(&map.name);
+        let counts_fit = PINNED_MAPS.iter().filter(is_counting).all(fits);
+        let kept = PINNED_MAPS.iter().filter(|map| fits(map) && (counts_fit || !is_counting(map)));
+        let kept = Vec::from_iter(kept.map(|map| self.path_of(map)));
+        for name in self.names() {
+            let path = self.path(&name);
+            if is_map(&name) && !kept.contains(&path) {
+                info!("replacing the map {name}, which has another version or size");
+                self.remove(&name)?;
+            }
+        }
+        Ok(())
     }
 
     /// For `doctor`: that the counter is attached, and whether the shield is loaded.
@@ -134,4 +124,10 @@ impl Pins {
         let _ = fs::remove_dir(&self.0);
         Ok(())
     }
+}
+
+/// Whether the pin is that of one of our maps, in any version.
+fn is_map(pin: &str) -> bool {
+    let name = pin.rsplit_once("_v").map_or(pin, |(name, _)| name);
+    PINNED_MAPS.iter().any(|map| map.name == name)
 }

@@ -44,8 +44,8 @@ pub struct Context {
     pub flows: Maps,
     /// Locked for one call to the kernel at a time.
     pub maps: Mutex<GateMaps>,
-    /// The map that holds each socket's notes.
-    pub notes: OwnedFd,
+    /// The map that holds each socket's HTTP/1 state.
+    pub connections: OwnedFd,
     pub messages: mpsc::UnboundedSender<Message>,
     /// `None` when the agent runs with no cluster.
     pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use drain_api::gate::Unproved;
 use drain_core::flow::Flow;
-use drain_ebpf::Stage;
+use drain_wire::http1::Stage;
 
 use super::snapshot::{has_peer_closed, payload_received};
 

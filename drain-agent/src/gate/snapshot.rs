@@ -7,7 +7,7 @@ use drain_core::{
     flow::{Flow, State},
     time::Uptime,
 };
-use drain_ebpf::{Notes, Stage};
+use drain_wire::http1::{Http1State, Stage};
 
 use crate::model::Traffic;
 
@@ -30,23 +30,23 @@ pub struct Http {
     pub stage: Stage,
     pub asked: u32,
     pub answered: u32,
-    pub was_told: bool,
+    pub was_sent_close: bool,
     pub lacks_line: bool,
 }
 
 impl Http {
     /// `None` for a connection of unknown kind.
-    pub fn of(flow: &Flow, notes: &Notes) -> Option<Self> {
+    pub fn of(flow: &Flow, state: &Http1State) -> Option<Self> {
         // A subflow carries only a part of its connection.
         if flow.mptcp_token.is_some() {
             return None;
         }
         Some(Self {
-            stage: notes.stage(payload_received(flow), flow.info.bytes_acked)?,
-            asked: notes.asked,
-            answered: notes.answered,
-            was_told: notes.was_told != 0,
-            lacks_line: notes.lacks_line != 0,
+            stage: state.stage(payload_received(flow), flow.info.bytes_acked)?,
+            asked: state.asked(),
+            answered: state.answered(),
+            was_sent_close: state.was_sent_close(),
+            lacks_line: state.lacks_line(),
         })
     }
 }
@@ -75,7 +75,7 @@ impl Snapshot {
         for flow in self.inbound.iter().filter(|flow| flow.state == State::Established) {
             let was_used = flow.info.bytes_received > 0 && flow.info.since_data_received < waited;
             match self.http.get(&flow.cookie) {
-                Some(http) if http.was_told => counts.ignored += 1,
+                Some(http) if http.was_sent_close => counts.ignored += 1,
                 _ if !was_used => {}
                 Some(http) if http.lacks_line => counts.no_header += 1,
                 Some(_) => counts.in_doubt += 1,

@@ -13,7 +13,11 @@ use drain_core::{
     netns::Netns,
     time::Uptime,
 };
-use drain_ebpf::{Arrivals, Notes, Source};
+use drain_ebpf::SharedValue;
+use drain_wire::{
+    arrivals::{Arrivals, Source},
+    http1::Http1State,
+};
 
 use super::{
     Context,
@@ -36,10 +40,11 @@ impl Sockets {
         let (mut diag, udp_ports, client_ports) =
             netns.enter(|| Ok((Diag::open()?, udp_ports()?, client_ports())))?;
         let mut http = HashMap::new();
-        let mut flows = diag.snapshot_with_storage(context.notes.as_fd(), |flow, bytes| {
-            let known = Notes::from_bytes(bytes).and_then(|notes| Http::of(flow, &notes));
-            http.extend(known.map(|known| (flow.cookie, known)));
-        })?;
+        let mut flows =
+            diag.snapshot_with_storage(context.connections.as_fd(), |flow, bytes| {
+                let known = Http1State::from_bytes(bytes).and_then(|state| Http::of(flow, &state));
+                http.extend(known.map(|known| (flow.cookie, known)));
+            })?;
         // After the sockets, so that a request which came meanwhile is seen in one or the other.
         let arrivals = context.maps().arrivals(target.cookie).ok_or(io::ErrorKind::NotFound)?;
 
@@ -47,7 +52,7 @@ impl Sockets {
         let reachable = listeners.filter(|listener| !listener.local.ip().is_loopback());
         let mut tcp_ports: BTreeSet<_> = reachable.map(|listener| listener.local.port()).collect();
         // A server may close its listener and go on with the connections that it has.
-        let sources = arrivals.tallies.iter().filter_map(|tally| Source::unpack(tally.source));
+        let sources = arrivals.tallies.iter().filter_map(|tally| tally.source());
         let once_served: Vec<_> =
             sources.filter(|source| !source.is_udp).map(|source| source.port).collect();
         flows.retain(|flow| {
@@ -71,7 +76,7 @@ impl Sockets {
         });
         tcp_ports.retain(|&port| filter.counts(Source::tcp(0, port)));
         udp_ports.retain(|&port| filter.parameters.covers(port));
-        let unwatched_ns = Some(arrivals.unwatched_until_ns).filter(|&nanos| nanos != 0);
+        let unwatched_ns = Some(arrivals.unwatched_until_ns.get()).filter(|&nanos| nanos != 0);
         let traffic = Traffic::of(&arrivals, filter, Uptime::now());
         Snapshot {
             inbound,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use drain_api::gate::GateRun;
 use drain_core::{hook::Parameters, time::Uptime};
-use drain_ebpf::{Arrivals, FIRST_EPHEMERAL_PORT, Source};
+use drain_wire::arrivals::{Arrivals, FIRST_EPHEMERAL_PORT, Source};
 
 /// Under sparse traffic, a silence proves something only when it is this many times the longest.
 const PAUSES: u32 = 3;
@@ -50,19 +50,19 @@ pub struct Traffic {
 impl Traffic {
     pub fn of(arrivals: &Arrivals, filter: &Filter, now: Uptime) -> Self {
         let mut sum = Self::default();
-        for tally in arrivals.tallies.iter().chain([&arrivals.others]) {
-            if Source::unpack(tally.source).is_none_or(|source| filter.counts(source)) {
-                let last = Uptime::from_nanos(tally.last_ns);
-                let pause = Duration::from_millis(tally.longest_pause_ms(now.as_nanos()).into());
+        for tally in arrivals.tallies.iter() {
+            if tally.source().is_none_or(|source| filter.counts(source)) {
+                let last = Uptime::from_nanos(tally.last_ns.get());
+                let pause = Duration::from_millis(tally.pauses.longest_ms(now.as_nanos()).into());
                 sum = Self {
-                    connections: sum.connections + tally.connections,
+                    connections: sum.connections + tally.connections.get(),
                     last_connection: sum
                         .last_connection
-                        .max(Uptime::from_nanos(tally.last_connection_ns)),
-                    last: sum.last.max((tally.last_ns != 0).then_some(last)),
+                        .max(Uptime::from_nanos(tally.last_connection_ns.get())),
+                    last: sum.last.max((tally.last_ns.get() != 0).then_some(last)),
                     expected_until: sum.expected_until.max(last + pause * PAUSES),
-                    told: sum.told + tally.told,
-                    refused: sum.refused + tally.refused,
+                    told: sum.told + tally.sent_close.get(),
+                    refused: sum.refused + tally.refused.get(),
                 };
             }
         }

@@ -8,7 +8,7 @@ use drain_core::{
     record::Drain,
     time::{Uptime, millis},
 };
-use drain_ebpf::{Arrivals, Source};
+use drain_wire::arrivals::{Arrivals, Source};
 
 use super::{Filter, Model, Part, Pod, netns::Netns, parts::Progress};
 
@@ -18,13 +18,14 @@ pub fn note_counts(drain: &mut Drain, arrivals: &Arrivals, filter: &Filter) {
     let counts = |source: Source| {
         filter.counts(source) && (source.cgroup == 0 || filter.kubelet_cgroup != 0)
     };
-    let all = arrivals.tallies.iter().chain([&arrivals.others]);
-    let tallies = all.filter(|tally| Source::unpack(tally.source).is_none_or(counts));
-    let last_ns = tallies.clone().map(|tally| tally.last_ns.max(tally.last_sent_ns)).max();
+    let all = arrivals.tallies.iter();
+    let tallies = all.filter(|tally| tally.source().is_none_or(counts));
+    let last_ns =
+        tallies.clone().map(|tally| tally.last_ns.get().max(tally.last_sent_ns.get())).max();
     let last = last_ns.filter(|&nanos| nanos != 0).map(Uptime::from_nanos);
     drain.cost.timeline.last_arrival_at_ms = last.map(|last| wall_clock(drain, last));
-    drain.cost.requests_cut = Some(tallies.clone().map(|tally| tally.cut).sum());
-    drain.cost.connections_refused = Some(tallies.map(|tally| tally.refused).sum());
+    drain.cost.requests_cut = Some(tallies.clone().map(|tally| tally.cut.get()).sum());
+    drain.cost.connections_refused = Some(tallies.map(|tally| tally.refused.get()).sum());
 }
 
 fn wall_clock(drain: &Drain, at: Uptime) -> u64 {

@@ -25,7 +25,7 @@ pub struct Plan {
     pub wakes_holds: bool,
     pub is_shielded: bool,
     /// For how long the filters should keep a hook waiting when no agent answers it.
-    pub stand_in: Option<Duration>,
+    pub fallback_sleep: Option<Duration>,
     /// For each DEL that is waiting. The count of flows is not the model's to know.
     pub directives: BTreeMap<HoldId, Directive>,
     pub hooks: BTreeMap<HookId, HookFacts>,
@@ -84,7 +84,7 @@ impl Model {
                 let of = |hook: &Hook| {
                     self.setup.gate_defaults.with_query(&hook.query).0.stand_in_within(grace)
                 };
-                plan.stand_in = pod.hooks.iter().map(of).max();
+                plan.fallback_sleep = pod.hooks.iter().map(of).max();
             }
             let facts = |release: &Option<String>| HookFacts {
                 is_terminating: pod.is_terminating,

@@ -87,7 +87,7 @@ pub fn start(
         kubelet: config.kubelet,
         flows: programs.maps()?,
         maps: programs.gate_maps()?.into(),
-        notes: programs.notes()?,
+        connections: programs.connections()?,
         messages,
         deletion_checks: config.deletion_checks,
     };
@@ -155,7 +155,7 @@ impl Node {
             self.janitor.unpark();
         }
         if plan.parts.contains(&Part::Listener)
-            && let Err(error) = self.gate.maps().set_stand_in(cookie, plan.stand_in)
+            && let Err(error) = self.gate.maps().set_fallback_sleep(cookie, plan.fallback_sleep)
         {
             METRICS.fault(Fault::Gate, format_args!("a hook will not wait for an agent: {error}"));
         }

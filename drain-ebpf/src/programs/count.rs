@@ -13,7 +13,8 @@ use aya_ebpf::{
     macros::sock_ops,
     programs::SockOpsContext,
 };
-use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Source, Tail};
+use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Tail};
+use drain_wire::arrivals::Source;
 
 use crate::{
     arrivals, follow,
@@ -90,7 +91,10 @@ fn accepted(ctx: &SockOpsContext) {
         && watch.has_gate != 0
     {
         origin_cgroup = origin::cgroup_of(&Dial { address: local, port, source_port });
-        arrivals::note_connection(netns_cookie, Source::tcp(origin_cgroup, port), false);
+        if let Some(tables) = arrivals::tables(netns_cookie) {
+            let source = Source::tcp(origin_cgroup, port);
+            tables.note_connection(source, &remote, false, origin::now_ns());
+        }
     }
     enter(ctx, counts, Flow { netns_cookie, origin_cgroup });
 }
@@ -152,9 +156,9 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
 
     let is_pods_doing =
         new_state == BPF_TCP_FIN_WAIT1 || (new_state == BPF_TCP_CLOSE && !socket.has_error());
-    let notes = follow::stored(NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr(), None);
-    let has_request = match notes.filter(|notes| notes.is_http != 0) {
-        Some(notes) => notes.is_cut_at(socket.write_seq()),
+    let state = follow::stored(NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr(), None);
+    let has_request = match state.filter(|state| state.is_http()) {
+        Some(state) => state.is_cut_at(socket.write_seq()),
         // The peer's last segment carried data, and the pod has written nothing since.
         None => {
             field!(ctx, bytes_received) > 0
@@ -165,8 +169,7 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     let idle_ns = u64::from(socket.jiffies_since_data_sent()) * JIFFY_NS.load();
     let last_sent_ns =
         if field!(ctx, data_segs_out) > 0 { origin::now_ns().saturating_sub(idle_ns) } else { 0 };
-    arrivals::note_end(
-        netns_cookie,
+    arrivals::tables(netns_cookie)?.note_end(
         Source::tcp(origin_cgroup, port),
         last_sent_ns,
         is_pods_doing && has_request,

@@ -7,13 +7,13 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use drain_ebpf::{FIRST_EPHEMERAL_PORT, Source, Tuple};
+use drain_ebpf::Tuple;
+use drain_wire::arrivals::FIRST_EPHEMERAL_PORT;
 
 use crate::{
-    arrivals, close, follow, origin,
+    arrivals, close, fallback_sleep, follow, origin,
     packet::{NEXT, Packet, UDP, find_socket},
     segment::Segment,
-    stand_in,
 };
 
 #[unsafe(no_mangle)]
@@ -29,7 +29,7 @@ pub fn drain_gate_in(ctx: TcContext) -> i32 {
         note_datagram(&ctx, &packet);
     } else if let Some(segment) = Segment::parse(&ctx, &packet) {
         if segment.ports()[1] == GATE_PORT.load() {
-            stand_in::note_call(&segment);
+            fallback_sleep::note_call(&segment);
         } else if segment.payload_len > 0 {
             follow::received(&ctx, &segment);
         }
@@ -42,19 +42,19 @@ pub fn drain_gate_out(ctx: TcContext) -> i32 {
     let segment = Packet::parse(&ctx).and_then(|packet| Segment::parse(&ctx, &packet));
     let Some(segment) = segment else { return NEXT };
     if segment.ports()[0] == GATE_PORT.load() {
-        return stand_in::verdict(&segment);
+        return fallback_sleep::verdict(&segment);
     }
     if segment.payload_len == 0 {
         return NEXT;
     }
-    let Some((notes, oldest_unacked)) = follow::notes_of_sender(&ctx, &segment) else {
+    let Some((state, oldest_unacked)) = follow::state_of_sender(&ctx, &segment) else {
         return NEXT;
     };
-    close::forget_acknowledged(notes, oldest_unacked);
-    if let Some(line) = follow::sent(&ctx, &segment, notes) {
-        close::choose(&ctx, &segment, notes, line);
+    state.forget_acknowledged(oldest_unacked);
+    if let Some(line) = follow::sent(&ctx, &segment, state) {
+        close::choose(&ctx, &segment, state, line);
     }
-    close::rewrite(&ctx, &segment, notes.rewritten)
+    close::rewrite(&ctx, &segment, state.patch())
 }
 
 #[inline(always)]
@@ -69,5 +69,8 @@ fn note_datagram(ctx: &TcContext, packet: &Packet) -> Option<()> {
     unsafe { bpf_sk_release(socket.cast()) };
     let [source_port, port] = ports.map(u16::from_be);
     let is_reply = port >= FIRST_EPHEMERAL_PORT && (is_connected || source_port == DNS);
-    (!is_reply).then(|| arrivals::note(netns_cookie, Source::udp(port).pack()))
+    if !is_reply {
+        arrivals::tables(netns_cookie)?.note_datagram(port, &tuple.source, origin::now_ns());
+    }
+    Some(())
 }

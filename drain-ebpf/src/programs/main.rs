@@ -9,6 +9,7 @@
 mod arrivals;
 mod close;
 mod count;
+mod fallback_sleep;
 mod filters;
 mod follow;
 mod kernel;
@@ -18,7 +19,6 @@ mod packet;
 mod ports;
 mod segment;
 mod shield;
-mod stand_in;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -1,4 +1,4 @@
-//! The maps, under the names by which they are pinned.
+//! The maps. `drain_ebpf::PINNED_MAPS` has the version of each.
 
 #![allow(non_upper_case_globals)]
 
@@ -11,9 +11,10 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use drain_ebpf::{
-    Address, Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES,
-    Notes, Origin, PodPort, Ports, Tail, Tuple, Watch,
+    Address, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES, Origin,
+    PodPort, Ports, Tail, Tuple, Watch,
 };
+use drain_wire::{arrivals::Arrivals, http1::Http1State};
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
@@ -38,20 +39,20 @@ pub static drain_origins: LruHashMap<Dial, Origin, 8192> = LruHashMap::new();
 #[btf_map]
 pub static drain_arrivals: HashMap<u64, Arrivals, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
 
-/// The kernel frees a socket's notes with it.
+/// The kernel frees a socket's state with it.
 #[btf_map]
-pub static drain_notes: SkStorage<Notes> = SkStorage::new();
+pub static drain_connections: SkStorage<Http1State> = SkStorage::new();
 
-/// The notes of connections whose first request came before they had a socket.
+/// The state of connections whose first request came before they had a socket.
 #[btf_map]
-pub static drain_early: LruHashMap<Tuple, Notes, 1024> = LruHashMap::new();
+pub static drain_early: LruHashMap<Tuple, Http1State, 1024> = LruHashMap::new();
 
 #[btf_map]
 pub static drain_closing: LruHashMap<PodPort, u64, MAX_SANDBOXES> = LruHashMap::new();
 
 /// For how many nanoseconds a netns's hooks are kept waiting when no agent answers them.
 #[btf_map]
-pub static drain_stand_ins: HashMap<u64, u64, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+pub static drain_fallback_sleeps: HashMap<u64, u64, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
 
 #[btf_map]
 pub static drain_calls: LruHashMap<Tuple, Call, MAX_SANDBOXES> = LruHashMap::new();

@@ -11,7 +11,8 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use drain_ebpf::{Dial, Source};
+use drain_ebpf::Dial;
+use drain_wire::arrivals::Source;
 
 use crate::{
     arrivals,
@@ -141,12 +142,12 @@ fn count_once(socket: *mut bpf_sock, netns_cookie: u64) {
 /// Counts a connection that finds the server gone. `sock_ops` never sees those.
 #[inline(always)]
 fn report_refused(segment: &Segment) {
-    let address = segment.tuple.destination;
-    if let Some(netns_cookie) = origin::gated_netns(&address)
+    let dial = Dial::of(&segment.tuple);
+    if let Some(netns_cookie) = origin::gated_netns(&dial.address)
         && watch(netns_cookie).is_some_and(|watch| watch.gating != 0)
+        && let Some(tables) = arrivals::tables(netns_cookie)
     {
-        let [source_port, port] = segment.ports();
-        let origin_cgroup = origin::cgroup_of(&Dial { address, port, source_port });
-        arrivals::note_connection(netns_cookie, Source::tcp(origin_cgroup, port), true);
+        let source = Source::tcp(origin::cgroup_of(&dial), dial.port);
+        tables.note_connection(source, &segment.tuple.source, true, origin::now_ns());
     }
 }

@@ -2,7 +2,7 @@
 
 use drain_api::gate::{GateOutcome::*, Unproved};
 use drain_core::flow::State;
-use drain_ebpf::Stage;
+use drain_wire::http1::Stage;
 use proptest::prelude::*;
 
 use super::*;
@@ -107,7 +107,8 @@ fn snapshot(loads: &[Load], now: Duration) -> Snapshot {
             }
         }
         let answered = asked - u32::from(stage != Some(Stage::Idle));
-        let http = |stage| Http { stage, asked, answered, was_told: false, lacks_line: false };
+        let http =
+            |stage| Http { stage, asked, answered, was_sent_close: false, lacks_line: false };
         snapshot.http.extend(stage.map(|stage| (cookie, http(stage))));
         snapshot.inbound.push(flow);
     }

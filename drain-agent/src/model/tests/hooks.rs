@@ -57,12 +57,12 @@ fn a_hook_is_missed_once_if_kubelet_had_to_call_it_and_no_agent_answered() {
 }
 
 #[test]
-fn the_filters_stand_in_for_most_of_the_sleep_unless_the_port_may_be_the_pods_own() {
+fn the_fallback_sleep_is_most_of_the_sleep_unless_the_port_may_be_the_pods_own() {
     let mut bench = Bench::with_pod();
     for (grace_seconds, millis) in [(30, 10_000), (10, 2500)] {
         bench.apply(Input::PodSeen(Pod { grace_seconds, ..pod(1) }));
-        assert_eq!(bench.plan().stand_in, Some(Duration::from_millis(millis)));
+        assert_eq!(bench.plan().fallback_sleep, Some(Duration::from_millis(millis)));
     }
     bench.tried(Part::Listener, Err("in use"));
-    assert_eq!(bench.plan().stand_in, None);
+    assert_eq!(bench.plan().fallback_sleep, None);
 }

@@ -2,61 +2,69 @@
 //!
 //! It works on whole words, because it runs for each line of each request.
 
-/// A line of up to this many bytes, its line feed included, is kept whole.
-pub const WINDOW: u32 = 64;
+use crate::{
+    payload::{Payload, WINDOW, Window},
+    shared::Shared,
+};
 
-/// Of a longer one, this many bytes of its start are kept.
+/// A line of up to [`WINDOW`] bytes, its line feed included, is kept whole. Of a longer one, this
+/// many bytes of its start are kept.
 const KEPT: u32 = 32;
 
 const EACH_BYTE: u64 = u64::MAX / 0xff;
 
-/// The payload of one TCP segment.
-pub trait Payload {
-    /// The sequence number of its first byte.
-    fn seq(&self) -> u32;
-
-    fn length(&self) -> u32;
-
-    /// Copies `length` bytes from `offset` to `window[at..]`. They fit, and there is at least one.
-    fn copy(&self, offset: u32, length: u32, window: &mut [u8; WINDOW as usize], at: u32) -> bool;
-}
-
-#[repr(C, align(8))]
-#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[derive(Debug, Default)]
 pub struct Line {
-    window: [u8; WINDOW as usize],
+    window: Window,
     /// The bytes so far, before the line feed.
-    pub taken: u32,
-    /// Once it is complete, its length without the line ending.
-    pub length: u32,
+    taken: Shared<u32>,
+    length: Shared<u32>,
 }
 
 impl Line {
-    pub const EMPTY: Self = Self { window: [0; WINDOW as usize], taken: 0, length: 0 };
-
     /// Takes bytes from `offset` on, as far as the line's end. Says how many, and whether that
     /// completed it.
     #[inline(always)]
-    pub fn take(&mut self, payload: &impl Payload, offset: u32) -> Option<(u32, bool)> {
-        let at = if self.taken < WINDOW { self.taken } else { KEPT };
+    pub fn take(&self, payload: &impl Payload, offset: u32) -> Option<(u32, bool)> {
+        let taken = self.taken();
+        let at = if taken < WINDOW { taken } else { KEPT };
         let available = (payload.length() - offset).min(WINDOW - at);
-        if !payload.copy(offset, available, &mut self.window, at) {
+        if !payload.copy(offset, available, &self.window, at) {
             return None;
         }
-        let end = self.first_line_feed();
+        let end = self.find(*b"\n");
         if end >= at + available {
-            self.taken = self.taken.saturating_add(available);
+            self.taken.set(taken.saturating_add(available));
             return Some((available, false));
         }
-        self.taken = self.taken.saturating_add(end - at);
-        let has_return = self.taken > 0 && self.byte(end.wrapping_sub(1)) == b'\r';
-        self.length = self.taken - u32::from(has_return);
+        let taken = taken.saturating_add(end - at);
+        let has_return = taken > 0 && self.byte(end.wrapping_sub(1)) == b'\r';
+        self.taken.set(taken);
+        self.length.set(taken - u32::from(has_return));
         Some((end - at + 1, true))
+    }
+
+    /// Makes room for the next line. Until that is taken, this one can still be looked at.
+    #[inline(always)]
+    pub fn clear(&self) {
+        self.taken.set(0);
+    }
+
+    #[inline(always)]
+    pub fn taken(&self) -> u32 {
+        self.taken.get()
+    }
+
+    /// Once it is complete, its length without the line ending.
+    #[inline(always)]
+    pub fn length(&self) -> u32 {
+        self.length.get()
     }
 
     #[inline(always)]
     pub fn byte(&self, index: u32) -> u8 {
-        self.window[(index % WINDOW) as usize]
+        (self.word(index / 8) >> (index % 8 * 8)) as u8
     }
 
     #[inline(always)]
@@ -72,7 +80,7 @@ impl Line {
 
     #[inline(always)]
     pub fn is_like<const N: usize>(&self, text: &[u8; N]) -> bool {
-        self.length == N as u32 && self.starts_like(text)
+        self.length() == N as u32 && self.starts_like(text)
     }
 
     /// The decimal number that fills the line from `from` on.
@@ -80,14 +88,14 @@ impl Line {
     pub fn decimal(&self, from: u32) -> Option<u64> {
         let from = from + u32::from(self.byte(from) == b' ');
         let (number, end) = self.number(from, 10);
-        (end > from && end == self.length).then_some(number)
+        (end > from && end == self.length()).then_some(number)
     }
 
     /// The size that begins a chunk.
     #[inline(always)]
     pub fn chunk_size(&self) -> Option<u64> {
         let (size, end) = self.number(0, 16);
-        (end > 0 && (end == self.length || self.byte(end) == b';')).then_some(size)
+        (end > 0 && (end == self.length() || self.byte(end) == b';')).then_some(size)
     }
 
     /// Also gives the index after its last digit. It reads 15 at most, so that nothing overflows.
@@ -117,17 +125,20 @@ impl Line {
                 wanted |= u64::from(*byte) << (8 * place);
                 mask |= bits << (8 * place);
             }
-            difference |= (self.word(index) ^ wanted) & mask;
+            difference |= (self.word(index as u32) ^ wanted) & mask;
         }
         difference == 0
     }
 
-    /// `WINDOW` if there is none.
+    /// The index of the first of these bytes in the window, or `WINDOW` if it has none.
     #[inline(always)]
-    fn first_line_feed(&self) -> u32 {
+    fn find<const N: usize>(&self, bytes: [u8; N]) -> u32 {
         for index in 0..WINDOW / 8 {
-            let zeroed = self.word(index as usize) ^ (EACH_BYTE * u64::from(b'\n'));
-            let flags = zeroed.wrapping_sub(EACH_BYTE) & !zeroed & (EACH_BYTE << 7);
+            let (word, mut flags) = (self.word(index), 0);
+            for byte in bytes {
+                let zeroed = word ^ (EACH_BYTE * u64::from(byte));
+                flags |= zeroed.wrapping_sub(EACH_BYTE) & !zeroed & (EACH_BYTE << 7);
+            }
             if flags != 0 {
                 // eBPF cannot count trailing zeros. The lowest flag shifts its own place to the top.
                 let lowest = (flags & flags.wrapping_neg()) >> 7;
@@ -138,7 +149,7 @@ impl Line {
     }
 
     #[inline(always)]
-    fn word(&self, index: usize) -> u64 {
-        u64::from_le_bytes(self.window.as_chunks().0[index % 8])
+    fn word(&self, index: u32) -> u64 {
+        self.window[index as usize % self.window.len()].get()
     }
 }

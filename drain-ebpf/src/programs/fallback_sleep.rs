@@ -6,7 +6,7 @@ use aya_ebpf::bindings::{BPF_ANY, TC_ACT_STOLEN};
 use drain_ebpf::{Call, Tuple};
 
 use crate::{
-    maps::{drain_calls, drain_stand_ins},
+    maps::{drain_calls, drain_fallback_sleeps},
     origin::{gated_netns, now_ns},
     packet::NEXT,
     segment::{ACK, FIN, RST, SYN, Segment},
@@ -21,7 +21,7 @@ pub fn note_call(segment: &Segment) -> Option<()> {
         return None;
     }
     // SAFETY: the value is copied at once.
-    let wait_ns = *unsafe { drain_stand_ins.get(gated_netns(&segment.tuple.destination)?) }?;
+    let wait_ns = *unsafe { drain_fallback_sleeps.get(gated_netns(&segment.tuple.destination)?) }?;
     let seq = segment.seq.into();
     if call(&segment.tuple).is_some_and(|known| known.seq == seq) {
         return None;
@@ -34,8 +34,7 @@ pub fn note_call(segment: &Segment) -> Option<()> {
 /// For a segment from the gate's port.
 #[inline(always)]
 pub fn verdict(segment: &Segment) -> i32 {
-    let Tuple { source, destination, ports: [from, to] } = segment.tuple;
-    let tuple = Tuple { source: destination, destination: source, ports: [to, from] };
+    let tuple = segment.tuple.reversed();
     let Some(call) = call(&tuple) else { return NEXT };
     if segment.payload_len > 0 {
         let _ = drain_calls.remove(tuple);

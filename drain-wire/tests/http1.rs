@@ -1,6 +1,9 @@
-//! The notes, fed by hand. The node layer feeds them through the kernel.
+//! The reader of HTTP/1, fed by hand. The node layer feeds it through the kernel.
 
-use drain_ebpf::{Notes, Payload, Stage, WINDOW};
+use drain_wire::{
+    http1::{Http1State, Received, Stage},
+    payload::Slice,
+};
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: shop\r\n\r\n";
 const DATE: &str = "Date: Fri, 25 Dec 2026 09:00:00 GMT";
@@ -9,48 +12,31 @@ const OPEN_ENDED: Stage = Stage::Answering { is_open_ended: true };
 /// Both wrap within each conversation.
 const FIRST: [u32; 2] = [u32::MAX - 20, u32::MAX - 40];
 
-struct Segment<'a>(u32, &'a [u8]);
-
-impl Payload for Segment<'_> {
-    fn seq(&self) -> u32 {
-        self.0
-    }
-
-    fn length(&self) -> u32 {
-        self.1.len() as u32
-    }
-
-    fn copy(&self, offset: u32, length: u32, window: &mut [u8; WINDOW as usize], at: u32) -> bool {
-        let [offset, length, at] = [offset, length, at].map(|number| number as usize);
-        window[at..][..length].copy_from_slice(&self.1[offset..][..length]);
-        length > 0
-    }
+fn receive(state: &Http1State, seq: u32, bytes: &[u8]) -> Option<Received> {
+    state.receive(|| while state.read_request(&Slice { seq, bytes }) {})
 }
 
 /// The client speaks first, and then they take turns. Each segment comes twice, as if it had been
 /// lost. Gives the stage at the end, and the lines that may be overwritten.
 fn follow(turns: &[&str], segment_size: usize) -> (Option<Stage>, Vec<String>) {
-    let (mut notes, mut sent, mut lines) = (Notes::UNKNOWN, [0; 2], Vec::new());
-    notes.begin(FIRST[0], FIRST[1]);
+    let (state, mut sent, mut lines) = (Http1State::default(), [0; 2], Vec::new());
+    state.begin(FIRST[0], FIRST[1]);
     for (turn, text) in turns.iter().enumerate() {
         for bytes in text.as_bytes().chunks(segment_size) {
             let [ack, seq] = [0, 1].map(|side| FIRST[side].wrapping_add(sent[side]));
             for _ in 0..2 {
-                if notes.is_http != 0 && turn % 2 == 0 {
-                    while notes.read_request(&Segment(ack, bytes)) {}
-                } else if notes.is_http != 0 && notes.begin_segment(seq, ack) {
-                    while notes.read_response(&Segment(seq, bytes)) {}
-                    lines.extend(notes.line_to_rewrite(ack).map(|line| {
-                        let found =
-                            &bytes[line.seq.wrapping_sub(seq) as usize..][..line.length as usize];
-                        String::from_utf8_lossy(found).into_owned()
-                    }));
+                let read = || while state.read_response(&Slice { seq, bytes }) {};
+                if turn % 2 == 0 {
+                    receive(&state, ack, bytes);
+                } else if let Some(line) = state.send(seq, ack, read) {
+                    let found = &bytes[line.seq.wrapping_sub(seq) as usize..];
+                    lines.push(String::from_utf8_lossy(&found[..line.length as usize]).into());
                 }
             }
             sent[turn % 2] += bytes.len() as u32;
         }
     }
-    (notes.stage(sent[0].into(), sent[1].into()), lines)
+    (state.stage(sent[0].into(), sent[1].into()), lines)
 }
 
 fn head(status: u16, headers: &[&str]) -> String {
@@ -135,13 +121,26 @@ fn a_line_is_offered_only_when_there_is_no_doubt() {
 
 #[test]
 fn bytes_that_were_not_seen_make_the_connection_unknown() {
-    let mut notes = Notes::UNKNOWN;
-    notes.begin(0, 0);
-    while notes.read_request(&Segment(0, GET.as_bytes())) {}
     let read = GET.len() as u32;
-    while notes.read_request(&Segment(read + 1, GET.as_bytes())) {}
-    assert_eq!(notes.stage(read.into(), 0), Some(Stage::Asking));
-    assert_eq!([notes.stage((read + 1).into(), 0), notes.stage(read.into(), 1)], [None; 2]);
-    assert!(notes.clone().begin_segment(0, read));
-    assert!(!notes.clone().begin_segment(1, read) && !notes.begin_segment(0, read + 2));
+    let asked = || {
+        let state = Http1State::default();
+        state.begin(0, 0);
+        receive(&state, 0, GET.as_bytes());
+        receive(&state, read + 1, GET.as_bytes());
+        state
+    };
+    assert_eq!(asked().stage(read.into(), 0), Some(Stage::Asking));
+    assert_eq!([asked().stage((read + 1).into(), 0), asked().stage(read.into(), 1)], [None; 2]);
+    assert!(asked().begin_segment(0, read));
+    assert!(!asked().begin_segment(1, read) && !asked().begin_segment(0, read + 2));
+}
+
+#[test]
+fn a_segment_that_finds_its_direction_busy_is_never_changed_later() {
+    let state = Http1State::default();
+    state.begin(0, 0);
+    state.receive(|| assert_eq!(receive(&state, 0, GET.as_bytes()), None));
+    assert_eq!(state.asked(), 0);
+    state.send(0, 0, || assert_eq!(state.send(0, 0, || unreachable!()), None));
+    assert!(!state.is_http());
 }

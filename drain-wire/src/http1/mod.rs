@@ -1,0 +1,11 @@
+//! Follows the framing of HTTP/1 in both directions of a connection, and skips bodies unread.
+
+mod line;
+mod patch;
+mod reader;
+mod state;
+
+pub use self::{
+    patch::Patch,
+    state::{Http1State, Received, Stage},
+};

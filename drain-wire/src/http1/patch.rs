@@ -1,0 +1,74 @@
+//! The one change that is made to a response: a header line becomes `Connection: close`.
+
+use crate::shared::Shared;
+
+const NAME: [u8; 11] = *b"Connection:";
+const VALUE: [u8; 5] = *b"close";
+
+/// A header line without its line ending, by sequence number.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Patch {
+    pub seq: u32,
+    /// 0 for no line.
+    pub length: u32,
+}
+
+impl Patch {
+    pub(super) const NONE: Self = Self { seq: 0, length: 0 };
+    pub const LONGEST: u32 = 48;
+
+    #[inline(always)]
+    pub(super) fn fits(length: u32) -> bool {
+        ((NAME.len() + VALUE.len()) as u32..=Self::LONGEST).contains(&length)
+    }
+
+    /// The byte at `index` of a `Connection: close` that is as long as this line.
+    #[inline(always)]
+    pub fn closing_byte(self, index: u32) -> u8 {
+        let in_value = index.wrapping_add(VALUE.len() as u32).wrapping_sub(self.length);
+        *NAME.get(index as usize).or(VALUE.get(in_value as usize)).unwrap_or(&b' ')
+    }
+
+    /// Has `write` put each of the line's bytes that a segment carries at its offset there. It
+    /// stops at the first that fails.
+    #[inline(always)]
+    pub fn apply(
+        self,
+        seq: u32,
+        length: u32,
+        mut write: impl FnMut(u32, u8) -> Option<()>,
+    ) -> Option<()> {
+        if self.length == 0 {
+            return Some(());
+        }
+        // From the end, so that the kernel copies the payload once.
+        for index in (0..Self::LONGEST).rev() {
+            let offset = self.seq.wrapping_add(index).wrapping_sub(seq);
+            if index < self.length && offset < length {
+                write(offset, self.closing_byte(index))?;
+            }
+        }
+        Some(())
+    }
+}
+
+#[repr(C)]
+#[derive(Debug, Default)]
+pub(super) struct SharedPatch {
+    seq: Shared<u32>,
+    length: Shared<u32>,
+}
+
+impl SharedPatch {
+    #[inline(always)]
+    pub fn get(&self) -> Patch {
+        Patch { seq: self.seq.get(), length: self.length.get() }
+    }
+
+    #[inline(always)]
+    pub fn set(&self, patch: Patch) {
+        self.seq.set(patch.seq);
+        self.length.set(patch.length);
+    }
+}

@@ -1,0 +1,376 @@
+//! How far one HTTP/1 connection has come.
+
+use super::{
+    patch::{Patch, SharedPatch},
+    reader::{Phase, Reader, Step},
+};
+use crate::{
+    is_after,
+    payload::Payload,
+    shared::{Flag, Shared},
+};
+
+/// A client that pipelines more requests than this is of unknown kind.
+const MOST_UNANSWERED: u32 = u64::BITS;
+
+/// What a response says in its `Connection` header.
+mod persistence {
+    pub const UNSTATED: u8 = 0;
+    pub const KEEP_ALIVE: u8 = 1;
+    pub const CLOSE: u8 = 2;
+    pub const OTHER: u8 = 3;
+}
+
+/// It is kept with each socket of a gated pod. The default is a connection of unknown kind.
+///
+/// The two directions may be read on two CPUs at once. Each changes only its own fields, under its
+/// reader's lock, and either may give up.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Http1State {
+    requests: Reader,
+    responses: Reader,
+    /// Where this connection's requests are counted. Both are 0 until it has begun.
+    pub netns_cookie: Shared<u64>,
+    pub source: Shared<u64>,
+    /// A bit for each of the last requests, which is set for a HEAD.
+    heads: Shared<u64>,
+    asked: Shared<u32>,
+    answered: Shared<u32>,
+    /// The line of this segment that could say `close`.
+    candidate: SharedPatch,
+    /// The line that says `close` on the wire, until the peer has acknowledged it.
+    patch: SharedPatch,
+    /// The first byte of this segment that was never sent before.
+    fresh_from: Shared<u32>,
+    status: Shared<u16>,
+    is_http: Flag,
+    /// Whether a final head has ended in this segment, and `candidate` may be overwritten.
+    may_patch: Flag,
+    is_version_1_1: Flag,
+    persistence: Shared<u8>,
+    lacks_line: Flag,
+    was_sent_close: Flag,
+    padding: [Shared<u8>; 4],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Every request is answered.
+    Idle,
+    /// A request is unfinished, or its response has not begun.
+    Asking,
+    Answering {
+        is_open_ended: bool,
+    },
+}
+
+/// What a segment from the peer has begun.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Received {
+    Request,
+}
+
+impl Http1State {
+    /// For an inbound connection that has carried nothing yet.
+    #[inline(always)]
+    pub fn begin(&self, first_received: u32, first_sent: u32) {
+        self.requests.begin(first_received);
+        self.responses.begin(first_sent);
+        self.is_http.set(true);
+    }
+
+    #[inline(always)]
+    pub fn began_at(&self, first_received: u32, first_sent: u32) -> bool {
+        self.requests.first.get() == first_received && self.responses.first.get() == first_sent
+    }
+
+    /// Takes a segment from the peer. `read` must call [`Self::read_request`] until that is done.
+    ///
+    /// A segment that finds another being read is left unread, which [`Self::stage`] then notices.
+    #[inline(always)]
+    pub fn receive(&self, read: impl FnOnce()) -> Option<Received> {
+        if !self.is_http() {
+            return None;
+        }
+        self.requests.lock.with(|| {
+            let asked = self.asked();
+            read();
+            (self.asked() != asked).then_some(Received::Request)
+        })?
+    }
+
+    /// Takes one step in a segment from the peer, and says whether there may be another.
+    #[inline(always)]
+    pub fn read_request(&self, payload: &impl Payload) -> bool {
+        match self.requests.step(payload) {
+            Step::Exhausted => return false,
+            Step::Advanced | Step::MessageEnded => {}
+            Step::StartLine => return self.begin_request() || self.give_up(),
+            Step::Header => self.requests.line.clear(),
+            Step::HeadEnded => drop(self.requests.begin_body(Phase::START_LINE)),
+            Step::Malformed => return self.give_up(),
+        }
+        true
+    }
+
+    /// Takes a segment from the pod. `read` must call [`Self::read_response`] until that is done.
+    /// Gives the segment's line that can tell the client to close, if there is one.
+    #[inline(always)]
+    pub fn send(&self, seq: u32, ack: u32, read: impl FnOnce()) -> Option<Patch> {
+        if !self.is_http() {
+            return None;
+        }
+        let line = self.responses.lock.with(|| {
+            if self.begin_segment(seq, ack) {
+                read();
+            }
+            self.line_to_rewrite(ack)
+        });
+        if line.is_none() {
+            // The peer gets this segment as it is, so its retransmission must not be taken for new.
+            self.give_up();
+        }
+        line?
+    }
+
+    /// Comes before the steps in a segment from the pod, and says whether to take any.
+    #[inline(always)]
+    pub fn begin_segment(&self, seq: u32, ack: u32) -> bool {
+        let next = self.responses.next.get();
+        self.fresh_from.set(next);
+        self.forget_candidate();
+        // The peer's FIN takes one number.
+        let has_missed =
+            is_after(seq, next) || is_after(ack, self.requests.next.get().wrapping_add(1));
+        !has_missed || self.give_up()
+    }
+
+    /// Takes one step in a segment from the pod, and says whether there may be another.
+    #[inline(always)]
+    pub fn read_response(&self, payload: &impl Payload) -> bool {
+        match self.responses.step(payload) {
+            Step::Exhausted => return false,
+            Step::Advanced => {}
+            Step::StartLine => return self.begin_response() || self.give_up(),
+            Step::Header => self.read_response_header(),
+            Step::HeadEnded => self.end_response_head(),
+            Step::MessageEnded => self.answered.advance(1),
+            Step::Malformed => return self.give_up(),
+        }
+        true
+    }
+
+    /// After those steps: the line that can tell the client to close, beyond any doubt.
+    #[inline(always)]
+    pub fn line_to_rewrite(&self, ack: u32) -> Option<Patch> {
+        let is_certain = self.is_http() && self.may_patch.get() && ack == self.requests.next.get();
+        (is_certain && self.patch().length == 0).then(|| self.candidate.get())
+    }
+
+    /// From now on the line says `close` in every segment that carries it, whatever the gate does.
+    /// Says whether it is the connection's first.
+    #[inline(always)]
+    pub fn send_close(&self, line: Patch) -> bool {
+        self.patch.set(line);
+        let is_first = !self.was_sent_close();
+        self.was_sent_close.set(true);
+        is_first
+    }
+
+    /// What must be changed in the pod's segments.
+    #[inline(always)]
+    pub fn patch(&self) -> Patch {
+        self.patch.get()
+    }
+
+    /// Keeps a line from being found again when the sequence numbers have wrapped.
+    #[inline(always)]
+    pub fn forget_acknowledged(&self, oldest_unacked: u32) {
+        let Patch { seq, length } = self.patch();
+        if length != 0 && !is_after(seq.wrapping_add(length), oldest_unacked) {
+            self.patch.set(Patch::NONE);
+        }
+    }
+
+    /// `None` unless this accounts for the bytes that the kernel has received and delivered.
+    pub fn stage(&self, bytes_received: u64, bytes_acked: u64) -> Option<Stage> {
+        let has_read = |reader: &Reader, bytes: u64| {
+            !is_after(reader.first.get().wrapping_add(bytes as u32), reader.next.get())
+        };
+        let Self { requests, responses, .. } = self;
+        if !self.is_http()
+            || !has_read(requests, bytes_received)
+            || !has_read(responses, bytes_acked)
+        {
+            return None;
+        }
+        let is_answering = responses.phase() != Phase::START_LINE && self.status.get() >= 200;
+        if requests.phase() != Phase::START_LINE {
+            Some(Stage::Asking)
+        } else if is_answering {
+            Some(Stage::Answering { is_open_ended: responses.is_open_ended() })
+        } else if self.unanswered() != 0 {
+            Some(Stage::Asking)
+        } else {
+            // An unfinished first line may yet turn out to be anything.
+            (requests.is_between_messages() && responses.is_between_messages())
+                .then_some(Stage::Idle)
+        }
+    }
+
+    /// Whether a close now cuts an exchange, if all that was written ends at `written`. Bytes that
+    /// have not been sent yet may finish it.
+    #[inline(always)]
+    pub fn is_cut_at(&self, written: u32) -> bool {
+        self.unanswered() != 0
+            && self.responses.phase() != Phase::UNTIL_CLOSE
+            && self.responses.next.get() == written
+    }
+
+    /// Gives `false`, as a step does when there is no other.
+    #[inline(always)]
+    pub fn give_up(&self) -> bool {
+        self.is_http.set(false);
+        false
+    }
+
+    /// Whether it is HTTP/1, and was followed from its first byte.
+    #[inline(always)]
+    pub fn is_http(&self) -> bool {
+        self.is_http.get()
+    }
+
+    /// The requests that have begun.
+    #[inline(always)]
+    pub fn asked(&self) -> u32 {
+        self.asked.get()
+    }
+
+    /// The final responses that have ended.
+    #[inline(always)]
+    pub fn answered(&self) -> u32 {
+        self.answered.get()
+    }
+
+    /// Whether the last response had no line that could be overwritten.
+    pub fn lacks_line(&self) -> bool {
+        self.lacks_line.get()
+    }
+
+    #[inline(always)]
+    pub fn was_sent_close(&self) -> bool {
+        self.was_sent_close.get()
+    }
+
+    #[inline(always)]
+    fn unanswered(&self) -> u32 {
+        self.asked().wrapping_sub(self.answered())
+    }
+
+    #[inline(always)]
+    fn forget_candidate(&self) {
+        self.candidate.set(Patch::NONE);
+        self.may_patch.set(false);
+    }
+
+    #[inline(always)]
+    fn begin_request(&self) -> bool {
+        let (line, asked) = (&self.requests.line, self.asked());
+        line.clear();
+        // Old clients end a body with a blank line, and a balancer may name the client first.
+        if line.length() == 0 || (asked == 0 && line.starts_with(b"PROXY ")) {
+            return true;
+        }
+        let is_head = line.starts_with(b"HEAD ");
+        // CONNECT begins a tunnel, and PRI begins HTTP/2.
+        let is_method = is_head
+            || line.starts_with(b"GET ")
+            || line.starts_with(b"POST ")
+            || line.starts_with(b"PUT ")
+            || line.starts_with(b"DELETE ")
+            || line.starts_with(b"PATCH ")
+            || line.starts_with(b"OPTIONS ");
+        if !is_method || self.unanswered() >= MOST_UNANSWERED {
+            return false;
+        }
+        let place = asked % MOST_UNANSWERED;
+        self.heads.set(self.heads.get() & !(1 << place) | u64::from(is_head) << place);
+        self.asked.advance(1);
+        self.requests.begin_head();
+        true
+    }
+
+    #[inline(always)]
+    fn begin_response(&self) -> bool {
+        let line = &self.responses.line;
+        line.clear();
+        let is_version_1_1 = line.starts_with(b"HTTP/1.1 ");
+        let digit = |index| u16::from(line.byte(index).wrapping_sub(b'0'));
+        let (hundreds, tens, ones) = (digit(9), digit(10), digit(11));
+        let status = 100 * hundreds + 10 * tens + ones;
+        let is_status = (is_version_1_1 || line.starts_with(b"HTTP/1.0 "))
+            && (tens < 10 && ones < 10 && matches!(status, 100..=999));
+        // After a 101 the connection speaks something else.
+        if !is_status || status == 101 || self.unanswered() == 0 {
+            return false;
+        }
+        self.status.set(status);
+        self.is_version_1_1.set(is_version_1_1);
+        self.persistence.set(persistence::UNSTATED);
+        self.forget_candidate();
+        self.lacks_line.set(true);
+        self.responses.begin_head();
+        true
+    }
+
+    #[inline(always)]
+    fn read_response_header(&self) {
+        let line = &self.responses.line;
+        let seq = self.responses.next.get().wrapping_sub(line.taken()).wrapping_sub(1);
+        let is_first = self.persistence.get() == persistence::UNSTATED;
+        let is_chosen = if line.starts_like(b"connection:") {
+            let keeps_alive =
+                line.is_like(b"connection: keep-alive") || line.is_like(b"connection:keep-alive");
+            self.persistence.set(if line.is_like(b"connection: close") {
+                persistence::CLOSE
+            } else if keeps_alive && is_first {
+                persistence::KEEP_ALIVE
+            } else {
+                persistence::OTHER
+            });
+            true
+        } else {
+            is_first && Patch::fits(line.length()) && line.starts_like(b"date:")
+        };
+        if is_chosen {
+            // The peer may have what was sent before, and must never get a mixture.
+            let is_fresh = !is_after(self.fresh_from.get(), seq);
+            let whole_line = Patch { seq, length: line.length() };
+            self.candidate.set(if is_fresh { whole_line } else { Patch::NONE });
+            self.lacks_line.set(self.persistence.get() == persistence::OTHER);
+        }
+        line.clear();
+    }
+
+    #[inline(always)]
+    fn end_response_head(&self) {
+        let status = self.status.get();
+        if status < 200 {
+            return self.responses.skip_body();
+        }
+        // A client that is told to close abandons the requests that it has sent meanwhile.
+        let is_only_request = self.unanswered() == 1 && self.requests.is_between_messages();
+        let stays_open =
+            matches!(self.persistence.get(), persistence::UNSTATED | persistence::KEEP_ALIVE);
+        let has_line = self.is_version_1_1.get() && stays_open && self.candidate.get().length != 0;
+        self.may_patch.set(is_only_request && has_line);
+
+        let is_to_head = self.heads.get() >> (self.answered() % MOST_UNANSWERED) & 1 != 0;
+        let is_bare = is_to_head || matches!(status, 204 | 304);
+        if is_bare || !self.responses.begin_body(Phase::UNTIL_CLOSE) {
+            self.responses.skip_body();
+            self.answered.advance(1);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The cells of a map value. Programs on several CPUs use one value at once, so none may have a
+//! `&mut` to it.
+
+#[cfg(target_arch = "bpf")]
+use core::intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg};
+use core::{
+    cell::UnsafeCell,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+/// An integer that is loaded and stored in one instruction each time, as by the kernel's
+/// `READ_ONCE` and `WRITE_ONCE`. The BPF target has no atomic type of under 64 bits.
+#[repr(transparent)]
+#[derive(Debug, Default)]
+pub struct Shared<T>(UnsafeCell<T>);
+
+impl<T: Copy> Shared<T> {
+    #[inline(always)]
+    pub fn get(&self) -> T {
+        // SAFETY: no reference to the inside is ever made, and the cell is not `Sync`.
+        unsafe { self.0.get().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: T) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.get().write_volatile(value) }
+    }
+}
+
+impl Shared<u32> {
+    /// For a cell that only one CPU changes at a time. It wraps.
+    #[inline(always)]
+    pub fn advance(&self, amount: u32) {
+        self.set(self.get().wrapping_add(amount));
+    }
+}
+
+#[repr(transparent)]
+#[derive(Debug, Default)]
+pub struct Flag(Shared<u8>);
+
+impl Flag {
+    #[inline(always)]
+    pub fn get(&self) -> bool {
+        self.0.get() != 0
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: bool) {
+        self.0.set(value.into());
+    }
+}
+
+/// A count that loses nothing when two CPUs add to it at once.
+#[repr(transparent)]
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn increment(&self) {
+        #[cfg(not(target_arch = "bpf"))]
+        self.0.fetch_add(1, Ordering::Relaxed);
+        #[cfg(target_arch = "bpf")]
+        // SAFETY: the pointer is an atomic's own.
+        unsafe {
+            atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0.as_ptr(), 1)
+        };
+    }
+}
+
+/// A lock that nobody waits for, as a program may not.
+#[repr(transparent)]
+#[derive(Debug, Default)]
+pub struct TryLock(Shared<u32>);
+
+impl TryLock {
+    /// `None` if another CPU has the lock.
+    #[inline(always)]
+    pub fn with<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        if self.swap(1) != 0 {
+            return None;
+        }
+        let result = work();
+        self.swap(0);
+        Some(result)
+    }
+
+    #[cfg(not(target_arch = "bpf"))]
+    fn swap(&self, value: u32) -> u32 {
+        let old = self.0.get();
+        self.0.set(value);
+        old
+    }
+
+    #[cfg(target_arch = "bpf")]
+    #[inline(always)]
+    fn swap(&self, value: u32) -> u32 {
+        // SAFETY: the pointer is a cell's own.
+        unsafe { atomic_xchg::<u32, { AtomicOrdering::AcqRel }>(self.0.0.get(), value) }
+    }
+}
