@@ -18,6 +18,7 @@ mod journal;
 mod ebpf;
 mod model;
 
+mod blocking;
 mod heap;
 mod host;
 mod kubelet;

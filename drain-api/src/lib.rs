@@ -11,6 +11,7 @@ pub mod settings;
 pub mod status;
 #[cfg(feature = "tables")]
 pub mod tables;
+pub mod tcp;
 pub mod termination;
 pub mod text;
 pub mod time;

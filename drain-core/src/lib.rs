@@ -1,14 +1,11 @@
 //! What cni-drain's plugin and agent share.
 //!
-//! [`verdict`] and [`gate`] decide, and are pure. The other modules read the kernel and
-//! the run dir for them.
+//! [`verdict`] decides which flows hold DEL, and is pure. The other modules read the kernel and the
+//! run dir.
 
 pub mod attachment;
 pub mod client;
 pub mod diag;
-pub mod flow;
-pub mod gate;
-pub mod hook;
 pub mod netlink;
 pub mod netns;
 pub mod protocol;
@@ -16,6 +13,15 @@ pub mod store;
 pub mod verdict;
 
 pub use drain_api::{record, settings, text, time, value};
+pub use drain_gate::{parameters as hook, quiet as gate};
+
+/// One TCP socket, as a snapshot saw it.
+pub mod flow {
+    pub use drain_api::{
+        flow::{Connection, State},
+        tcp::{Flow, TcpInfo},
+    };
+}
 
 /// The plugin's `type` in a conflist, and the name of its binary.
 pub const PLUGIN_NAME: &str = "cni-drain";

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-pub use drain_api::flow::Verdict;
+pub use drain_api::{flow::Verdict, tcp::Silence};
 
 use crate::{
     attachment::Attachment,
@@ -12,29 +12,6 @@ use crate::{
 
 /// The eBPF program has the same number.
 pub const LARGE_TAIL: u64 = 16 << 10;
-
-/// The transmissions that a peer has left unanswered in a row.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Silence {
-    pub transmissions: u32,
-    pub lasted: Duration,
-}
-
-impl Silence {
-    /// What a single snapshot can tell. A hold, which sends keepalives, knows better.
-    pub fn passive(flow: &Flow) -> Self {
-        let info = &flow.info;
-        // A live peer with a closed window answers retransmissions without resetting `timeouts`.
-        let last_send_unanswered = info.since_data_sent < info.since_ack;
-        let timeouts = if last_send_unanswered { info.timeouts } else { 0 };
-        Self { transmissions: info.probes.max(timeouts).into(), lasted: info.since_ack }
-    }
-
-    /// One unanswered transmission may just have been lost.
-    pub fn exceeds(self, limit: Duration) -> bool {
-        self.transmissions >= 2 && self.lasted >= limit
-    }
-}
 
 pub fn judge(
     flow: &Flow,
@@ -77,15 +54,6 @@ pub fn may_be_reading(bytes_sent: u64, since_last_sent: Duration) -> bool {
 fn is_active(flow: &Flow, idle_after: IdleAfter) -> bool {
     match idle_after {
         IdleAfter::Never => true,
-        IdleAfter::After(limit) => sent_within(flow, limit) || received_within(flow, limit),
+        IdleAfter::After(limit) => flow.sent_within(limit) || flow.received_within(limit),
     }
-}
-
-// The kernel starts both timers at the handshake, which is not data.
-pub(crate) fn sent_within(flow: &Flow, limit: Duration) -> bool {
-    flow.info.bytes_sent > 0 && flow.info.since_data_sent < limit
-}
-
-pub(crate) fn received_within(flow: &Flow, limit: Duration) -> bool {
-    flow.info.bytes_received > 0 && flow.info.since_data_received < limit
 }

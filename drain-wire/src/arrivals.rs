@@ -24,6 +24,12 @@ pub struct Arrivals {
 }
 
 impl Arrivals {
+    /// The ports at which connections have arrived. One may come more than once.
+    pub fn tcp_ports(&self) -> impl Iterator<Item = u16> {
+        let sources = self.tallies.iter().filter_map(Tally::source);
+        sources.filter(|source| !source.is_udp).map(|source| source.port)
+    }
+
     /// If two CPUs claim one tally at once, one arrival counts for the other's source.
     #[inline(always)]
     pub(crate) fn tally(&self, source: Source) -> &Tally {

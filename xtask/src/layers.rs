@@ -84,7 +84,12 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo check --locked --workspace").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
-    let options = ["--package=drain-api", "--all-features", "--target-dir=target/portable"];
+    let options = [
+        "--package=drain-api",
+        "--package=drain-gate",
+        "--all-features",
+        "--target-dir=target/portable",
+    ];
     let targets = ["--target=aarch64-apple-darwin", "--target=x86_64-pc-windows-msvc"];
     let portable = cmd!(sh, "cargo check --locked -Z build-std=std {options...} {targets...}");
     ebpf::with_standard_library(sh, portable)?.run()?;

@@ -38,7 +38,7 @@ pub fn start_logging(format: LogFormat, level: LevelFilter) {
 pub fn block_on<T>(service: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(4)
+        .max_blocking_threads(crate::blocking::THREADS)
         .build()?;
     let result = runtime.block_on(service);
     runtime.shutdown_background();

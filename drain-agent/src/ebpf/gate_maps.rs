@@ -8,7 +8,7 @@ use std::{
 use aya::maps::{HashMap, MapData, MapError};
 use drain_core::time::Uptime;
 use drain_ebpf::{Address, Call, Dial, Origin, PodPort, SharedValue, Tuple};
-use drain_wire::arrivals::Arrivals;
+use drain_wire::{arrivals::Arrivals, pod::Tables};
 
 use super::maps::{BPF_ANY, BPF_EXIST, BPF_NOEXIST, Find, open};
 
@@ -19,6 +19,17 @@ pub struct GateMaps {
     gated: HashMap<MapData, Address, u64>,
     origins: HashMap<MapData, Dial, Origin>,
     fallback_sleeps: HashMap<MapData, u64, u64>,
+}
+
+/// A pod's tables, as they were when they were read.
+pub struct TablesCopy {
+    arrivals: Arrivals,
+}
+
+impl TablesCopy {
+    pub fn tables(&self) -> Tables<'_> {
+        Tables { arrivals: &self.arrivals }
+    }
 }
 
 impl GateMaps {
@@ -35,7 +46,7 @@ impl GateMaps {
 
     /// Starts counting a netns's arrivals. What an earlier agent counted is kept.
     pub fn add(&mut self, netns: u64, addresses: &[IpAddr], is_new: bool) -> Result<(), MapError> {
-        if self.arrivals(netns).is_none() {
+        if self.arrivals.get(&netns, 0).is_err() {
             let arrivals = Arrivals::default();
             arrivals.unwatched_until_ns.set(if is_new { 0 } else { Uptime::now().as_nanos() });
             self.arrivals.insert(netns, bytes_of(arrivals), BPF_NOEXIST)?;
@@ -57,8 +68,8 @@ impl GateMaps {
         }
     }
 
-    pub fn arrivals(&self, netns: u64) -> Option<Arrivals> {
-        Arrivals::from_bytes(&self.arrivals.get(&netns, 0).ok()?)
+    pub fn tables(&self, netns: u64) -> Option<TablesCopy> {
+        Some(TablesCopy { arrivals: Arrivals::from_bytes(&self.arrivals.get(&netns, 0).ok()?)? })
     }
 
     /// For how long the filters keep the netns's hooks waiting when no agent answers.

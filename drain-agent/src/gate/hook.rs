@@ -1,26 +1,23 @@
-//! Drives one hook: look at the netns on another thread, sleep, and look again.
+//! Drives one hook: read the netns on another thread, ask `drain-gate`, sleep, and read again.
 
 use std::{io, sync::Arc, time::Duration};
 
 use drain_api::gate::{GateOutcome, GateRun};
 use drain_core::{
     diag,
-    hook::Until,
     protocol::Fault,
     time::{Uptime, millis, unix_millis},
 };
-use tokio::{io::AsyncReadExt, net::TcpStream, sync::oneshot, task, time};
+use drain_gate::{Answered, Call, Next, Wait, parameters::Until};
+use tokio::{io::AsyncReadExt, net::TcpStream, sync::oneshot, time};
 
 use super::{
     Admitted, Context, DeletionCheck, LEASE,
+    closing::Closing,
     listener::{Caller, Place},
-    wait::Next,
-    watcher::Watcher,
+    sockets,
 };
-use crate::{
-    journal::metrics::METRICS,
-    model::{Answered, Filter},
-};
+use crate::{journal::metrics::METRICS, model::Target};
 
 const API_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -33,18 +30,30 @@ pub async fn run(
 ) -> Answered {
     // The time that kubelet has waited for an agent counts.
     let started = context.maps().call_began(caller.local, caller.peer).unwrap_or_else(Uptime::now);
-    let filter = Filter {
+    let call = Call {
+        parameters: context.defaults.with_query(&admitted.hook.query).0,
+        started,
+        is_from_pod: caller.place == Place::Pod,
         kubelet_cgroup: match caller.place {
             Place::Node { cgroup } => cgroup,
             Place::Pod | Place::Elsewhere => context.kubelet.cgroup(),
         },
         gate_port: context.port,
-        left_out: Vec::new(),
-        parameters: context.defaults.with_query(&admitted.hook.query).0,
+        hints: admitted.pod.hints.clone(),
     };
-    let run = GateRun { is_from_pod: caller.place == Place::Pod, ..GateRun::new(&admitted.record) };
-    let mut answered = Answered { run, filter, arrivals_by_then: 0 };
+    let until = call.parameters.until;
+    let wait = Wait::new(call);
+    let mut answered = wait.record(GateRun::new(&admitted.record));
 
+    let waits = async {
+        if lives_on(admitted, until, context).await {
+            return Some((GateOutcome::NotDeleting, None));
+        }
+        let error = look_until_answer(wait, admitted, &mut answered, context).await.err()?;
+        let problem = format!("cannot read the pod's sockets: {error}");
+        METRICS.fault(Fault::Gate, format_args!("{}: {problem}", admitted.record.name));
+        Some((GateOutcome::Unknown, Some(problem)))
+    };
     let hung_up =
         async { while stream.read(&mut [0; 256]).await.is_ok_and(|length| length > 0) {} };
     let keeps_caller = async {
@@ -54,70 +63,72 @@ pub async fn run(
         }
     };
     let cut_short = tokio::select! {
-        result = wait(admitted, started, &mut answered, context) => result.err().map(|error| {
-            let problem = format!("cannot read the pod's sockets: {error}");
-            METRICS.fault(Fault::Gate, format_args!("{}: {problem}", admitted.record.name));
-            (GateOutcome::Unknown, problem)
-        }),
-        () = hung_up => Some((GateOutcome::Deadline, "kubelet stopped waiting".to_owned())),
+        cut_short = waits => cut_short,
+        () = hung_up => Some((GateOutcome::Deadline, Some("kubelet stopped waiting".to_owned()))),
         never = keeps_caller => never,
     };
     let run = &mut answered.run;
     if let Some((outcome, reason)) = cut_short {
-        (run.outcome, run.reason) = (outcome, Some(reason));
+        (run.outcome, run.reason) = (outcome, reason);
     }
     (run.waited_ms, run.ended_at_ms, run.ended) =
         (millis(started.elapsed()), unix_millis(), Uptime::now());
     answered
 }
 
-async fn wait(
+/// `answered` is kept up to date, because kubelet may hang up at any moment.
+async fn look_until_answer(
+    mut wait: Wait,
     admitted: &Admitted,
-    started: Uptime,
     answered: &mut Answered,
     context: &Arc<Context>,
 ) -> io::Result<()> {
-    let parameters = answered.filter.parameters.clone();
-    let refreshed = refresh_deletion(admitted, context);
-    if let Some(refreshed) = refreshed.filter(|_| parameters.until != Until::Safe)
-        && time::timeout(API_PATIENCE, refreshed).await == Ok(Ok(()))
-        && !admitted.facts.borrow().is_terminating
-    {
-        answered.run.outcome = GateOutcome::NotDeleting;
-        return Ok(());
-    }
-    let mut facts = admitted.facts.clone();
-    let mut watcher = Watcher::new(admitted, parameters.clone(), started, context.clone());
+    let (record, mut facts) = (&admitted.record, admitted.facts.clone());
+    let target = Target { path: record.netns.clone(), cookie: record.netns_cookie };
+    let mut closing = Closing::new(target.cookie, context.clone());
     loop {
-        let (began, mut latest, known) =
-            (Uptime::now(), answered.clone(), facts.borrow_and_update().clone());
-        let sleep = parameters.sleep_within(Duration::from_secs(known.grace_seconds));
+        let (began, known) = (Uptime::now(), facts.borrow_and_update().clone());
+        let (target, shared) = (target.clone(), context.clone());
         // A pod can have so many flows that even judging them would hold up the other tasks.
         let look = move || {
-            let next = watcher.look(&mut latest, &known);
-            (watcher, latest, next)
+            let next = sockets::read(&target, &shared, |reading| {
+                wait.look(reading, &known, Uptime::now())
+            });
+            (wait, next)
         };
         let next;
-        (watcher, *answered, next) = task::spawn_blocking(look).await?;
+        (wait, next) = context.looks.run(look).await?;
+        *answered = wait.record(GateRun::new(record));
         let by = match next {
             Ok(Next::Answer) => return Ok(()),
-            Ok(Next::LookAgainBy(at)) => at,
-            // Not being able to look proves nothing.
-            Err(_) if started.elapsed() < sleep && facts.borrow().release.is_none() => sleep,
-            Err(error) => return Err(error),
+            Ok(Next::LookAgainBy(at)) => {
+                closing.renew(wait.ports_to_close());
+                at
+            }
+            Err(error) => match wait.after_failed_look(&facts.borrow(), Uptime::now()) {
+                Next::Answer => return Err(error),
+                Next::LookAgainBy(at) => at,
+            },
         };
         tokio::select! {
-            () = time::sleep((started + by).remaining().min(diag::tick(began.elapsed()))) => {}
+            () = time::sleep(by.remaining().min(diag::tick(began.elapsed()))) => {}
             Ok(()) = facts.changed() => {}
         }
     }
 }
 
-/// kubelet can hear of a deletion before our watch does, so a "no" is checked with the API server.
-fn refresh_deletion(admitted: &Admitted, context: &Context) -> Option<oneshot::Receiver<()>> {
-    let checks =
-        context.deletion_checks.as_ref().filter(|_| !admitted.facts.borrow().is_terminating)?;
+/// Whether the hook is one that does not wait for a pod that nobody deleted, and this is such a pod.
+///
+/// kubelet can hear of a deletion before our watch does, so every hook has a "no" checked with the
+/// API server.
+async fn lives_on(admitted: &Admitted, until: Until, context: &Context) -> bool {
+    let is_terminating = || admitted.facts.borrow().is_terminating;
+    let Some(checks) = context.deletion_checks.as_ref().filter(|_| !is_terminating()) else {
+        return false;
+    };
     let (reply, refreshed) = oneshot::channel();
     let _ = checks.try_send(DeletionCheck { pod: admitted.pod.name.clone(), reply });
-    Some(refreshed)
+    until != Until::Safe
+        && time::timeout(API_PATIENCE, refreshed).await == Ok(Ok(()))
+        && !is_terminating()
 }

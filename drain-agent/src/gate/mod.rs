@@ -1,15 +1,11 @@
 //! The preStop gate: a listener inside the pod's netns that answers kubelet's hook once the pod's
-//! clients have moved on. `wait.rs` decides when. Whoever opens a listener serves its [`Message`]s.
+//! clients have moved on. `drain-gate` decides when. Whoever opens a listener serves its [`Message`]s.
 
+mod closing;
 mod hook;
 mod listener;
-mod proof;
 mod request;
-mod safe;
-mod snapshot;
 mod sockets;
-mod wait;
-mod watcher;
 
 use std::{
     os::fd::OwnedFd,
@@ -21,6 +17,7 @@ use drain_core::{
     hook::Parameters,
     record::{PodName, Sandbox},
 };
+use drain_gate::{Answered, HookFacts};
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
@@ -28,9 +25,10 @@ pub use self::{
     request::Request,
 };
 use crate::{
+    blocking::Share,
     ebpf::{GateMaps, Maps},
     kubelet::Kubelet,
-    model::{Answered, Cookie, Hook, HookFacts, HookId, Pod},
+    model::{Cookie, Hook, HookId, Pod},
 };
 
 /// What a hook asks of eBPF lapses after this, unless it is renewed. So it ends with a dead agent.
@@ -46,6 +44,7 @@ pub struct Context {
     pub maps: Mutex<GateMaps>,
     /// The map that holds each socket's HTTP/1 state.
     pub connections: OwnedFd,
+    pub looks: Share,
     pub messages: mpsc::UnboundedSender<Message>,
     /// `None` when the agent runs with no cluster.
     pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,

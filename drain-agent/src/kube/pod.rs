@@ -53,7 +53,8 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
     }
     hooks::read(spec, gate_port, gate_defaults, &mut pod);
     injection::read_own_settings(object, gate_port, &mut pod);
-    (pod.side_ports, pod.scraped_port) = ports::for_monitoring(spec, object.annotations());
+    (pod.hints.side_ports, pod.hints.scraped_port) =
+        ports::for_monitoring(spec, object.annotations());
     (pod.pre_stop, pod.sleep_ms) = stop::pre_stop(spec);
     if pod.is_terminating {
         (pod.deleted_at_ms, pod.was_killed) =

@@ -8,24 +8,15 @@ use drain_core::{
     record::Drain,
     time::{Uptime, millis},
 };
-use drain_wire::arrivals::{Arrivals, Source};
+use drain_gate::Failures;
 
-use super::{Filter, Model, Part, Pod, netns::Netns, parts::Progress};
+use super::{Model, Part, Pod, netns::Netns, parts::Progress};
 
 /// Puts eBPF's counts into the record, before it is given to the model.
-pub fn note_counts(drain: &mut Drain, arrivals: &Arrivals, filter: &Filter) {
-    // If kubelet's cgroup is not known, anything from the node may be a probe.
-    let counts = |source: Source| {
-        filter.counts(source) && (source.cgroup == 0 || filter.kubelet_cgroup != 0)
-    };
-    let all = arrivals.tallies.iter();
-    let tallies = all.filter(|tally| tally.source().is_none_or(counts));
-    let last_ns =
-        tallies.clone().map(|tally| tally.last_ns.get().max(tally.last_sent_ns.get())).max();
-    let last = last_ns.filter(|&nanos| nanos != 0).map(Uptime::from_nanos);
-    drain.cost.timeline.last_arrival_at_ms = last.map(|last| wall_clock(drain, last));
-    drain.cost.requests_cut = Some(tallies.clone().map(|tally| tally.cut.get()).sum());
-    drain.cost.connections_refused = Some(tallies.map(|tally| tally.refused.get()).sum());
+pub fn note_failures(drain: &mut Drain, failures: Failures) {
+    drain.cost.timeline.last_arrival_at_ms = failures.last_used.map(|last| wall_clock(drain, last));
+    drain.cost.requests_cut = Some(failures.requests_cut);
+    drain.cost.connections_refused = Some(failures.connections_refused);
 }
 
 fn wall_clock(drain: &Drain, at: Uptime) -> u64 {

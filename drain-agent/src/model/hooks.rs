@@ -2,8 +2,9 @@
 
 use drain_api::gate::{GateOutcome, GateRun};
 use drain_core::{record::Drain, time::Uptime};
+use drain_gate::Answered;
 
-use super::{Answered, Cookie, Effect, HookId, LastHook, Model};
+use super::{Cookie, Effect, HookId, LastHook, Model};
 
 impl Model {
     pub(super) fn begin_hook(&mut self, id: HookId, cookie: Cookie) {

@@ -12,8 +12,9 @@ use drain_core::{
     record::{Drain, Key, PodName, Sandbox},
     time::Uptime,
 };
+use drain_gate::Answered;
 
-use super::{Answered, Cookie, Part, Pod};
+use super::{Cookie, Part, Pod};
 
 /// One DEL's connection to the agent, for as long as it waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -3,7 +3,6 @@
 //! [`Model::apply`] takes one [`Input`] and says what changed. [`Model::plan`] derives everything
 //! else from the facts, so no flag can outlive its cause. `node/` makes the plan true.
 
-mod arrivals;
 mod attachments;
 mod cost;
 mod cuts;
@@ -27,12 +26,11 @@ use drain_core::{
 };
 
 pub use self::{
-    arrivals::{Answered, Filter, Traffic},
-    cost::note_counts,
+    cost::note_failures,
     cuts::seconds_before_hold,
     input::{Changes, Effect, HoldId, HookId, Input, Target},
     parts::Part,
-    plan::{HookFacts, Plan},
+    plan::Plan,
     pod::{Hook, LastHook, Pod},
 };
 use self::{ended::Ended, netns::Netns, pods::Pods};

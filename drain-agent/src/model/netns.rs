@@ -11,8 +11,9 @@ use drain_core::{
     record::{PodName, Sandbox},
     time::Uptime,
 };
+use drain_gate::Answered;
 
-use super::{Answered, HoldId, HookId, Part, parts::Progress};
+use super::{HoldId, HookId, Part, parts::Progress};
 
 #[derive(Debug, Default)]
 pub struct Netns {

@@ -11,6 +11,7 @@ use drain_core::{
     settings::{Policy, Settings},
     time::Uptime,
 };
+use drain_gate::HookFacts;
 
 use super::{
     Cookie, HoldId, Hook, HookId, Model, Part, Pod,
@@ -29,17 +30,6 @@ pub struct Plan {
     /// For each DEL that is waiting. The count of flows is not the model's to know.
     pub directives: BTreeMap<HoldId, Directive>,
     pub hooks: BTreeMap<HookId, HookFacts>,
-}
-
-/// What a running hook needs to know, and that can change while it runs.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct HookFacts {
-    pub is_terminating: bool,
-    pub is_opted_out: bool,
-    pub is_forced: bool,
-    pub has_filters: bool,
-    pub grace_seconds: u64,
-    pub release: Option<String>,
 }
 
 impl Plan {
@@ -82,7 +72,7 @@ impl Model {
             if has_port && !is_opted_out && pod.release.is_none() {
                 let grace = Duration::from_secs(pod.grace_seconds);
                 let of = |hook: &Hook| {
-                    self.setup.gate_defaults.with_query(&hook.query).0.stand_in_within(grace)
+                    self.setup.gate_defaults.with_query(&hook.query).0.fallback_sleep_within(grace)
                 };
                 plan.fallback_sleep = pod.hooks.iter().map(of).max();
             }

@@ -6,8 +6,8 @@ use drain_api::{
     gate::GateRun,
     termination::{GateUse, PreStop, Workload},
 };
-
 use drain_core::{hook::Parameters, record::PodName, settings::Annotations, time::Uptime};
+use drain_gate::PortHints;
 use serde::{Deserialize, Serialize};
 
 /// Kept in the run dir too, so that gates come back after a restart with the API server away.
@@ -40,10 +40,8 @@ pub struct Pod {
     pub deleted_at_ms: Option<u64>,
     /// Whether it took a SIGKILL to stop a container. `None` until all have ended.
     pub was_killed: Option<bool>,
-    /// The ports that it declares only for metrics or health checks.
-    pub side_ports: Vec<u16>,
-    /// The port that Prometheus is told to scrape, which may well serve clients too.
-    pub scraped_port: Option<u16>,
+    #[serde(flatten)]
+    pub hints: PortHints,
     /// What is wrong with its hooks as they are written.
     pub hook_problems: Vec<String>,
     /// Why nothing may wait for this pod any more.
@@ -83,14 +81,6 @@ impl Pod {
 
     pub fn has_gate(&self) -> bool {
         !self.hooks.is_empty() || self.inner_hook.is_some()
-    }
-
-    /// The ports that a hook leaves out by default, if the pod serves these.
-    pub fn ports_left_out(&self, served: &BTreeSet<u16>) -> Vec<u16> {
-        let serves_another = |scraped: &u16| {
-            served.iter().any(|port| port != scraped && !self.side_ports.contains(port))
-        };
-        self.side_ports.iter().copied().chain(self.scraped_port.filter(serves_another)).collect()
     }
 
     /// All that is wrong with its hooks, their parameters included.

@@ -4,6 +4,7 @@ use std::net::{IpAddr, TcpListener};
 
 use anyhow::Context;
 use drain_core::{netns::Netns, protocol::Fault, record::PodName, time::unix_millis};
+use drain_gate::Answered;
 
 use super::{
     Node,
@@ -13,7 +14,7 @@ use crate::{
     ebpf::Shield,
     gate::{self, Listener},
     journal::{Notice, metrics::METRICS},
-    model::{Answered, Cookie, Effect, Input, Part, Target},
+    model::{Cookie, Effect, Input, Part, Target},
 };
 
 impl Node {
@@ -175,8 +176,8 @@ impl Node {
     }
 
     fn count_late(&mut self, cookie: Cookie, answered: Vec<Answered>) {
-        let Some(arrivals) = self.gate.maps().arrivals(cookie) else { return };
-        let late = answered.into_iter().filter_map(|hook| hook.with_late(&arrivals));
+        let Some(copy) = self.gate.maps().tables(cookie) else { return };
+        let late = answered.into_iter().filter_map(|hook| hook.with_late(copy.tables()));
         self.journal.record_late(late.collect());
     }
 

@@ -23,6 +23,7 @@ use drain_core::{
     time::Uptime,
 };
 use drain_ebpf::Event;
+use drain_gate::HookFacts;
 use tokio::{
     sync::{mpsc, watch},
     time,
@@ -31,11 +32,12 @@ use tokio::{
 pub use self::handle::{Handle, Hold};
 use self::{counts::Counts, handle::Call, records::Records, worker::Worker};
 use crate::{
+    blocking::Share,
     ebpf::{Filters, Programs, Shield},
     gate::{self, DeletionCheck, Listener},
     journal::{Journal, Notice, metrics::METRICS},
     kubelet::Kubelet,
-    model::{Cookie, HoldId, HookFacts, HookId, Input, Model, Part, Setup},
+    model::{Cookie, HoldId, HookId, Input, Model, Part, Setup},
     readable::Readable,
 };
 
@@ -88,6 +90,7 @@ pub fn start(
         flows: programs.maps()?,
         maps: programs.gate_maps()?.into(),
         connections: programs.connections()?,
+        looks: Share::for_hooks(),
         messages,
         deletion_checks: config.deletion_checks,
     };

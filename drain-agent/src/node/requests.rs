@@ -6,13 +6,14 @@ use drain_core::{
     record::{Drain, Sandbox},
     time::{Uptime, unix_millis},
 };
+use drain_gate::{ArrivalSelector, Failures};
 use tokio::sync::watch;
 
 use super::Node;
 use crate::{
     gate::{Admitted, Message, Place, Request},
     heap,
-    model::{Cookie, Filter, HoldId, HookId, Input, note_counts, seconds_before_hold},
+    model::{Cookie, HoldId, HookId, Input, note_failures, seconds_before_hold},
 };
 
 impl Node {
@@ -64,18 +65,15 @@ impl Node {
     pub(super) fn finish_del(&mut self, mut drain: Drain) {
         let cookie = drain.netns_cookie;
         drain.flows_shielded = self.counts.maps.counts(cookie).shielded;
-        if let Some(arrivals) = self.gate.maps().arrivals(cookie) {
-            let filter = Filter {
+        if let Some(copy) = self.gate.maps().tables(cookie) {
+            let pod = self.model.pod_in(cookie).map(|(_, pod)| pod);
+            let selector = ArrivalSelector {
                 kubelet_cgroup: self.gate.kubelet.cgroup(),
                 gate_port: self.gate.port,
-                left_out: self
-                    .model
-                    .pod_in(cookie)
-                    .map(|(_, pod)| pod.side_ports.clone())
-                    .unwrap_or_default(),
-                ..Filter::default()
+                ports: Vec::new(),
+                left_out: pod.map(|pod| pod.hints.side_ports.clone()).unwrap_or_default(),
             };
-            note_counts(&mut drain, &arrivals, &filter);
+            note_failures(&mut drain, Failures::of(copy.tables(), &selector));
         }
         self.apply(Input::DelFinished(drain));
     }

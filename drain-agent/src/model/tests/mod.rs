@@ -6,11 +6,9 @@ mod property;
 
 use std::time::Duration;
 
-use drain_api::{
-    gate::{GateOutcome, GateRun},
-    status::SandboxStatus,
-};
+use drain_api::{gate::GateOutcome, status::SandboxStatus};
 use drain_core::record::{Drain, PodName, Sandbox};
+use drain_gate::Answered;
 
 use super::*;
 
@@ -89,12 +87,9 @@ fn record(number: u64, ifname: &str) -> Sandbox {
 }
 
 fn answered(outcome: GateOutcome) -> Option<Box<Answered>> {
-    let filter = Filter { kubelet_cgroup: 9, gate_port: 9755, ..Filter::default() };
-    Some(Box::new(Answered {
-        run: GateRun { outcome, ..GateRun::default() },
-        filter,
-        arrivals_by_then: 0,
-    }))
+    let mut answered = Answered::default();
+    answered.run.outcome = outcome;
+    Some(Box::new(answered))
 }
 
 fn shield() -> Part {

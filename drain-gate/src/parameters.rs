@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::value::{self, Warning};
+use drain_api::value::{self, Warning};
 
 pub const PATH: &str = "/cni-drain";
 
@@ -104,8 +104,13 @@ impl Parameters {
 
     /// How long kubelet is kept from hearing that no agent answers. It hears with TCP's next
     /// retransmission, which can take as long again.
-    pub fn stand_in_within(&self, grace: Duration) -> Duration {
+    pub fn fallback_sleep_within(&self, grace: Duration) -> Duration {
         (self.sleep_within(grace) / 3 * 2).min(self.timeout_within(grace) / 2)
+    }
+
+    #[deprecated = "it is now called `fallback_sleep_within`"]
+    pub fn stand_in_within(&self, grace: Duration) -> Duration {
+        self.fallback_sleep_within(grace)
     }
 
     pub fn covers(&self, port: u16) -> bool {

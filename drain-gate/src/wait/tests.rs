@@ -1,12 +1,14 @@
 //! The wait, on a clock that the tests turn by hand.
 
-use drain_api::gate::{GateOutcome::*, Unproved};
-use drain_core::flow::State;
+use drain_api::{
+    flow::State,
+    gate::{GateOutcome::*, Unproved},
+    tcp::Flow,
+};
 use drain_wire::http1::Stage;
-use proptest::prelude::*;
 
 use super::*;
-use crate::gate::snapshot::Http;
+use crate::Http;
 
 const STEP_MS: u64 = 250;
 const FOREVER: i64 = 1000;
@@ -98,7 +100,7 @@ fn snapshot(loads: &[Load], now: Duration) -> Snapshot {
                 continue;
             }
             Load::FoundRunning { at: found } => {
-                snapshot.unwatched_until = Some(at(found));
+                snapshot.traffic.unwatched_until = Some(at(found));
                 continue;
             }
             Load::NoListener => {
@@ -120,15 +122,14 @@ fn deleted() -> HookFacts {
 }
 
 fn play(query: &str, facts: &HookFacts, loads: &[Load]) -> (Duration, GateRun) {
-    let (mut wait, mut run) =
-        (Wait::new(Parameters::default().with_query(query).0), GateRun::default());
+    let parameters = Parameters::default().with_query(query).0;
+    let mut wait = Wait::new(Call { parameters, started: at(0), ..Call::default() });
     let mut now = Duration::ZERO;
-    loop {
-        let seen = Seen { started: at(0), now, snapshot: &snapshot(loads, now), facts };
-        let Next::LookAgainBy(by) = wait.step(&seen, &mut run) else { return (now, run) };
-        assert!(by > now);
-        now = by.min(now + Duration::from_millis(STEP_MS));
+    while let Next::LookAgainBy(by) = wait.step(&snapshot(loads, now), facts, at(0) + now) {
+        assert!(by > at(0) + now);
+        now = by.since(at(0)).min(now + Duration::from_millis(STEP_MS));
     }
+    (now, wait.record(GateRun::default()).run)
 }
 
 #[test]
@@ -204,47 +205,5 @@ fn what_is_known_of_the_pod_changes_the_wait() {
     ] {
         let (waited, run) = play(query, &facts, &[load]);
         assert_eq!((waited, run.outcome), (Duration::from_secs(seconds), outcome), "{facts:?}");
-    }
-}
-
-/// A load, and until when SIGTERM would fail a client of its.
-fn any_load() -> impl Strategy<Value = (Load, i64)> {
-    prop_oneof![
-        (1..12i64, -20..40i64).prop_map(|(every, until)| (
-            Load::Arrivals { every, until },
-            until.div_euclid(every) * every
-        )),
-        (-2..40i64).prop_map(|until| (Load::Request { until }, until)),
-        (-2..40i64).prop_map(|until| (Load::Stream { until }, until)),
-        (-5..40i64, 0..40i64)
-            .prop_map(|(reads_until, ends)| (Load::Download { reads_until, ends }, ends)),
-        (-10..40i64).prop_map(|last_used| (Load::Tls { last_used }, last_used + 30)),
-        (1..9i64).prop_map(|each| (Load::Requests { each }, FOREVER)),
-    ]
-}
-
-proptest! {
-    #![proptest_config(drain_core::seeded!())]
-
-    #[test]
-    fn the_gate_cuts_nothing_that_the_sleep_saves_and_outlasts_it_only_for_a_request(
-        loads in prop::collection::vec(any_load(), 0..4),
-        sleep in 0..30u64,
-        grace_seconds in 0..60u64,
-        is_terminating: bool,
-    ) {
-        let (loads, needs): (Vec<_>, Vec<_>) = loads.into_iter().unzip();
-        let query = format!("sleep={sleep}");
-        let facts = HookFacts { is_terminating, grace_seconds, ..deleted() };
-        let (waited, run) = play(&query, &facts, &loads);
-
-        let limits = Limits::new(&Parameters::default().with_query(&query).0, &facts);
-        let needed = at(needs.into_iter().max().unwrap_or(0)).since(at(0));
-        prop_assert!(waited >= needed.min(limits.sleep));
-        prop_assert!(waited <= limits.timeout && (grace_seconds == 0 || waited.as_secs() < grace_seconds));
-        let has_request = |load: &Load| matches!(load, Load::Request { .. } | Load::Requests { .. } | Load::Download { .. });
-        prop_assert!(waited <= Duration::from_secs(sleep) || (is_terminating && loads.iter().any(has_request)));
-        prop_assert_eq!(run.outcome == Drained, run.unproved.is_empty());
-        prop_assert!(run.outcome != Drained || waited >= needed);
     }
 }

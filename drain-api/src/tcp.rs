@@ -1,11 +1,11 @@
-//! One TCP socket, as a snapshot saw it.
+//! One TCP socket, as a snapshot saw it. The hold and the gate both judge by this.
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
-pub use drain_api::flow::{Connection, State};
+use crate::flow::{Connection, State};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flow {
@@ -82,6 +82,24 @@ impl Flow {
         self.unacknowledged.saturating_sub(self.info.not_sent)
     }
 
+    pub fn has_peer_closed(&self) -> bool {
+        matches!(self.state, State::CloseWait | State::LastAck | State::Closing)
+    }
+
+    /// The kernel counts the peer's FIN as a byte.
+    pub fn payload_received(&self) -> u64 {
+        self.info.bytes_received.saturating_sub(self.has_peer_closed().into())
+    }
+
+    // The kernel starts both timers at the handshake, which is not data.
+    pub fn sent_within(&self, limit: Duration) -> bool {
+        self.info.bytes_sent > 0 && self.info.since_data_sent < limit
+    }
+
+    pub fn received_within(&self, limit: Duration) -> bool {
+        self.info.bytes_received > 0 && self.info.since_data_received < limit
+    }
+
     /// An idle inbound flow from 192.0.2.1 to 10.0.0.2:80, for tests to vary.
     #[doc(hidden)]
     pub fn example() -> Self {
@@ -103,5 +121,28 @@ impl Flow {
                 ..TcpInfo::default()
             },
         }
+    }
+}
+
+/// The transmissions that a peer has left unanswered in a row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Silence {
+    pub transmissions: u32,
+    pub lasted: Duration,
+}
+
+impl Silence {
+    /// What a single snapshot can tell. A hold, which sends keepalives, knows better.
+    pub fn passive(flow: &Flow) -> Self {
+        let info = &flow.info;
+        // A live peer with a closed window answers retransmissions without resetting `timeouts`.
+        let last_send_unanswered = info.since_data_sent < info.since_ack;
+        let timeouts = if last_send_unanswered { info.timeouts } else { 0 };
+        Self { transmissions: info.probes.max(timeouts).into(), lasted: info.since_ack }
+    }
+
+    /// One unanswered transmission may just have been lost.
+    pub fn exceeds(self, limit: Duration) -> bool {
+        self.transmissions >= 2 && self.lasted >= limit
     }
 }

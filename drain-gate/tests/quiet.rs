@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use drain_core::{
-    flow::Flow,
-    gate::{Blocker, Gate},
-    hook::Parameters,
+use drain_api::tcp::Flow;
+use drain_gate::{
+    parameters::Parameters,
+    quiet::{Blocker, Gate},
 };
 
 /// One inbound flow, and the gate that watches it. Times are in seconds from the hook's start.

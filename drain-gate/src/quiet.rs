@@ -1,11 +1,16 @@
-//! When a preStop gate answers under `until=quiet` and `until=idle`.
+//! The rules of `until=quiet` and `until=idle`, which read TCP's timers and guess.
 
 use std::{collections::HashMap, time::Duration};
 
+use drain_api::{
+    gate::{GateOutcome, HeldBy, Unproved},
+    tcp::{Flow, Silence},
+};
+
 use crate::{
-    flow::Flow,
-    hook::{Parameters, Until},
-    verdict::{Silence, received_within, sent_within},
+    look::{Held, Judgement, Look},
+    parameters::{Parameters, Until},
+    safe::why_unsettled,
 };
 
 /// What keeps a gate shut.
@@ -60,6 +65,39 @@ impl Gate {
         }
         blocker
     }
+
+    pub(crate) fn judge(&mut self, look: &Look<'_>) -> Judgement {
+        let Look { snapshot, parameters, now, .. } = *look;
+        let busy = snapshot.inbound.iter().filter(|flow| is_busy(flow, parameters));
+        let judgement = Judgement::with_busy(busy);
+        let last_arrival = look.since_start(snapshot.traffic.last_connection);
+        let Some(blocker) = self.blocker(now, last_arrival, &snapshot.inbound) else {
+            let is_busy = judgement.busy_connections > 0;
+            let outcome = Some(if is_busy { GateOutcome::Busy } else { GateOutcome::Drained });
+            let unproved = Vec::from_iter(is_busy.then_some(Unproved::Arrivals));
+            return Judgement { outcome, unproved, ..judgement };
+        };
+        let (held, unproved) = match blocker {
+            Blocker::Min => (Held::new(HeldBy::Min, None), None),
+            Blocker::Arrivals => (Held::new(HeldBy::Arrivals, None), Some(Unproved::Arrivals)),
+            Blocker::Request(flow) => {
+                let makes_progress = flow.info.since_data_sent < parameters.request_timeout;
+                let of_flow =
+                    why_unsettled(flow, snapshot.stage(flow), makes_progress, Duration::MAX);
+                // Under `idle` it is one request after another that holds the gate.
+                let why = of_flow.filter(|_| parameters.until == Until::Quiet);
+                (Held::new(HeldBy::Request, Some(flow)), why.or(Some(Unproved::Arrivals)))
+            }
+        };
+        let at_timeout =
+            if look.facts.is_terminating { GateOutcome::Deadline } else { GateOutcome::Slept };
+        Judgement {
+            outcome: (now >= look.limits.timeout).then_some(at_timeout),
+            unproved: Vec::from_iter(unproved),
+            held: Some(held),
+            ..judgement
+        }
+    }
 }
 
 /// Whether an inbound flow has a request in flight.
@@ -67,8 +105,8 @@ pub fn is_busy(flow: &Flow, parameters: &Parameters) -> bool {
     if flow.queued_bytes() > 0 || flow.state.owes_fin() {
         return !Silence::passive(flow).exceeds(parameters.request_timeout);
     }
-    sent_within(flow, parameters.quiet)
-        || (peer_spoke_last(flow) && received_within(flow, parameters.request_timeout))
+    flow.sent_within(parameters.quiet)
+        || (peer_spoke_last(flow) && flow.received_within(parameters.request_timeout))
 }
 
 /// The two timers count in jiffies. A tie is taken for a quick answer, which is the usual cause.

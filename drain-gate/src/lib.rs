@@ -1,0 +1,21 @@
+//! When a preStop hook is answered, and why. Pure: the caller reads the kernel and the clock.
+//!
+//! Each time it looks, the agent gives a [`Reading`] to the hook's [`Wait`]. `snapshot.rs` keeps what
+//! counts of that, and `safe.rs` or [`quiet`] judges it.
+
+mod look;
+pub mod parameters;
+pub mod quiet;
+mod safe;
+mod selector;
+mod snapshot;
+mod traffic;
+mod wait;
+
+pub use self::{
+    look::HookFacts,
+    selector::{ArrivalSelector, PortHints},
+    snapshot::{Http, Reading},
+    traffic::Failures,
+    wait::{Answered, Call, Next, Wait},
+};

@@ -1,0 +1,110 @@
+//! What a rule is given at each look, and what it gives back.
+
+use std::time::Duration;
+
+use drain_api::{
+    flow::Connection,
+    gate::{GateOutcome, HeldBy, Unproved},
+    tcp::Flow,
+    time::Uptime,
+};
+
+use crate::{parameters::Parameters, snapshot::Snapshot};
+
+/// What a running hook needs to know of its pod, and that can change while it runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HookFacts {
+    pub is_terminating: bool,
+    pub is_opted_out: bool,
+    pub is_forced: bool,
+    pub has_filters: bool,
+    pub grace_seconds: u64,
+    pub release: Option<String>,
+}
+
+/// A hook's parameters as its pod allows them. None is longer than the next.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub min: Duration,
+    pub sleep: Duration,
+    pub timeout: Duration,
+}
+
+impl Limits {
+    pub fn new(parameters: &Parameters, facts: &HookFacts) -> Self {
+        let grace = Duration::from_secs(facts.grace_seconds);
+        let mut timeout = parameters.timeout_within(grace);
+        // It may be a restart of a server that hangs.
+        if !facts.is_terminating {
+            timeout = timeout.min(parameters.sleep);
+        }
+        Self {
+            min: parameters.min.min(timeout),
+            sleep: parameters.sleep_within(grace).min(timeout),
+            timeout,
+        }
+    }
+}
+
+pub struct Look<'a> {
+    pub parameters: &'a Parameters,
+    pub limits: Limits,
+    pub started: Uptime,
+    /// Durations are counted from the start of the hook.
+    pub now: Duration,
+    pub snapshot: &'a Snapshot,
+    pub facts: &'a HookFacts,
+}
+
+impl Look<'_> {
+    pub fn since_start(&self, at: Uptime) -> Duration {
+        at.since(self.started)
+    }
+
+    /// When nothing will have arrived for `quiet`, if nothing more does.
+    pub fn quiet_at(&self) -> Duration {
+        let last = self.snapshot.traffic.last;
+        last.map_or(Duration::ZERO, |last| self.since_start(last + self.parameters.quiet))
+    }
+
+    /// The next moment at which time alone could end the wait.
+    pub fn next_milestone(&self) -> Duration {
+        let (traffic, quiet) = (&self.snapshot.traffic, self.parameters.quiet);
+        let ends = [traffic.last_connection + quiet, traffic.expected_until];
+        let others = [self.quiet_at(), quiet, self.limits.min, self.limits.sleep];
+        let milestones = ends.map(|at| self.since_start(at)).into_iter().chain(others);
+        milestones.filter(|&at| at > self.now).fold(self.limits.timeout, Duration::min)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Judgement {
+    /// `None` while the wait goes on.
+    pub outcome: Option<GateOutcome>,
+    pub unproved: Vec<Unproved>,
+    pub held: Option<Held>,
+    pub busy_connections: usize,
+    /// The first few of them.
+    pub busy: Vec<Connection>,
+}
+
+impl Judgement {
+    pub fn with_busy<'a>(flows: impl Iterator<Item = &'a Flow>) -> Self {
+        let mut connections = flows.map(Flow::connection);
+        let busy = Vec::from_iter(connections.by_ref().take(Connection::LISTED));
+        Self { busy_connections: busy.len() + connections.count(), busy, ..Self::default() }
+    }
+}
+
+/// What a hook is waiting for.
+#[derive(Clone, Copy, Debug)]
+pub struct Held {
+    pub by: HeldBy,
+    pub flow: Option<Connection>,
+}
+
+impl Held {
+    pub fn new(by: HeldBy, flow: Option<&Flow>) -> Self {
+        Self { by, flow: flow.map(Flow::connection) }
+    }
+}

@@ -1,0 +1,169 @@
+//! The rule of `until=safe`: a sleep that ends early only when that is proved safe.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
+
+use drain_api::{
+    gate::{GateOutcome, HeldBy, Unproved},
+    tcp::Flow,
+};
+use drain_wire::http1::Stage;
+
+use crate::look::{Held, Judgement, Look};
+
+/// A slow reader opens its window in large steps, so it gets most of `sleep` and at least this.
+const LEAST_READING_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Safe {
+    /// For each flow that has bytes queued: how many were acknowledged, and when that last grew.
+    progress: HashMap<u64, (u64, Duration)>,
+    /// The requests that were running at `sleep` and still are: each one's flow, and its number there.
+    awaited: Option<HashMap<u64, u32>>,
+}
+
+impl Safe {
+    pub fn judge(&mut self, look: &Look<'_>) -> Judgement {
+        let Look { now, limits, .. } = *look;
+        let unsettled = self.unsettled(look);
+        let reasons = unsettled.iter().map(|&(_, why)| why).chain(why_more_may_arrive(look));
+        let judgement = Judgement {
+            unproved: BTreeSet::from_iter(reasons).into_iter().collect(),
+            ..Judgement::with_busy(unsettled.iter().map(|&(flow, _)| flow))
+        };
+        if judgement.unproved.is_empty() && now >= limits.min {
+            return Judgement { outcome: Some(GateOutcome::Drained), ..judgement };
+        }
+
+        let mut requests =
+            unsettled.iter().filter(|&&(_, why)| is_known_request(why)).map(|&(flow, _)| flow);
+        let request =
+            if now < limits.sleep { requests.next() } else { self.awaited(look, requests) };
+        let held = match (request, unsettled.first()) {
+            (Some(flow), _) => Held::new(HeldBy::Request, Some(flow)),
+            (None, Some((flow, _))) => Held::new(HeldBy::Connection, Some(flow)),
+            (None, None) if now < limits.min => Held::new(HeldBy::Min, None),
+            (None, None) => Held::new(HeldBy::Arrivals, None),
+        };
+        let is_sending =
+            |(flow, _): &(&Flow, _)| flow.info.since_data_received < look.parameters.quiet;
+        let outcome = if now < limits.sleep {
+            None
+        } else if request.is_some() && look.facts.is_terminating {
+            (now >= limits.timeout).then_some(GateOutcome::Deadline)
+        } else if now < look.quiet_at() || unsettled.iter().any(is_sending) {
+            Some(GateOutcome::Busy)
+        } else {
+            Some(GateOutcome::Slept)
+        };
+        Judgement { outcome, held: Some(held), ..judgement }
+    }
+
+    fn unsettled<'a>(&mut self, look: &Look<'a>) -> Vec<(&'a Flow, Unproved)> {
+        let longest_pause = (look.limits.sleep / 3 * 2).max(LEAST_READING_PAUSE);
+        let earlier = std::mem::take(&mut self.progress);
+        let unsettled = look.snapshot.inbound.iter().filter_map(|flow| {
+            let acked = flow.info.bytes_acked;
+            let unchanged = earlier.get(&flow.cookie).filter(|&&(before, _)| before == acked);
+            let since = unchanged.map_or(look.now, |&(_, since)| since);
+            if flow.queued_bytes() > 0 {
+                self.progress.insert(flow.cookie, (acked, since));
+            }
+            let makes_progress =
+                look.now.saturating_sub(since).max(flow.info.since_data_sent) < longest_pause;
+            let (stage, timeout) =
+                (look.snapshot.stage(flow), look.parameters.safe_request_timeout);
+            Some((flow, why_unsettled(flow, stage, makes_progress, timeout)?))
+        });
+        unsettled.collect()
+    }
+
+    /// One of the requests that have been running since `sleep`. Later ones would never end.
+    fn awaited<'a>(
+        &mut self,
+        look: &Look<'_>,
+        requests: impl Iterator<Item = &'a Flow>,
+    ) -> Option<&'a Flow> {
+        let earlier = self.awaited.take();
+        let (awaited, mut first) = (self.awaited.insert(HashMap::new()), None);
+        for flow in requests {
+            let http = look.snapshot.http.get(&flow.cookie);
+            let (asked, answered) = http.map_or((0, 0), |http| (http.asked, http.answered));
+            let number = earlier.as_ref().map_or(Some(&asked), |earlier| earlier.get(&flow.cookie));
+            if let Some(&number) = number.filter(|&&number| number == asked || answered < number) {
+                awaited.insert(flow.cookie, number);
+                first = first.or(Some(flow));
+            }
+        }
+        first
+    }
+}
+
+/// Why SIGTERM may fail the connection's client, or `None` if it is settled.
+///
+/// `stage` is `None` unless it is plain HTTP/1. `makes_progress` says that the pod has sent
+/// something lately, and that the peer has acknowledged something.
+pub fn why_unsettled(
+    flow: &Flow,
+    stage: Option<Stage>,
+    makes_progress: bool,
+    request_timeout: Duration,
+) -> Option<Unproved> {
+    let info = &flow.info;
+    if info.since_data_received.min(info.since_data_sent) >= request_timeout {
+        return None;
+    }
+    if flow.queued_bytes() > 0 {
+        if !makes_progress {
+            return Some(Unproved::StalledReader);
+        }
+        // A stream that the server paces has bytes in flight too, but none that wait their turn.
+        let has_backlog = info.not_sent > 0;
+        match stage {
+            Some(Stage::Idle | Stage::Asking) => return Some(Unproved::Request),
+            Some(Stage::Answering { is_open_ended: false }) if has_backlog => {
+                return Some(Unproved::Request);
+            }
+            _ if has_backlog => return Some(Unproved::Download),
+            _ => {}
+        }
+    } else if flow.state.owes_fin() {
+        return None;
+    }
+    match stage {
+        Some(Stage::Idle) => None,
+        // Most such clients have gone, but one that only shut down its sending looks the same.
+        Some(Stage::Asking) if flow.has_peer_closed() => Some(Unproved::HalfClosed),
+        Some(Stage::Asking) => Some(Unproved::Request),
+        Some(Stage::Answering { .. }) => Some(Unproved::Stream),
+        None if flow.payload_received() > 0 || info.bytes_sent > 0 => {
+            Some(Unproved::UnknownProtocol)
+        }
+        None => (!flow.has_peer_closed()).then_some(Unproved::UnusedConnection),
+    }
+}
+
+/// Whether a gate waits for this past `sleep`.
+fn is_known_request(why: Unproved) -> bool {
+    matches!(why, Unproved::Request | Unproved::Download)
+}
+
+fn why_more_may_arrive(look: &Look<'_>) -> Option<Unproved> {
+    let Look { now, snapshot, parameters, .. } = *look;
+    let is_served = !snapshot.serves_nothing();
+    let misses_datagrams = !snapshot.udp_ports.is_empty() && !look.facts.has_filters;
+    let unwatched_until = snapshot.traffic.unwatched_until;
+    let was_found_lately =
+        unwatched_until.is_some_and(|at| now < look.since_start(at + look.limits.sleep));
+    if !is_served && !parameters.ports.is_empty() {
+        Some(Unproved::UnservedPorts)
+    } else if now < look.quiet_at() || (is_served && now < parameters.quiet) {
+        Some(Unproved::Arrivals)
+    } else if now < look.since_start(snapshot.traffic.expected_until) {
+        Some(Unproved::SparseArrivals)
+    } else {
+        (is_served && (misses_datagrams || was_found_lately)).then_some(Unproved::Unwatched)
+    }
+}

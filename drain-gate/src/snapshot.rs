@@ -1,0 +1,139 @@
+//! From all that the kernel says of a pod to what counts for one hook.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    ops::RangeInclusive,
+    time::Duration,
+};
+
+use drain_api::{flow::State, gate::NotMoved, tcp::Flow, time::Uptime};
+use drain_wire::{
+    arrivals::Source,
+    http1::{Http1State, Stage},
+    pod::Tables,
+};
+
+use crate::{ArrivalSelector, PortHints, traffic::Traffic};
+
+/// A pod's netns at one moment.
+pub struct Reading<'a> {
+    /// Its listeners and its live sockets.
+    pub sockets: Vec<Flow>,
+    /// For those that are plain HTTP/1, by socket cookie.
+    pub http: HashMap<u64, Http>,
+    /// The cgroup on this node that dialled a socket, by its cookie, or 0.
+    pub origin_of: &'a dyn Fn(u64) -> u64,
+    /// The UDP ports that take datagrams from anyone outside the pod.
+    pub udp_ports: BTreeSet<u16>,
+    /// The ports from which the pod dials out.
+    pub client_ports: RangeInclusive<u16>,
+    /// Read after the sockets, so that a request which came meanwhile is in one or the other.
+    pub tables: Tables<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Http {
+    pub(crate) stage: Stage,
+    pub(crate) asked: u32,
+    pub(crate) answered: u32,
+    pub(crate) was_sent_close: bool,
+    pub(crate) lacks_line: bool,
+}
+
+impl Http {
+    /// `None` for a connection of unknown kind. Both must be of the same moment.
+    pub fn of(flow: &Flow, state: &Http1State) -> Option<Self> {
+        // A subflow carries only a part of its connection.
+        if flow.mptcp_token.is_some() {
+            return None;
+        }
+        Some(Self {
+            stage: state.stage(flow.payload_received(), flow.info.bytes_acked)?,
+            asked: state.asked(),
+            answered: state.answered(),
+            was_sent_close: state.was_sent_close(),
+            lacks_line: state.lacks_line(),
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// The live inbound flows that count.
+    pub inbound: Vec<Flow>,
+    pub http: HashMap<u64, Http>,
+    /// The ports that count, and have a listener or an inbound flow.
+    pub tcp_ports: BTreeSet<u16>,
+    pub udp_ports: BTreeSet<u16>,
+    pub traffic: Traffic,
+}
+
+impl Snapshot {
+    /// It first brings the selector up to date with the ports that `hints` leave out.
+    pub fn new(
+        reading: Reading<'_>,
+        selector: &mut ArrivalSelector,
+        hints: &PortHints,
+        now: Uptime,
+    ) -> Self {
+        let Reading { sockets, http, origin_of, mut udp_ports, client_ports, tables } = reading;
+        let (mut inbound, mut tcp_ports) = served(sockets, &client_ports, tables);
+        tcp_ports.remove(&selector.gate_port);
+        selector.left_out = hints.left_out(&tcp_ports);
+
+        inbound
+            .retain(|flow| selector.counts(Source::tcp(origin_of(flow.cookie), flow.local.port())));
+        tcp_ports.retain(|&port| selector.counts(Source::tcp(0, port)));
+        udp_ports.retain(|&port| selector.covers(port));
+        Self { inbound, http, tcp_ports, udp_ports, traffic: Traffic::of(tables, selector, now) }
+    }
+
+    pub fn serves(&self, port: u16) -> bool {
+        self.tcp_ports.contains(&port) || self.udp_ports.contains(&port)
+    }
+
+    pub fn serves_nothing(&self) -> bool {
+        self.tcp_ports.is_empty() && self.udp_ports.is_empty()
+    }
+
+    /// `None` unless the flow is plain HTTP/1.
+    pub fn stage(&self, flow: &Flow) -> Option<Stage> {
+        Some(self.http.get(&flow.cookie)?.stage)
+    }
+
+    /// The open connections whose client has sent something in the last `waited`.
+    pub fn not_moved(&self, waited: Duration) -> NotMoved {
+        let mut counts = NotMoved::default();
+        for flow in self.inbound.iter().filter(|flow| flow.state == State::Established) {
+            match self.http.get(&flow.cookie) {
+                Some(http) if http.was_sent_close => counts.ignored += 1,
+                _ if !flow.received_within(waited) => {}
+                Some(http) if http.lacks_line => counts.no_header += 1,
+                Some(_) => counts.in_doubt += 1,
+                None => counts.unknown_protocol += 1,
+            }
+        }
+        counts
+    }
+}
+
+/// The live inbound flows, and the ports that have one of those or a listener.
+fn served(
+    mut sockets: Vec<Flow>,
+    client_ports: &RangeInclusive<u16>,
+    tables: Tables<'_>,
+) -> (Vec<Flow>, BTreeSet<u16>) {
+    let listeners = sockets.extract_if(.., |socket| socket.state == State::Listen);
+    let reachable = listeners.filter(|listener| !listener.local.ip().is_loopback());
+    let mut ports: BTreeSet<_> = reachable.map(|listener| listener.local.port()).collect();
+    // A server may close its listener and go on with the connections that it has.
+    let was_served = |port| tables.arrivals.tcp_ports().any(|served| served == port);
+    sockets.retain(|flow| {
+        let port = flow.local.port();
+        let is_a_servers =
+            ports.contains(&port) || !client_ports.contains(&port) || was_served(port);
+        flow.is_live() && flow.state != State::SynSent && is_a_servers
+    });
+    ports.extend(sockets.iter().map(|flow| flow.local.port()));
+    (sockets, ports)
+}

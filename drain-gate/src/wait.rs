@@ -1,0 +1,196 @@
+//! One hook's wait: from each reading, whether to answer or when to look again.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use drain_api::{
+    gate::{GateOutcome, GateRun, NotMoved},
+    time::{Uptime, millis},
+};
+use drain_wire::pod::Tables;
+
+use crate::{
+    ArrivalSelector, HookFacts, PortHints, Reading,
+    look::{Held, Judgement, Limits, Look},
+    parameters::{KeepAlive, Parameters, Until},
+    quiet::Gate,
+    safe::Safe,
+    snapshot::Snapshot,
+    traffic::Traffic,
+};
+
+/// What is known of a hook from its start.
+#[derive(Clone, Debug, Default)]
+pub struct Call {
+    pub parameters: Parameters,
+    /// When the caller sent its first SYN.
+    pub started: Uptime,
+    /// A container's own hook is calling, and not kubelet.
+    pub is_from_pod: bool,
+    /// 0 if the kernel cannot tell.
+    pub kubelet_cgroup: u64,
+    pub gate_port: u16,
+    pub hints: PortHints,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Next {
+    Answer,
+    /// Nothing but a change in the flows or the facts can end the wait before this.
+    LookAgainBy(Uptime),
+}
+
+pub struct Wait {
+    call: Call,
+    selector: ArrivalSelector,
+    rule: Rule,
+    /// The traffic up to the first look, and the connections that were open then.
+    first: Option<(Traffic, u64)>,
+    /// The rest is as of the last look.
+    traffic: Traffic,
+    judgement: Judgement,
+    held: Option<Held>,
+    release: Option<String>,
+    is_forced: bool,
+    unserved_ports: Vec<u16>,
+    sleep_left: Duration,
+    /// `None` unless clients are being moved.
+    not_moved: Option<NotMoved>,
+    closing: BTreeSet<u16>,
+}
+
+enum Rule {
+    Safe(Safe),
+    QuietOrIdle(Gate),
+}
+
+impl Wait {
+    pub fn new(mut call: Call) -> Self {
+        let Call { parameters, kubelet_cgroup, gate_port, .. } = call.clone();
+        let ports = parameters.ports.clone();
+        if parameters.until != Until::Safe || !ports.is_empty() {
+            call.hints = PortHints::default();
+        }
+        Self {
+            call,
+            selector: ArrivalSelector { kubelet_cgroup, gate_port, ports, left_out: Vec::new() },
+            rule: match parameters.until {
+                Until::Safe => Rule::Safe(Safe::default()),
+                Until::Quiet | Until::Idle => Rule::QuietOrIdle(Gate::new(parameters)),
+            },
+            first: None,
+            traffic: Traffic::default(),
+            judgement: Judgement::default(),
+            held: None,
+            release: None,
+            is_forced: false,
+            unserved_ports: Vec::new(),
+            sleep_left: Duration::ZERO,
+            not_moved: None,
+            closing: BTreeSet::new(),
+        }
+    }
+
+    pub fn look(&mut self, reading: Reading<'_>, facts: &HookFacts, now: Uptime) -> Next {
+        let snapshot = Snapshot::new(reading, &mut self.selector, &self.call.hints, now);
+        self.step(&snapshot, facts, now)
+    }
+
+    /// For a netns that could not be read. That proves nothing, so the hook is a sleep.
+    pub fn after_failed_look(&self, facts: &HookFacts, now: Uptime) -> Next {
+        let end = self.call.started + Limits::new(&self.call.parameters, facts).sleep;
+        if now < end && facts.release.is_none() { Next::LookAgainBy(end) } else { Next::Answer }
+    }
+
+    /// The ports whose responses should tell their clients to close, until the next look.
+    pub fn ports_to_close(&self) -> &BTreeSet<u16> {
+        &self.closing
+    }
+
+    /// The record for users, as of the last look. `run` says whose it is.
+    pub fn record(&self, run: GateRun) -> Answered {
+        let Judgement { outcome, unproved, busy, busy_connections, .. } = self.judgement.clone();
+        let reasons = Vec::from_iter(unproved.iter().map(ToString::to_string));
+        let why_unproved = (outcome.is_some() && !reasons.is_empty()).then(|| reasons.join("; "));
+        let (before, open) = self.first.unwrap_or_default();
+        let sent_close = self.traffic.sent_close.saturating_sub(before.sent_close);
+        let not_moved = self.not_moved.unwrap_or_default();
+        let is_drained = outcome == Some(GateOutcome::Drained);
+        let run = GateRun {
+            outcome: outcome.unwrap_or_default(),
+            reason: self.release.clone().or(why_unproved),
+            held_by: self.held.map(|held| held.by),
+            held_by_flow: self.held.and_then(|held| held.flow),
+            busy_connections,
+            busy,
+            is_from_pod: self.call.is_from_pod,
+            unproved,
+            unserved_ports: self.unserved_ports.clone(),
+            was_forced: self.is_forced,
+            connections_served: open + self.traffic.accepted().saturating_sub(before.accepted()),
+            saved_ms: if is_drained { millis(self.sleep_left) } else { 0 },
+            connections_moved: self
+                .not_moved
+                .map_or(0, |not| sent_close.saturating_sub(not.ignored)),
+            connections_not_moved: not_moved.total(),
+            not_moved,
+            ..run
+        };
+        Answered { run, selector: self.selector.clone(), connections: self.traffic.connections }
+    }
+
+    fn step(&mut self, snapshot: &Snapshot, facts: &HookFacts, now: Uptime) -> Next {
+        let Self { call, rule, .. } = self;
+        self.traffic = snapshot.traffic;
+        self.first.get_or_insert((snapshot.traffic, snapshot.inbound.len() as u64));
+        self.closing.clear();
+        if facts.is_opted_out {
+            self.judgement.outcome = Some(GateOutcome::OptedOut);
+            return Next::Answer;
+        }
+        let (parameters, started) = (&call.parameters, call.started);
+        let limits = Limits::new(parameters, facts);
+        let look = Look { parameters, limits, started, now: now.since(started), snapshot, facts };
+        self.judgement = match rule {
+            Rule::Safe(safe) => safe.judge(&look),
+            Rule::QuietOrIdle(gate) => gate.judge(&look),
+        };
+        self.held = self.judgement.held.or(self.held);
+        self.is_forced = facts.is_forced;
+        self.sleep_left = limits.sleep.saturating_sub(look.now);
+        self.unserved_ports.clone_from(&parameters.ports);
+        self.unserved_ports.retain(|&port| !snapshot.serves(port));
+        if facts.release.is_some() {
+            self.release.clone_from(&facts.release);
+            self.judgement.outcome = Some(GateOutcome::Released);
+        }
+        // A pod that lives on could otherwise keep it up for ever, by calling again and again.
+        let may_move = facts.is_terminating || !call.is_from_pod;
+        self.not_moved = (parameters.keep_alive == KeepAlive::Close && may_move)
+            .then(|| snapshot.not_moved(look.now));
+        if self.judgement.outcome.is_some() {
+            return Next::Answer;
+        }
+        self.closing.extend(snapshot.tcp_ports.iter().filter(|_| self.not_moved.is_some()));
+        Next::LookAgainBy(started + look.next_milestone())
+    }
+}
+
+/// A hook that was answered, kept to count the connections that come too late.
+#[derive(Clone, Debug, Default)]
+pub struct Answered {
+    pub run: GateRun,
+    selector: ArrivalSelector,
+    connections: u64,
+}
+
+impl Answered {
+    /// The run with its late connections filled in, if it had any.
+    pub fn with_late(self, tables: Tables<'_>) -> Option<GateRun> {
+        let all = Traffic::of(tables, &self.selector, self.run.ended).connections;
+        let late_connections = all.saturating_sub(self.connections);
+        (late_connections > 0).then_some(GateRun { late_connections, ..self.run })
+    }
+}
+
+#[cfg(test)]
+mod tests;
