@@ -2,7 +2,7 @@
 
 use drain_core::record::Outcome;
 
-use crate::ledger::Totals;
+use crate::ledger::LedgerTotals;
 
 /// Why the loop stopped waiting.
 #[derive(Clone, Debug)]
@@ -29,7 +29,7 @@ pub struct Conclusion {
     pub bytes_lost: Option<u64>,
 }
 
-pub fn conclude(end: End, totals: &Totals, attempts: Attempts) -> Conclusion {
+pub fn conclude(end: End, totals: &LedgerTotals, attempts: Attempts) -> Conclusion {
     let bytes_lost = totals.bytes_lost.filter(|_| !attempts.missed_a_flow);
     let (outcome, reason) = match end {
         End::Exempt(outcome) => (outcome, None),
@@ -55,12 +55,13 @@ mod tests {
     fn each_end_has_its_outcome_and_drained_needs_evidence() {
         use End::{Deadline, Exempt, NothingHolds, Released};
 
-        let clean = Totals { flows: 1, bytes_lost: Some(0), was_reset: false, was_silent: false };
-        let lossy = Totals { bytes_lost: Some(9), ..clean };
-        let unexplained = Totals { bytes_lost: None, ..clean };
+        let clean =
+            LedgerTotals { flows: 1, bytes_lost: Some(0), was_reset: false, was_silent: false };
+        let lossy = LedgerTotals { bytes_lost: Some(9), ..clean };
+        let unexplained = LedgerTotals { bytes_lost: None, ..clean };
         let (reset, silent) =
-            (Totals { was_reset: true, ..lossy }, Totals { was_silent: true, ..lossy });
-        let both = Totals { was_silent: true, ..reset };
+            (LedgerTotals { was_reset: true, ..lossy }, LedgerTotals { was_silent: true, ..lossy });
+        let both = LedgerTotals { was_silent: true, ..reset };
         let waited = Attempts { have_waited: true, missed_a_flow: false };
         let (at_once, retried) =
             (Attempts { have_waited: false, ..waited }, Attempts { missed_a_flow: true, ..waited });

@@ -35,7 +35,7 @@ const SHORTEST_TICK: Duration = Duration::from_millis(5);
 /// With no first snapshot there is nothing to hold, so that one is tried this often.
 const FIRST_TRIES: usize = 3;
 
-pub struct Hold<'a> {
+pub struct HoldLoop<'a> {
     netns: &'a Netns,
     sandbox: &'a Sandbox,
     settings: Settings,
@@ -56,7 +56,7 @@ pub struct Hold<'a> {
     tick: Duration,
 }
 
-impl<'a> Hold<'a> {
+impl<'a> HoldLoop<'a> {
     pub fn new(
         netns: &'a Netns,
         sandbox: &'a Sandbox,

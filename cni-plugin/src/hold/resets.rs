@@ -7,13 +7,13 @@ use drain_core::{
     time::Uptime,
 };
 
-use super::Hold;
+use super::HoldLoop;
 use crate::{fail_open, half_closed, peers, schedule};
 
 /// For connections that come while the others are being reset.
 const MOST_PASSES: usize = 4;
 
-impl Hold<'_> {
+impl HoldLoop<'_> {
     /// Resets the flows that do not hold, while the others go on.
     pub(super) fn reset_bystanders(&mut self, limit: Uptime) {
         if self.ledger.open() > self.ledger.holding() {

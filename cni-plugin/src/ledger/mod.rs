@@ -27,7 +27,7 @@ pub struct Owed {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Totals {
+pub struct LedgerTotals {
     pub flows: usize,
     /// Includes what open flows still have queued. `None` if a flow's end is not known.
     pub bytes_lost: Option<u64>,
@@ -207,7 +207,7 @@ impl Ledger {
         self.owed_at_start.unwrap_or_default()
     }
 
-    pub fn totals(&self) -> Totals {
+    pub fn totals(&self) -> LedgerTotals {
         let lost = |account: &Account| match account.fate {
             Fate::Open(_) => Some(account.unacknowledged()),
             Fate::Ended { lost } | Fate::Cut { lost, .. } => Some(lost),
@@ -227,7 +227,7 @@ impl Ledger {
             Fate::Open(verdict) => !verdict.is_ours() && account.flow.queued_bytes() > 0,
             _ => false,
         };
-        Totals {
+        LedgerTotals {
             flows: self.accounts.len(),
             bytes_lost: self.accounts.values().map(lost).sum(),
             was_reset: self.accounts.values().any(was_reset),

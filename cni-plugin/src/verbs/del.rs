@@ -9,7 +9,7 @@ use drain_core::{
 };
 
 use crate::{
-    agent::Agent, call::Call, clock::SharedClock, fail_open, hold::Hold, log, report::Report,
+    agent::Agent, call::Call, clock::SharedClock, fail_open, hold::HoldLoop, log, report::Report,
 };
 
 pub fn del(call: &Call) {
@@ -49,7 +49,7 @@ pub fn del(call: &Call) {
 
     agent.del(&sandbox);
     let mut clock = SharedClock::join(&run_dir, &sandbox, started, &agent);
-    let hold = Hold::new(&netns, &sandbox, settings, &mut agent, &mut clock, &report);
+    let hold = HoldLoop::new(&netns, &sandbox, settings, &mut agent, &mut clock, &report);
     if let Err(error) = hold.run() {
         report
             .revise(|drain| drain.reason = Some(format!("cannot read the pod's sockets: {error}")));

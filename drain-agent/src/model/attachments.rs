@@ -12,7 +12,7 @@ use drain_core::{
 
 use super::{
     Cookie, Effect, HoldId, Model,
-    netns::{Attachment, Hold, Phase},
+    netns::{Attachment, HoldState, Phase},
     pods::name_of,
 };
 
@@ -20,7 +20,7 @@ impl Model {
     pub(super) fn add(&mut self, record: Sandbox, was_held: bool) {
         let attachment = self.track(record);
         if was_held && attachment.hold().is_none() {
-            attachment.phase = Phase::Held(Hold::default());
+            attachment.phase = Phase::Held(HoldState::default());
         }
     }
 
@@ -65,7 +65,9 @@ impl Model {
         let bytes_cut = attachment.bytes_cut();
         let mut hold = match std::mem::replace(&mut attachment.phase, Phase::Running) {
             Phase::Held(hold) => hold,
-            Phase::Running | Phase::Deleting { .. } => Hold { bytes_cut, ..Hold::default() },
+            Phase::Running | Phase::Deleting { .. } => {
+                HoldState { bytes_cut, ..HoldState::default() }
+            }
         };
         hold.since.get_or_insert(started);
         hold.waiting.insert(id);

@@ -49,11 +49,11 @@ pub enum Phase {
         bytes_cut: u64,
     },
     /// A DEL has waited. It stays so if that DEL is killed, because the runtime will retry.
-    Held(Hold),
+    Held(HoldState),
 }
 
 #[derive(Debug, Default)]
-pub struct Hold {
+pub struct HoldState {
     /// `None` until a DEL says, if an earlier agent saw it begin.
     pub since: Option<Uptime>,
     pub bytes_cut: Option<u64>,
@@ -68,7 +68,7 @@ impl Netns {
         }
     }
 
-    pub fn holds_mut(&mut self) -> impl Iterator<Item = &mut Hold> {
+    pub fn holds_mut(&mut self) -> impl Iterator<Item = &mut HoldState> {
         self.attachments.values_mut().filter_map(|attachment| match &mut attachment.phase {
             Phase::Held(hold) => Some(hold),
             Phase::Running | Phase::Deleting { .. } => None,
@@ -97,7 +97,7 @@ impl Netns {
 }
 
 impl Attachment {
-    pub fn hold(&self) -> Option<&Hold> {
+    pub fn hold(&self) -> Option<&HoldState> {
         match &self.phase {
             Phase::Held(hold) => Some(hold),
             Phase::Running | Phase::Deleting { .. } => None,

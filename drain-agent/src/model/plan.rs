@@ -15,7 +15,7 @@ use drain_gate::HookFacts;
 
 use super::{
     Cookie, HoldId, Hook, HookId, Model, Part, Pod,
-    netns::{Attachment, Hold},
+    netns::{Attachment, HoldState},
     parts::Progress,
 };
 
@@ -120,7 +120,7 @@ impl Model {
             && self.settings(&attachment.record).shield
     }
 
-    fn direct(&self, pod: Option<&Pod>, hold: Option<&Hold>) -> Directive {
+    fn direct(&self, pod: Option<&Pod>, hold: Option<&HoldState>) -> Directive {
         let at_once = |reason| Release { at: Uptime::default(), reason };
         let for_pod = pod.and_then(|pod| pod.release.clone()).map(at_once);
         Directive {

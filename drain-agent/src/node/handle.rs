@@ -29,14 +29,14 @@ pub(super) type Call = Box<dyn FnOnce(&mut Node) + Send>;
 pub struct Handle(mpsc::UnboundedSender<Call>);
 
 /// A DEL that is waiting. Dropping this tells the node that it has gone.
-pub struct Hold {
+pub struct WaitingDel {
     node: Handle,
     id: HoldId,
     cookie: Cookie,
     pub directives: watch::Receiver<Directive>,
 }
 
-impl Drop for Hold {
+impl Drop for WaitingDel {
     fn drop(&mut self) {
         let (id, cookie) = (self.id, self.cookie);
         self.node.tell(move |node| node.end_hold(id, cookie));
@@ -67,11 +67,11 @@ impl Handle {
         self.ask(|node| node.begin_del(record)).await
     }
 
-    pub async fn begin_hold(&self, record: Sandbox, started: Uptime) -> Hold {
+    pub async fn begin_hold(&self, record: Sandbox, started: Uptime) -> WaitingDel {
         let cookie = record.netns_cookie;
         self.ask(move |node| {
             let (id, directives) = node.begin_hold(record, started);
-            Hold { node: node.handle.clone(), id, cookie, directives }
+            WaitingDel { node: node.handle.clone(), id, cookie, directives }
         })
         .await
     }

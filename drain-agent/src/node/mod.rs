@@ -29,7 +29,7 @@ use tokio::{
     time,
 };
 
-pub use self::handle::{Handle, Hold};
+pub use self::handle::{Handle, WaitingDel};
 use self::{counts::Counts, handle::Call, records::Records, worker::Worker};
 use crate::{
     blocking::Share,

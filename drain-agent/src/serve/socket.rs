@@ -26,7 +26,7 @@ use tokio::{
 use crate::{
     journal::metrics::METRICS,
     listen::ACCEPT_PAUSE,
-    node::{Handle, Hold},
+    node::{Handle, WaitingDel},
 };
 
 pub const MAX_CONNECTIONS: usize = 1024;
@@ -101,7 +101,7 @@ struct Session {
     info: Info,
     deleting: Option<Sandbox>,
     /// The hold ends with the connection, because the runtime cancels a DEL by killing it.
-    hold: Option<Hold>,
+    hold: Option<WaitingDel>,
 }
 
 impl Session {
@@ -191,7 +191,7 @@ impl Session {
     }
 }
 
-async fn next_directive(hold: &mut Option<Hold>) -> Option<Directive> {
+async fn next_directive(hold: &mut Option<WaitingDel>) -> Option<Directive> {
     let directives = &mut hold.as_mut()?.directives;
     directives.changed().await.ok()?;
     Some(directives.borrow_and_update().clone())

@@ -33,7 +33,7 @@ impl Sockstat {
 
 /// Both only ever grow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Totals {
+pub struct TcpCounters {
     /// Connections made and accepted.
     pub opened: u64,
     /// Connections that ended from ESTABLISHED or CLOSE_WAIT, and so with no orderly close.
@@ -48,13 +48,13 @@ impl Snmp {
         Self(open("snmp"))
     }
 
-    pub fn read(&self) -> Option<Totals> {
+    pub fn read(&self) -> Option<TcpCounters> {
         let page = read::<4096>(self.0.as_ref()?);
         let mut lines =
             page.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
         let columns: Vec<_> = lines.next()?.zip(lines.next()?).collect();
         let get = |name| columns.iter().find(|(column, _)| *column == name)?.1.parse::<u64>().ok();
-        Some(Totals {
+        Some(TcpCounters {
             opened: get("ActiveOpens")? + get("PassiveOpens")?,
             aborted: get("EstabResets")?,
         })

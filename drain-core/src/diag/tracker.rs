@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use super::{
     Diag,
-    counters::{Snmp, Totals},
+    counters::{Snmp, TcpCounters},
 };
 use crate::{
     flow::{Flow, State},
@@ -23,8 +23,8 @@ pub struct Tracker<'a> {
     /// The live flows that were last seen.
     known: Vec<Flow>,
     /// From just before the last dump, and what that took.
-    dumped: Option<(Totals, Duration)>,
-    at_start: Option<Totals>,
+    dumped: Option<(TcpCounters, Duration)>,
+    at_start: Option<TcpCounters>,
 }
 
 impl<'a> Tracker<'a> {
@@ -46,7 +46,7 @@ impl<'a> Tracker<'a> {
         let totals = self.totals();
         self.at_start = self.at_start.or(totals);
         let cost_by_tuple = COST_OF_ONE * self.known.len() as u32;
-        let is_dump_needless = |(then, cost): (Totals, Duration)| {
+        let is_dump_needless = |(then, cost): (TcpCounters, Duration)| {
             totals.is_some_and(|now| now.opened == then.opened) && cost_by_tuple <= cost
         };
         let flows = if self.dumped.is_some_and(is_dump_needless) {
@@ -85,7 +85,7 @@ impl<'a> Tracker<'a> {
         Ok(result)
     }
 
-    fn totals(&self) -> Option<Totals> {
+    fn totals(&self) -> Option<TcpCounters> {
         self.snmp.as_ref()?.read()
     }
 }
