@@ -1,0 +1,223 @@
+//! One client, and the server's side of its exchanges.
+
+use crate::{
+    kernel::Kernel,
+    world::{Client, Ms, Protocol, Reuse, Shape},
+};
+
+/// A client has no more ports than this, in the time that a world takes.
+const PORTS: usize = 1000;
+
+const PIECE: [u8; 100] = [b'x'; 100];
+const CHUNK: &[u8] = b"5\r\nhello\r\n";
+const TLS_RECORD: &[u8] = b"\x17\x03\x03\x00\x08\xc4\x0a\x91\x7f\x00\xe2\x5b\x10";
+
+/// What became of one request that came to this pod. All others were served by another.
+#[derive(Clone, Copy, Debug)]
+pub struct Exchange {
+    /// Its place in the client's schedule.
+    pub number: usize,
+    pub began: Ms,
+    /// When its connection was made, and when that carried its first byte.
+    pub connected: Ms,
+    pub first_used: Ms,
+    /// When it was answered or failed.
+    pub ended: Ms,
+    pub failure: Option<Failure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Refused,
+    Cut,
+    /// Its connection was closed between the challenge and the answer to that.
+    NotAuthenticated,
+    OutOfPorts,
+}
+
+#[derive(Clone, Copy)]
+struct Connection {
+    made: Ms,
+    first_used: Option<Ms>,
+    must_close: bool,
+}
+
+pub struct Caller<'a> {
+    client: &'a Client,
+    /// Its place among the world's clients.
+    id: usize,
+    /// The request that is running or comes next.
+    number: usize,
+    connection: Option<Connection>,
+    /// The pieces that are done, while a request runs.
+    pieces: Option<Ms>,
+    pub exchanges: Vec<Exchange>,
+    /// When it connected to this pod, or tried to.
+    pub dials: Vec<Ms>,
+}
+
+impl<'a> Caller<'a> {
+    pub fn new(client: &'a Client, id: usize) -> Self {
+        let (exchanges, dials) = Default::default();
+        Self { client, id, number: 0, connection: None, pieces: None, exchanges, dials }
+    }
+
+    /// When it next does something, which may be overdue.
+    pub fn next_step(&self) -> Option<Ms> {
+        let at = *self.client.schedule.get(self.number)?;
+        Some(match (self.pieces, self.connection) {
+            (Some(pieces), _) => at + (pieces + 1) * self.client.work.gap,
+            (None, Some(_)) => at,
+            (None, None) => at - self.client.connects_early_by,
+        })
+    }
+
+    pub fn step(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
+        match (self.pieces, self.connection) {
+            (None, None) => self.connect(kernel, is_listening),
+            (None, Some(_)) => self.ask(kernel),
+            (Some(pieces), _) => self.go_on(kernel, pieces + 1, is_listening),
+        }
+    }
+
+    /// At SIGTERM a server closes its idle connections, and at its exit the others.
+    pub fn hang_up(&mut self, kernel: &mut Kernel<'_>, spares_requests: bool) {
+        if self.pieces.is_some() && spares_requests {
+            return;
+        }
+        kernel.close_by_server(self.id);
+        if self.pieces.is_some() {
+            self.finish(kernel.now, Some(Failure::Cut));
+        }
+        self.connection = None;
+    }
+
+    fn connect(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
+        if kernel.now >= self.client.hears_at {
+            return self.number = self.client.schedule.len();
+        }
+        self.dials.push(kernel.now);
+        if self.client.protocol == Protocol::Udp {
+            kernel.datagram(self.client);
+        } else if self.dials.len() > PORTS && self.client.reuse == Reuse::UntilTold {
+            return self.finish(kernel.now, Some(Failure::OutOfPorts));
+        } else {
+            kernel.connect(self.id, !is_listening);
+        }
+        if is_listening {
+            self.connection =
+                Some(Connection { made: kernel.now, first_used: None, must_close: false });
+        } else {
+            self.finish(kernel.now, Some(Failure::Refused));
+        }
+    }
+
+    fn ask(&mut self, kernel: &mut Kernel<'_>) {
+        let Client { work, head, reuse, .. } = *self.client;
+        self.pieces = Some(0);
+        self.connection.as_mut().unwrap().first_used.get_or_insert(kernel.now);
+        let length = work.pieces as usize * PIECE.len();
+        if work.shape == Shape::Upload {
+            self.say(kernel, format!("{head}Content-Length: {length}\r\n\r\n").as_bytes());
+        } else {
+            self.say(kernel, [head, "\r\n"].concat().as_bytes());
+        }
+        if reuse == Reuse::HalfCloses {
+            kernel.shut_down_peer(self.id);
+        }
+        match work.shape {
+            Shape::Paced { is_announced: true } | Shape::Backlog { is_announced: true } => {
+                self.answer(kernel, 200, &format!("Content-Length: {length}"));
+            }
+            Shape::Paced { .. } | Shape::Backlog { .. } => {
+                self.answer(kernel, 200, "Transfer-Encoding: chunked");
+            }
+            Shape::Think | Shape::Challenge(_) | Shape::Upload => {}
+        }
+        if matches!(work.shape, Shape::Backlog { .. }) {
+            kernel.queue(self.id, work.pieces as usize * self.piece().len());
+        }
+    }
+
+    fn go_on(&mut self, kernel: &mut Kernel<'_>, pieces: Ms, is_listening: bool) {
+        let Client { work, head, reuse, .. } = *self.client;
+        self.pieces = Some(pieces);
+        let is_last = pieces == work.pieces;
+        match work.shape {
+            Shape::Challenge(status) if !is_last => {
+                self.answer(kernel, status, "Content-Length: 0");
+                if self.connection.unwrap().must_close {
+                    kernel.close_by_client(self.id);
+                    self.finish(kernel.now, Some(Failure::NotAuthenticated));
+                    return self.connection = None;
+                }
+                self.say(kernel, [head, "Authorization: NTLM TlRM\r\n\r\n"].concat().as_bytes());
+            }
+            Shape::Upload => self.say(kernel, &PIECE),
+            Shape::Paced { .. } | Shape::Backlog { .. } => self.write(kernel, self.piece()),
+            Shape::Think | Shape::Challenge(_) => {}
+        }
+        if !is_last {
+            return;
+        }
+        match work.shape {
+            Shape::Paced { is_announced } | Shape::Backlog { is_announced } if is_announced => {}
+            Shape::Paced { .. } | Shape::Backlog { .. } => self.write(kernel, b"0\r\n\r\n"),
+            _ => self.answer(kernel, 200, "Content-Length: 0"),
+        }
+        self.finish(kernel.now, None);
+        let is_kept = match reuse {
+            Reuse::Never | Reuse::HalfCloses => false,
+            Reuse::UntilTold => !self.connection.unwrap().must_close,
+            Reuse::IgnoresClose => true,
+        };
+        if !is_kept || !is_listening {
+            kernel.close_by_client(self.id);
+            self.connection = None;
+        }
+    }
+
+    fn finish(&mut self, ended: Ms, failure: Option<Failure>) {
+        let (number, connection) = (self.number, self.connection);
+        let began = if connection.is_some() { self.client.schedule[number] } else { ended };
+        let connected = connection.map_or(began, |connection| connection.made);
+        let first_used = connection.and_then(|connection| connection.first_used).unwrap_or(began);
+        self.exchanges.push(Exchange { number, began, connected, first_used, ended, failure });
+        (self.number, self.pieces) = (number + 1, None);
+    }
+
+    fn piece(&self) -> &'static [u8] {
+        match self.client.work.shape {
+            Shape::Paced { is_announced: false } | Shape::Backlog { is_announced: false } => CHUNK,
+            _ => &PIECE,
+        }
+    }
+
+    fn say(&self, kernel: &mut Kernel<'_>, bytes: &[u8]) {
+        match self.client.protocol {
+            Protocol::Http1 => kernel.receive(self.id, bytes),
+            Protocol::Tls => kernel.receive(self.id, TLS_RECORD),
+            Protocol::Udp => {}
+        }
+    }
+
+    fn answer(&mut self, kernel: &mut Kernel<'_>, status: u16, framing: &str) {
+        let head = format!(
+            "HTTP/1.1 {status} X\r\nDate: Fri, 25 Dec 2026 09:00:00 GMT\r\n{framing}\r\n\r\n"
+        );
+        self.write(kernel, head.as_bytes());
+    }
+
+    fn write(&mut self, kernel: &mut Kernel<'_>, bytes: &[u8]) {
+        let changed = match self.client.protocol {
+            Protocol::Http1 => kernel.send(self.id, bytes),
+            Protocol::Tls => kernel.send(self.id, &TLS_RECORD.repeat(9)[..bytes.len().min(100)]),
+            Protocol::Udp => None,
+        };
+        if let Some(changed) = changed {
+            let text = String::from_utf8(changed).unwrap().replace(' ', "");
+            assert!(text.contains("\r\nConnection:close\r\n"), "{text}");
+            self.connection.as_mut().unwrap().must_close = true;
+        }
+    }
+}

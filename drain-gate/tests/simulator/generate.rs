@@ -1,0 +1,278 @@
+//! Makes a world from a seed.
+
+use fastrand::Rng;
+
+use crate::world::*;
+
+const USERS: [&str; 6] = [
+    "GET / HTTP/1.1\r\nHost: shop\r\nUser-Agent: curl/8.5.0\r\n",
+    "GET /metrics/job/backup HTTP/1.1\r\nHost: gateway\r\n",
+    "GET /stats/all/time?from=/metrics HTTP/1.1\r\nHost: shop\r\n",
+    "GET /loki/api/v1/query_range?query=%7Bjob%3D%22web%22%7D&limit=1000&x=/metrics HTTP/1.1\r\n",
+    "POST /api/v1/push HTTP/1.1\r\nHost: mimir\r\nUser-Agent: Prometheus/3.1.0\r\n",
+    "PUT /v1/metrics HTTP/1.1\r\nHost: collector\r\n",
+];
+
+const MONITORS: [&str; 6] = [
+    "GET /metrics HTTP/1.1\r\nHost: pod\r\n",
+    "GET /actuator/prometheus?name=jvm HTTP/1.1\r\nHost: pod\r\n",
+    "GET /stats/all HTTP/1.1\r\nHost: pod\r\n",
+    "GET /federate HTTP/1.1\r\nHost: pod\r\nUser-Agent: Prometheus/3.1.0\r\n",
+    "GET / HTTP/1.1\r\nHost: pod\r\nUser-Agent: ELB-HealthChecker/2.0\r\n",
+    "GET /ready HTTP/1.1\r\nuser-agent: Envoy/HC\r\n",
+];
+
+struct Dice(Rng);
+
+impl Dice {
+    fn one_in(&mut self, times: u32) -> bool {
+        self.0.u32(..times) == 0
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.0.usize(..choices.len())]
+    }
+
+    fn between(&mut self, least: Ms, most: Ms) -> Ms {
+        self.0.i64(least..=most)
+    }
+
+    /// Within one of these ranges.
+    fn among(&mut self, ranges: &[(Ms, Ms)]) -> Ms {
+        let (least, most) = self.pick(ranges);
+        self.between(least, most)
+    }
+}
+
+impl World {
+    pub fn generate(seed: u64) -> Self {
+        let dice = &mut Dice(Rng::with_seed(seed));
+        let server = Server {
+            is_graceful: dice.one_in(3),
+            needs_to_stop: dice.among(&[(0, 100), (0, 4 * SECOND), (0, 20 * SECOND)]),
+        };
+        let sleep = dice.pick(&[15, 15, 15, 15, 5, 30, 90]) * SECOND;
+        let spare = dice.pick(&[1, 10, 10, 90]) * SECOND;
+        let grace = ((sleep + server.needs_to_stop + spare) / SECOND + 1) * SECOND;
+        let hook = Hook {
+            sleep,
+            quiet: dice.pick(&[2, 2, 2, 1, 4]) * SECOND,
+            timeout: grace - server.needs_to_stop - SECOND / 2,
+            request_timeout: dice.pick(&[60, 60, 60, 8]) * SECOND,
+            moves_clients: !dice.one_in(8),
+        };
+        let mut ports =
+            vec![Port { number: 8080, is_udp: false, is_named_for_monitoring: dice.one_in(4) }];
+        for (number, is_udp, is_named_for_monitoring) in
+            [(9090, false, true), (9095, false, false), (53, true, false)]
+        {
+            ports.extend(dice.one_in(3).then_some(Port {
+                number,
+                is_udp,
+                is_named_for_monitoring,
+            }));
+        }
+        let filters = match dice.between(0, 19) {
+            0 | 1 => Filters::Since(dice.between(-70 * SECOND, -1)),
+            2 => Filters::BypassedFrom(dice.between(-70 * SECOND, -1)),
+            3 => Filters::Missing,
+            _ => Filters::FromStart,
+        };
+        let cause = match dice.between(0, 7) {
+            0 => Cause::Restart,
+            1 => Cause::Eviction,
+            _ => Cause::Deletion,
+        };
+        let uptime = dice.between(1000 * SECOND, 9_000_000 * SECOND);
+        let mut world =
+            Self { seed, uptime, cause, grace, hook, server, ports, filters, clients: Vec::new() };
+        world.populate(dice);
+        world
+    }
+
+    fn populate(&mut self, dice: &mut Dice) {
+        for _ in 0..dice.pick(&[0, 1, 1, 1, 2, 2, 3]) {
+            let mut user = self.user(dice);
+            for _ in 0..dice.pick(&[1, 1, 1, 3]) {
+                user.schedule = self.schedule(dice, user.work);
+                self.clients.push(user.clone());
+            }
+        }
+        for _ in 0..dice.pick(&[0, 0, 1, 2]) {
+            let monitor = self.monitor(dice);
+            self.clients.push(monitor);
+        }
+        match dice.between(0, 99) {
+            0 => self.add_flood(dice),
+            1 | 2 => self.add_crowd(dice),
+            3..8 => self.add_passers_by(dice),
+            _ => {}
+        }
+    }
+
+    /// One quick request after another, on a new connection each, with no schedule yet.
+    fn plain_user(&self, dice: &mut Dice) -> Client {
+        let port = if dice.one_in(3) { dice.pick(&self.ports) } else { self.ports[0] };
+        let lag = dice.among(&[
+            (0, SECOND),
+            (0, SECOND),
+            (0, 14 * SECOND),
+            (0, 20 * SECOND),
+            (NEVER, NEVER),
+        ]);
+        Client {
+            address: dice.between(1, 6) as u32,
+            port,
+            role: Role::User,
+            protocol: if port.is_udp { Protocol::Udp } else { Protocol::Http1 },
+            reuse: Reuse::Never,
+            // A pod that restarts is taken out of the balancers only by its readiness probe.
+            hears_at: if self.cause == Cause::Restart {
+                lag + dice.between(0, 5 * SECOND)
+            } else {
+                lag
+            },
+            connects_early_by: 0,
+            head: dice.pick(&USERS),
+            work: Work { shape: Shape::Think, pieces: 1, gap: dice.between(1, 80) },
+            schedule: Vec::new(),
+        }
+    }
+
+    fn user(&self, dice: &mut Dice) -> Client {
+        use Reuse::*;
+
+        let mut user = self.plain_user(dice);
+        let thinking =
+            dice.among(&[(1, 80), (1, 80), (1, 80), (500, 6 * SECOND), (6 * SECOND, 100 * SECOND)]);
+        if user.protocol == Protocol::Udp {
+            user.work.gap = thinking.min(3 * SECOND);
+            return user;
+        }
+        user.reuse = dice.pick(&[
+            Never,
+            Never,
+            Never,
+            UntilTold,
+            UntilTold,
+            UntilTold,
+            UntilTold,
+            IgnoresClose,
+            HalfCloses,
+        ]);
+        user.connects_early_by = if dice.one_in(12) { dice.between(1, 9 * SECOND) } else { 0 };
+        let (is_announced, pieces) = (!dice.one_in(3), dice.between(2, 40));
+        let gap = dice.among(&[
+            (100, SECOND),
+            (100, SECOND),
+            (SECOND, 4 * SECOND),
+            (4 * SECOND, 70 * SECOND),
+        ]);
+        user.work = match dice.between(0, 11) {
+            0 | 1 => Work { shape: Shape::Paced { is_announced }, pieces, gap },
+            2 => Work { shape: Shape::Backlog { is_announced }, pieces, gap },
+            3 => Work { shape: Shape::Upload, pieces, gap },
+            4 if user.reuse == UntilTold => {
+                Work { shape: Shape::Challenge(dice.pick(&[401, 407])), pieces: 2, gap: 5 }
+            }
+            _ => Work { gap: thinking, ..user.work },
+        };
+        if user.work.shape == Shape::Upload && user.reuse == HalfCloses {
+            user.reuse = Never;
+        }
+        match dice.between(0, 29) {
+            0..5 => user.protocol = Protocol::Tls,
+            5 => (user.role, user.head) = (Role::LookAlike, "GET /team/7/metrics HTTP/1.1\r\n"),
+            _ => {}
+        }
+        user
+    }
+
+    fn monitor(&self, dice: &mut Dice) -> Client {
+        let port =
+            dice.pick(&Vec::from_iter(self.ports.iter().copied().filter(|port| !port.is_udp)));
+        let (role, head, protocol) = match dice.between(0, 7) {
+            0 => (
+                Role::Kubelet,
+                "GET /healthz HTTP/1.1\r\nUser-Agent: kube-probe/1.34\r\n",
+                Protocol::Http1,
+            ),
+            1 => (Role::Kubelet, "", Protocol::Tls),
+            2 => (Role::Monitor, "", Protocol::Tls),
+            _ => (Role::Monitor, dice.pick(&MONITORS), Protocol::Http1),
+        };
+        let every = dice.pick(&[1, 2, 5, 10, 30]) * SECOND;
+        let first = -dice.between(SECOND, 70 * SECOND);
+        Client {
+            // A balancer checks from the address that it also sends its clients from.
+            address: if role == Role::Kubelet { 0 } else { dice.between(4, 9) as u32 },
+            port,
+            role,
+            protocol,
+            reuse: dice.pick(&[Reuse::Never, Reuse::UntilTold]),
+            hears_at: NEVER,
+            connects_early_by: 0,
+            head,
+            work: Work { shape: Shape::Think, pieces: 1, gap: dice.between(1, every * 9 / 10) },
+            schedule: (first..self.hook.sleep + 10 * SECOND).step_by(every as usize).collect(),
+        }
+    }
+
+    /// Busy, steady, sparse or in bursts.
+    fn schedule(&self, dice: &mut Dice, work: Work) -> Vec<Ms> {
+        let pause = dice.among(&[
+            (150, 600),
+            (150, 600),
+            (600, 3 * SECOND),
+            (3 * SECOND, 12 * SECOND),
+            (12 * SECOND, 80 * SECOND),
+        ]);
+        let jitter = dice.pick(&[0, pause / 4, pause]);
+        let burst = if dice.one_in(6) { dice.between(2, 12) } else { 1 };
+        let history = (pause + work.duration()) * dice.among(&[(0, 4), (0, 12), (500, 500)]);
+        let mut at = dice.between(-SECOND, pause) - history.min(dice.between(70 * SECOND, 150 * SECOND));
+        let last = if dice.one_in(5) {
+            dice.between(-10 * SECOND, 10 * SECOND)
+        } else {
+            self.hook.timeout.min(self.hook.sleep + 20 * SECOND)
+        };
+        let mut schedule = Vec::new();
+        while at < last {
+            schedule.push(at);
+            let is_in_burst = schedule.len() as Ms % burst != 0;
+            at += work.duration() + if is_in_burst { 20 } else { pause + dice.between(0, jitter) };
+        }
+        schedule
+    }
+
+    /// A keep-alive client of the only replica, fast enough to run out of ports.
+    fn add_flood(&mut self, dice: &mut Dice) {
+        let user = self.plain_user(dice);
+        self.clients.push(Client {
+            port: self.ports[0],
+            protocol: Protocol::Http1,
+            reuse: Reuse::UntilTold,
+            hears_at: dice.pick(&[NEVER, 4 * SECOND]),
+            work: Work { gap: 1, ..user.work },
+            schedule: (-100..8 * SECOND).step_by(4).collect(),
+            ..user
+        });
+    }
+
+    /// So many clients that the table of them may be full before the others come.
+    fn add_crowd(&mut self, dice: &mut Dice) {
+        let from = -dice.between(20 * SECOND, 130 * SECOND);
+        for address in 100..100 + dice.between(40, 400) as u32 {
+            let schedule = vec![from + dice.between(0, SECOND)];
+            self.clients.push(Client { address, schedule, ..self.plain_user(dice) });
+        }
+    }
+
+    /// Sparse traffic in which no client comes twice.
+    fn add_passers_by(&mut self, dice: &mut Dice) {
+        let (user, every) = (self.plain_user(dice), dice.between(SECOND, 6 * SECOND));
+        for (address, at) in (1000..).zip((-3 * every..self.hook.sleep).step_by(every as usize)) {
+            self.clients.push(Client { address, schedule: vec![at], ..user.clone() });
+        }
+    }
+}

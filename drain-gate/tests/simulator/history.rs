@@ -1,0 +1,114 @@
+//! What an observer of the wire could have known at SIGTERM. It is worked out from the clients' own
+//! records, and shares nothing with the gate.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    client::Exchange,
+    play::Played,
+    world::{Client, Filters, Ms, Port, Protocol, Role, SECOND, World},
+};
+
+pub const MINUTE: Ms = 60 * SECOND;
+
+/// A pause is remembered for at least the first of these, and at most the second.
+pub const MEMORY: [Ms; 2] = [51 * SECOND, 69 * SECOND];
+
+pub struct History<'a> {
+    world: &'a World,
+    pub played: &'a Played,
+    /// When, from which client. Oldest first.
+    arrivals: Vec<(Ms, &'a Client)>,
+}
+
+impl<'a> History<'a> {
+    pub fn new(world: &'a World, played: &'a Played) -> Self {
+        let mut history = Self { world, played, arrivals: Vec::new() };
+        let mut all = Vec::new();
+        for (id, client) in world.clients.iter().enumerate() {
+            let readable = played.exchanges[id].iter().filter(|one| history.can_read(client, one));
+            all.extend(played.dials[id].iter().map(|&at| (at, id, false)));
+            all.extend(readable.map(|exchange| (exchange.began, id, true)));
+            // The first bytes of any connection show that it is a client's.
+            let unreadable = played.exchanges[id].iter().filter(|one| {
+                one.began == one.first_used
+                    && client.protocol == Protocol::Tls
+                    && world.filters.see_packets_at(one.began)
+            });
+            all.extend(unreadable.map(|exchange| (exchange.began, id, true)));
+        }
+        all.sort();
+        let since = match world.filters {
+            Filters::Since(found) => found.min(played.sigterm - MINUTE),
+            _ => Ms::MIN,
+        };
+        // Until an address has sent a scrape or a check, its connections may be anyone's.
+        let mut monitors = BTreeSet::new();
+        for (at, id, has_bytes) in
+            all.into_iter().filter(|one| (since..=played.sigterm).contains(&one.0))
+        {
+            let client = &world.clients[id];
+            let is_monitoring = client.role != Role::User && client.protocol == Protocol::Http1;
+            if has_bytes && is_monitoring {
+                monitors.insert((client.address, client.port.number));
+            } else if client.role != Role::Kubelet
+                && (has_bytes || !monitors.contains(&(client.address, client.port.number)))
+            {
+                history.arrivals.push((at, client));
+            }
+        }
+        history
+    }
+
+    /// Whether the filters could follow the exchange's connection.
+    pub fn can_read(&self, client: &Client, exchange: &Exchange) -> bool {
+        let filters = self.world.filters;
+        client.protocol == Protocol::Http1
+            && filters.see_packets_at(exchange.first_used)
+            && filters.see_packets_at(exchange.began)
+    }
+
+    pub fn sees_packets_at_the_end(&self) -> bool {
+        self.world.filters.see_packets_at(self.played.sigterm)
+    }
+
+    /// Whether nothing but its name tells what the port is for.
+    pub fn is_left_to_its_name(&self, port: Port) -> bool {
+        let has_had_users = self.exchanges().any(|(client, exchange)| {
+            (client.port, client.role) == (port, Role::User)
+                && exchange.began <= self.played.sigterm
+                && self.can_read(client, exchange)
+        });
+        let serves_another = self.world.ports.iter().any(|other| !other.is_named_for_monitoring);
+        port.is_named_for_monitoring && serves_another && !has_had_users
+    }
+
+    pub fn exchanges(&self) -> impl Iterator<Item = (&'a Client, &'a Exchange)> {
+        let by_client = self.world.clients.iter().zip(&self.played.exchanges);
+        by_client.flat_map(|(client, exchanges)| exchanges.iter().map(move |one| (client, one)))
+    }
+
+    /// Until when the arrivals at a port, or those from one address to it, give reason to expect
+    /// another. `memory` is how long a pause is remembered.
+    pub fn expected_until(&self, port: Port, address: Option<u32>, memory: Ms) -> Ms {
+        let is_meant = |client: &Client| {
+            client.port == port && address.is_none_or(|one| one == client.address)
+        };
+        let times =
+            Vec::from_iter(self.arrivals.iter().filter(|one| is_meant(one.1)).map(|one| one.0));
+        let Some(&last) = times.last() else { return self.world.hook.quiet };
+        let recent = times.windows(2).filter(|pair| pair[1] >= last - memory);
+        let longest = recent.map(|pair| pair[1] - pair[0]).filter(|&pause| pause < MINUTE).max();
+        let quiet = self.world.hook.quiet;
+        (last + (3 * longest.unwrap_or(0)).clamp(quiet, MINUTE)).max(quiet)
+    }
+
+    /// The pairs of port and address that something has arrived from.
+    pub fn sources(&self) -> Vec<(Port, u32)> {
+        let mut all =
+            Vec::from_iter(self.arrivals.iter().map(|(_, client)| (client.port, client.address)));
+        all.sort_by_key(|&(port, address)| (port.number, address));
+        all.dedup();
+        all
+    }
+}

@@ -1,0 +1,231 @@
+//! The pod's netns: its sockets as sock_diag would show them, and the programs' calls of `drain-wire`.
+
+use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
+
+use drain_api::{
+    flow::State,
+    tcp::{Flow, TcpInfo},
+    time::Uptime,
+};
+use drain_gate::{Http, Reading};
+use drain_wire::{
+    arrivals::{Arrivals, Source},
+    http1::Http1State,
+    payload::Slice,
+    pod::{Address, Tables},
+};
+
+use crate::world::{Client, Filters, Ms, Role, World};
+
+pub const KUBELET_CGROUP: u64 = 77;
+
+/// Both wrap soon.
+const FIRST_SEQ: [u32; 2] = [u32::MAX - 100, u32::MAX - 300];
+
+pub struct Kernel<'a> {
+    world: &'a World,
+    pub now: Ms,
+    arrivals: Arrivals,
+    /// By the number of their client.
+    sockets: BTreeMap<usize, Socket>,
+    last_cookie: u64,
+    /// The ports whose responses say `close`.
+    pub closing: Vec<u16>,
+}
+
+struct Socket {
+    cookie: u64,
+    source: Source,
+    peer: Address,
+    state: Http1State,
+    received: u32,
+    /// A client acknowledges at once what is sent, so all that is queued is unsent.
+    sent: u32,
+    queued: u32,
+    last_received: Ms,
+    last_sent: Ms,
+    has_peer_closed: bool,
+}
+
+impl<'a> Kernel<'a> {
+    pub fn new(world: &'a World) -> Self {
+        let kernel = Self {
+            world,
+            now: 0,
+            arrivals: Arrivals::default(),
+            sockets: BTreeMap::new(),
+            last_cookie: 0,
+            closing: Vec::new(),
+        };
+        if let Filters::Since(found) = world.filters {
+            kernel.arrivals.unwatched_until_ns.set(kernel.uptime(found).as_nanos());
+        }
+        kernel
+    }
+
+    pub fn uptime(&self, at: Ms) -> Uptime {
+        Uptime::default() + duration(self.world.uptime + at)
+    }
+
+    pub fn tables(&self) -> Tables<'_> {
+        Tables { arrivals: &self.arrivals }
+    }
+
+    pub fn connect(&mut self, number: usize, is_refused: bool) {
+        let (source, peer) = ends(&self.world.clients[number]);
+        if !matches!(self.world.filters, Filters::Since(found) if self.now < found) {
+            self.tables().note_connection(source, &peer, is_refused, self.now_ns());
+        }
+        if is_refused {
+            return;
+        }
+        self.last_cookie += 1;
+        let socket = Socket {
+            cookie: self.last_cookie,
+            source,
+            peer,
+            state: Http1State::default(),
+            received: 0,
+            sent: 0,
+            queued: 0,
+            last_received: self.now,
+            last_sent: self.now,
+            has_peer_closed: false,
+        };
+        self.sockets.insert(number, socket);
+    }
+
+    pub fn datagram(&self, client: &Client) {
+        if self.has_filters() {
+            self.tables().note_datagram(client.port.number, &ends(client).1, self.now_ns());
+        }
+    }
+
+    pub fn receive(&mut self, number: usize, bytes: &[u8]) {
+        let Socket { state, source, peer, received, .. } = &self.sockets[&number];
+        if self.has_filters() {
+            if *received == 0 {
+                state.begin(FIRST_SEQ[0], FIRST_SEQ[1]);
+            }
+            let segment = Slice { seq: FIRST_SEQ[0].wrapping_add(*received), bytes };
+            if let Some(begun) = state.receive(|| while state.read_request(&segment) {}) {
+                self.tables().note_received(*source, peer, begun, self.now_ns());
+            }
+        }
+        let now = self.now;
+        let socket = self.socket(number);
+        (socket.received, socket.last_received) = (socket.received + bytes.len() as u32, now);
+    }
+
+    /// Gives the bytes as the client gets them, if they were changed.
+    pub fn send(&mut self, number: usize, bytes: &[u8]) -> Option<Vec<u8>> {
+        let Socket { state, source, peer, received, sent, .. } = &self.sockets[&number];
+        let (ack, seq) = (FIRST_SEQ[0].wrapping_add(*received), FIRST_SEQ[1].wrapping_add(*sent));
+        let mut changed = None;
+        if self.has_filters() {
+            state.forget_acknowledged(seq);
+            let line = state.send(seq, ack, || while state.read_response(&Slice { seq, bytes }) {});
+            if let Some(line) = line.filter(|_| self.closing.contains(&source.port)) {
+                self.tables().offer_close(*source, peer, state, line, self.now_ns());
+            }
+            state.patch().apply(seq, bytes.len() as u32, |offset, byte| {
+                changed.get_or_insert_with(|| bytes.to_vec())[offset as usize] = byte;
+                Some(())
+            });
+        }
+        let (now, length) = (self.now, bytes.len() as u32);
+        let socket = self.socket(number);
+        (socket.sent, socket.last_sent) = (socket.sent + length, now);
+        socket.queued = socket.queued.saturating_sub(length);
+        changed
+    }
+
+    pub fn queue(&mut self, number: usize, bytes: usize) {
+        self.socket(number).queued += bytes as u32;
+    }
+
+    pub fn shut_down_peer(&mut self, number: usize) {
+        self.socket(number).has_peer_closed = true;
+    }
+
+    pub fn close_by_client(&mut self, number: usize) {
+        self.sockets.remove(&number);
+    }
+
+    /// Whether a connection of unknown kind was cut is the kernel's to guess, and is left out here.
+    pub fn close_by_server(&mut self, number: usize) {
+        let Some(Socket { source, state, sent, has_peer_closed: false, .. }) =
+            self.sockets.remove(&number)
+        else {
+            return;
+        };
+        // A server that is cut off has not written all of its response.
+        let is_cut = state.is_http() && state.is_cut_at(FIRST_SEQ[1].wrapping_add(sent));
+        self.tables().note_end(source, 0, is_cut);
+    }
+
+    pub fn read<T>(&self, judge: impl FnOnce(Reading<'_>) -> T) -> T {
+        let (udp, tcp): (Vec<_>, Vec<_>) = self.world.ports.iter().partition(|port| port.is_udp);
+        let listener = |port: &crate::world::Port| Flow {
+            cookie: 0,
+            state: State::Listen,
+            ..flow_to(port.number)
+        };
+        let mut sockets = Vec::from_iter(self.sockets.values().map(|socket| self.flow(socket)));
+        let of_http =
+            |(flow, socket): (&Flow, &Socket)| Some((flow.cookie, Http::of(flow, &socket.state)?));
+        let http = sockets.iter().zip(self.sockets.values()).filter_map(of_http).collect();
+        sockets.extend(tcp.into_iter().map(listener));
+        let origin_of = &|cookie| {
+            let socket = self.sockets.values().find(|socket| socket.cookie == cookie);
+            socket.map_or(0, |socket| socket.source.cgroup.into())
+        };
+        let udp_ports = udp.into_iter().map(|port| port.number).collect();
+        let tables = self.tables();
+        judge(Reading { sockets, http, origin_of, udp_ports, client_ports: 32768..=60999, tables })
+    }
+
+    fn flow(&self, socket: &Socket) -> Flow {
+        Flow {
+            cookie: socket.cookie,
+            state: if socket.has_peer_closed { State::CloseWait } else { State::Established },
+            unacknowledged: socket.queued,
+            info: TcpInfo {
+                since_data_sent: duration(self.now - socket.last_sent),
+                since_data_received: duration(self.now - socket.last_received),
+                bytes_acked: socket.sent.into(),
+                bytes_sent: socket.sent.into(),
+                bytes_received: u64::from(socket.received) + u64::from(socket.has_peer_closed),
+                not_sent: socket.queued,
+                ..TcpInfo::default()
+            },
+            ..flow_to(socket.source.port)
+        }
+    }
+
+    fn socket(&mut self, number: usize) -> &mut Socket {
+        self.sockets.get_mut(&number).unwrap()
+    }
+
+    fn has_filters(&self) -> bool {
+        self.world.filters.see_packets_at(self.now)
+    }
+
+    fn now_ns(&self) -> u64 {
+        self.uptime(self.now).as_nanos()
+    }
+}
+
+pub fn duration(millis: Ms) -> Duration {
+    Duration::from_millis(millis.try_into().unwrap())
+}
+
+fn flow_to(port: u16) -> Flow {
+    Flow { local: (Ipv4Addr::new(10, 0, 0, 2), port).into(), ..Flow::example() }
+}
+
+fn ends(client: &Client) -> (Source, Address) {
+    let cgroup = if client.role == Role::Kubelet { KUBELET_CGROUP } else { 0 };
+    let address = [0, 0, 0xffff, 0x0a09_0000 + client.address].map(u32::to_be);
+    (Source::tcp(cgroup, client.port.number), address)
+}

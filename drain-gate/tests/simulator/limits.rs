@@ -1,0 +1,79 @@
+//! The traffic that a gate cannot be safe for. Only these kinds excuse a lost request.
+
+use crate::{
+    client::{Exchange, Failure},
+    history::{History, MEMORY},
+    world::{Client, Protocol, Reuse, Role, Shape, World},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Limit {
+    Unexpected,
+    SilentAndUnreadable,
+    SlowDatagram,
+    LooksLikeMonitoring,
+    UnreadableOnAMonitoringPort,
+    CannotBeMoved,
+}
+
+impl Limit {
+    pub const ALL: [Self; 6] = [
+        Self::Unexpected,
+        Self::SilentAndUnreadable,
+        Self::SlowDatagram,
+        Self::LooksLikeMonitoring,
+        Self::UnreadableOnAMonitoringPort,
+        Self::CannotBeMoved,
+    ];
+
+    pub fn in_the_manual(self) -> &'static str {
+        match self {
+            Self::Unexpected => "A request after a silence that nothing foretold",
+            Self::SilentAndUnreadable => {
+                "An unreadable request that is silent for `requestTimeout`"
+            }
+            Self::SlowDatagram => "A datagram whose answer takes longer than `quiet`",
+            Self::LooksLikeMonitoring => "A client's request that looks like monitoring",
+            Self::UnreadableOnAMonitoringPort => {
+                "Unreadable clients on a port that is named for monitoring"
+            }
+            Self::CannotBeMoved => {
+                "A client that cannot be moved, while the gate waits past `sleep`"
+            }
+        }
+    }
+
+    /// The kind that a failed exchange is of, if any.
+    pub fn of(
+        world: &World,
+        history: &History<'_>,
+        client: &Client,
+        exchange: &Exchange,
+    ) -> Option<Self> {
+        let (hook, sigterm) = (world.hook, history.played.sigterm);
+        let (can_read, has_begun) = (history.can_read(client, exchange), exchange.began <= sigterm);
+        let applies = |limit: &Self| match limit {
+            Self::Unexpected => {
+                let expected = |address| history.expected_until(client.port, address, MEMORY[0]);
+                // That of a balancer's pool is closed under it, and it dials again for this request.
+                !has_begun && exchange.began >= expected(None).max(expected(Some(client.address)))
+            }
+            Self::SilentAndUnreadable => {
+                let last_byte = sigterm - (sigterm - exchange.began) % client.work.gap;
+                has_begun && !can_read && sigterm - last_byte >= hook.request_timeout
+            }
+            Self::SlowDatagram => {
+                client.protocol == Protocol::Udp && sigterm - exchange.began >= hook.quiet
+            }
+            Self::LooksLikeMonitoring => client.role == Role::LookAlike,
+            Self::UnreadableOnAMonitoringPort => history.is_left_to_its_name(client.port),
+            Self::CannotBeMoved => {
+                let is_challenged = matches!(client.work.shape, Shape::Challenge(_));
+                let stays = !can_read || !hook.moves_clients || client.reuse == Reuse::IgnoresClose;
+                sigterm > hook.sleep && exchange.began > hook.sleep && (stays || is_challenged)
+            }
+        };
+        let is_by_sigterm = matches!(exchange.failure, Some(Failure::Cut | Failure::Refused));
+        Self::ALL.into_iter().filter(|_| is_by_sigterm).find(applies)
+    }
+}

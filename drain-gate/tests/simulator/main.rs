@@ -1,0 +1,93 @@
+//! Plays seeded worlds twice, with the gate and with the sleep that it replaces, and judges by what
+//! the clients saw. Their bytes go through the real `drain-wire`, on a virtual clock.
+//!
+//! `CNI_DRAIN_WORLDS=1000000` plays more worlds, and `CNI_DRAIN_SEED=7` plays one and prints it.
+
+mod client;
+mod generate;
+mod history;
+mod judge;
+mod kernel;
+mod limits;
+mod play;
+mod timeline;
+mod world;
+
+use std::{collections::BTreeMap, env, num::NonZero, thread};
+
+use crate::{
+    judge::{Finding, Rule},
+    limits::Limit,
+    play::{PreStop, play},
+    world::World,
+};
+
+const WORLDS: u64 = 20_000;
+
+fn number(variable: &str) -> Option<u64> {
+    Some(env::var(variable).ok()?.trim().parse().expect(variable))
+}
+
+fn findings(world: &World) -> Vec<(Finding, Option<usize>)> {
+    judge::judge(world, &play(world, PreStop::Gate), &play(world, PreStop::Sleep))
+}
+
+/// The seeds of the worlds in which each thing was found.
+fn survey(worlds: u64) -> BTreeMap<Finding, Vec<u64>> {
+    let threads = thread::available_parallelism().map_or(1, NonZero::get);
+    let share = |first: usize| {
+        let seeds = (first as u64..worlds).step_by(threads);
+        let of_seed =
+            |seed| findings(&World::generate(seed)).into_iter().map(move |(one, _)| (one, seed));
+        Vec::from_iter(seeds.flat_map(of_seed))
+    };
+    let mut all = thread::scope(|scope| {
+        let running = Vec::from_iter((0..threads).map(|first| scope.spawn(move || share(first))));
+        Vec::from_iter(running.into_iter().flat_map(|thread| thread.join().unwrap()))
+    });
+    all.sort();
+    all.dedup();
+    let mut seeds: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    all.into_iter().for_each(|(finding, seed)| seeds.entry(finding).or_default().push(seed));
+    seeds
+}
+
+fn broken_rules(findings: impl Iterator<Item = Finding>) -> Vec<Rule> {
+    findings.filter_map(Finding::broken_rule).collect()
+}
+
+#[test]
+fn no_world_is_worse_off_with_the_gate_than_with_its_sleep() {
+    if let Some(seed) = number("CNI_DRAIN_SEED") {
+        let world = World::generate(seed);
+        let found = findings(&world);
+        println!("{}", timeline::of(&world, &found));
+        return assert_eq!(broken_rules(found.into_iter().map(|(finding, _)| finding)), []);
+    }
+    let worlds = number("CNI_DRAIN_WORLDS").unwrap_or(WORLDS);
+    let found = survey(worlds);
+    for (finding, seeds) in &found {
+        println!("{finding:?}: {} of {worlds} worlds", seeds.len());
+    }
+    for (_, seeds) in found.iter().filter(|(finding, _)| finding.broken_rule().is_some()) {
+        let simplest = seeds.iter().map(|&seed| World::generate(seed));
+        let world = simplest.min_by_key(|world| world.clients.len()).unwrap();
+        println!("\n{}", timeline::of(&world, &findings(&world)));
+    }
+    assert_eq!(broken_rules(found.keys().copied()), []);
+
+    // A gate that only slept, or worlds in which nothing is at stake, would pass too.
+    let share = |finding| found.get(&finding).map_or(0, Vec::len) as u64 * 100 / worlds;
+    assert!(share(Finding::EndedEarly) >= 20 && share(Finding::SavedWhatTheSleepLost) >= 5);
+    for limit in Limit::ALL {
+        assert!(found.contains_key(&Finding::Excused(limit)), "no world needs {limit:?}");
+    }
+}
+
+#[test]
+fn the_manual_lists_each_limit() {
+    let manual = include_str!("../../../docs/gate.md");
+    for limit in Limit::ALL {
+        assert!(manual.contains(limit.in_the_manual()), "{}", limit.in_the_manual());
+    }
+}

@@ -1,0 +1,80 @@
+//! Prints a world in a few lines, for whoever must find out why it failed.
+
+use crate::{
+    client::Exchange,
+    judge::Finding,
+    play::{PreStop, play},
+    world::{Client, Ms, NEVER, World},
+};
+
+const MOST_CLIENTS: usize = 8;
+
+/// The requests that are shown of each client, before SIGTERM and after.
+const AROUND_SIGTERM: (usize, usize) = (3, 1);
+
+pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
+    let World { seed, cause, grace, hook, server, ports, filters, .. } = world;
+    let (gate, control) = (play(world, PreStop::Gate), play(world, PreStop::Sleep));
+    let port = |port: &crate::world::Port| {
+        let notes = [(port.is_udp, "/udp"), (port.is_named_for_monitoring, " (metrics)")];
+        format!(
+            "{}{}",
+            port.number,
+            String::from_iter(notes.iter().filter(|one| one.0).map(|one| one.1))
+        )
+    };
+    let mut lines = vec![
+        format!("CNI_DRAIN_SEED={seed}: {findings:?}"),
+        format!("{cause:?} with a grace period of {grace} ms; {hook:?}"),
+        format!(
+            "{server:?}; ports {}; filters {filters:?}",
+            Vec::from_iter(ports.iter().map(port)).join(", ")
+        ),
+    ];
+    let mut shown = Vec::from_iter(0..world.clients.len());
+    shown.sort_by_key(|&id| !findings.iter().any(|&(_, about)| about == Some(id)));
+    let mut events = vec![
+        (0, "the hook begins".to_owned()),
+        (gate.sigterm, format!("SIGTERM: {:?}, {:?}", gate.run.outcome, gate.run.unproved)),
+        (control.sigterm, "SIGTERM in the control".to_owned()),
+    ];
+    for id in shown.into_iter().take(MOST_CLIENTS) {
+        let Client {
+            address, port, role, protocol, reuse, hears_at, connects_early_by, work, ..
+        } = &world.clients[id];
+        lines.push(format!(
+            "client {id}: {role:?} from address {address} to {}, {protocol:?}, reuse {reuse:?}, connects {connects_early_by} ms early, {work:?}",
+            port.number
+        ));
+        events.extend(
+            (*hears_at < NEVER).then(|| (*hears_at, format!("client {id}'s balancer hears"))),
+        );
+        let (all, (before, after)) = (&gate.exchanges[id], AROUND_SIGTERM);
+        let next = all.partition_point(|exchange| exchange.began <= gate.sigterm);
+        let near = all.iter().take(next + after).skip(next.saturating_sub(before));
+        events.extend(
+            near.map(|exchange| (exchange.began, describe(id, exchange, &control.exchanges[id]))),
+        );
+    }
+    events.sort();
+    lines.extend(events.into_iter().map(|(at, event)| format!("{:>9}  {event}", seconds(at))));
+    lines.push(format!("counted: {:?}", gate.failures));
+    lines.join("\n")
+}
+
+fn describe(id: usize, exchange: &Exchange, of_control: &[Exchange]) -> String {
+    let Some(failure) = exchange.failure else {
+        return format!("client {id} asks, and is answered at {}", seconds(exchange.ended));
+    };
+    let same = of_control.iter().find(|other| other.number == exchange.number);
+    let in_control =
+        same.and_then(|same| same.failure).map_or("served".to_owned(), |one| format!("{one:?}"));
+    format!(
+        "client {id} asks: {failure:?} at {}; in the control {in_control}",
+        seconds(exchange.ended)
+    )
+}
+
+fn seconds(at: Ms) -> String {
+    format!("{:.3} s", at as f64 / 1000.0)
+}

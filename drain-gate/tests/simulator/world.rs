@@ -1,0 +1,158 @@
+//! What a seed decides: one pod, its clients, and how it is stopped.
+
+/// Milliseconds from the start of the hook.
+pub type Ms = i64;
+
+pub const SECOND: Ms = 1000;
+pub const NEVER: Ms = Ms::MAX / 2;
+
+/// What the pod's `prometheus.io/path` says.
+pub const SCRAPE_PATH: &str = "/stats/all";
+
+#[derive(Debug)]
+pub struct World {
+    pub seed: u64,
+    /// The node's uptime at the start of the hook.
+    pub uptime: Ms,
+    pub cause: Cause,
+    pub grace: Ms,
+    pub hook: Hook,
+    pub server: Server,
+    pub ports: Vec<Port>,
+    pub filters: Filters,
+    pub clients: Vec<Client>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Deletion,
+    Restart,
+    Eviction,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Hook {
+    pub sleep: Ms,
+    pub quiet: Ms,
+    /// It leaves the server its time to stop, as the manual tells its owner to.
+    pub timeout: Ms,
+    pub request_timeout: Ms,
+    pub moves_clients: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Server {
+    /// After SIGTERM it goes on with the requests that it has, for as long as it needs to stop.
+    pub is_graceful: bool,
+    pub needs_to_stop: Ms,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub number: u16,
+    pub is_udp: bool,
+    pub is_named_for_monitoring: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filters {
+    FromStart,
+    /// The agent found the pod running.
+    Since(Ms),
+    /// They are attached, and from then on another program takes each packet first.
+    BypassedFrom(Ms),
+    /// The kernel cannot load them.
+    Missing,
+}
+
+/// It has one connection and one request at a time. A pool is several with one address.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub address: u32,
+    pub port: Port,
+    pub role: Role,
+    pub protocol: Protocol,
+    pub reuse: Reuse,
+    /// Until then its balancer sends its new connections to this pod.
+    pub hears_at: Ms,
+    /// How long before a request it connects.
+    pub connects_early_by: Ms,
+    /// Its first line and headers.
+    pub head: &'static str,
+    pub work: Work,
+    /// When it makes its requests, whichever pod serves them.
+    pub schedule: Vec<Ms>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    User,
+    /// A user whose requests happen to look like scrapes.
+    LookAlike,
+    Monitor,
+    Kubelet,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http1,
+    Tls,
+    Udp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reuse {
+    Never,
+    /// It shuts down its sending after its one request.
+    HalfCloses,
+    UntilTold,
+    IgnoresClose,
+}
+
+/// What one request takes: `pieces` steps, each `gap` after the one before.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub shape: Shape,
+    pub pieces: Ms,
+    pub gap: Ms,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// The server is silent, and then answers. A long poll is one.
+    Think,
+    /// Answered with a 401 or a 407 first, and repeated at once on the same connection, as in NTLM.
+    Challenge(u16),
+    Upload,
+    /// The server sets the pace.
+    Paced {
+        is_announced: bool,
+    },
+    /// The client does, and the rest waits in the pod's queue.
+    Backlog {
+        is_announced: bool,
+    },
+}
+
+impl Work {
+    pub fn duration(self) -> Ms {
+        self.pieces * self.gap
+    }
+}
+
+impl Client {
+    pub fn is_user(&self) -> bool {
+        matches!(self.role, Role::User | Role::LookAlike)
+    }
+}
+
+impl Filters {
+    pub fn see_packets_at(self, now: Ms) -> bool {
+        match self {
+            Self::FromStart => true,
+            Self::Since(found) => now >= found,
+            Self::BypassedFrom(then) => now < then,
+            Self::Missing => false,
+        }
+    }
+}
