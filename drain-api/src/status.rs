@@ -84,6 +84,19 @@ pub enum GateState {
     Failed,
 }
 
+/// What a call from the node to a pod's gate shows of the pod's filters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FilterCheck {
+    Working,
+    /// They work now, but something had removed them.
+    PutBack,
+    /// They are attached, and did not see the call.
+    Bypassed,
+    /// The call could not be made.
+    Unreachable,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct History {
     pub drains: Vec<Drain>,

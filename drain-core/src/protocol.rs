@@ -54,6 +54,10 @@ pub enum Request {
     Flows {
         pod: String,
     },
+    /// Puts the pod's filters back if they are missing, and tests them.
+    CheckFilters {
+        pod: String,
+    },
     /// `None` releases every pod.
     Release {
         pod: Option<String>,

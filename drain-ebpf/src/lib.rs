@@ -6,6 +6,7 @@
 
 mod pinned;
 mod released;
+mod tails;
 
 pub use drain_wire::{
     arrivals::{FIRST_EPHEMERAL_PORT, Source},
@@ -16,6 +17,7 @@ pub use drain_wire::{
 };
 pub use pinned::{COUNTING_MAPS, PINNED_MAPS, PinnedMap, RENAMED_MAPS};
 pub use released::{Arrivals, Notes, Payload, Tally};
+pub use tails::{LARGE_TAIL, TAIL_SLOTS, Tail, TailSlot};
 
 /// The version of the pin directory as a whole. With another, the agent replaces every pin. For a
 /// change to one map, raise its version in [`PINNED_MAPS`].
@@ -110,19 +112,6 @@ pub struct Origin {
     pub dialled_ns: u64,
 }
 
-/// The value of `drain_tails`, keyed by socket cookie: a socket as it entered FIN_WAIT2.
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct Tail {
-    pub bytes_acked: u64,
-    pub closed_ns: u64,
-    /// How long before that it last sent data. 0 on a kernel without BTF.
-    pub idle_jiffies: u64,
-}
-
-/// A socket that has sent less gets no entry in `drain_tails`.
-pub const LARGE_TAIL: u64 = 16 << 10;
-
 /// The value of `drain_ports`, keyed by a pod's address: where it has last accepted connections.
 pub type Ports = [u16; 8];
 
@@ -144,7 +133,8 @@ impl Tuple {
     }
 }
 
-/// The value of `drain_calls`, keyed by [`Tuple`]: a call to a gate's port that has no answer yet.
+/// The value of `drain_calls` and `drain_node_calls`, keyed by [`Tuple`]: a call to a gate's port
+/// that has no answer yet.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
@@ -221,4 +211,4 @@ pub struct Stopwatch {
 #[cfg(feature = "user")]
 mod user;
 #[cfg(feature = "user")]
-pub use user::{INSTRUMENTS, OBJECT, SharedValue};
+pub use user::{INSTRUMENTS, OBJECT, WireValue};

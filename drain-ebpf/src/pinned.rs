@@ -1,9 +1,13 @@
 //! The one table of the pinned maps. Each has a version of its own, so that one can be replaced alone.
 
-use drain_wire::{arrivals::Arrivals, http1::Http1State};
+use drain_wire::{
+    arrivals::Arrivals,
+    clients::Clients,
+    http1::{Http1State, ScrapePath},
+};
 
 use crate::{
-    Address, Call, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, PodPort, Ports, Tail,
+    Address, Call, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, PodPort, Ports, TailSlot,
     Tuple, Watch,
 };
 
@@ -21,9 +25,10 @@ const fn map<K, V>(name: &'static str, version: u32) -> PinnedMap {
     PinnedMap { name, version, key_size: size_of::<K>(), value_size: size_of::<V>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 17] = [
+pub const PINNED_MAPS: [PinnedMap; 20] = [
     map::<u64, Arrivals>("drain_arrivals", 1),
     map::<Tuple, Call>("drain_calls", 1),
+    map::<u64, Clients>("drain_clients", 1),
     map::<PodPort, u64>("drain_closing", 1),
     map::<u32, Http1State>("drain_connections", 1),
     map::<u64, Counts>("drain_counts", 1),
@@ -35,9 +40,11 @@ pub const PINNED_MAPS: [PinnedMap; 17] = [
     map::<u64, Flow>("drain_flows", 1),
     map::<Address, u64>("drain_gated", 1),
     map::<u32, Layout>("drain_layout", 1),
+    map::<Tuple, Call>("drain_node_calls", 1),
     map::<Dial, Origin>("drain_origins", 1),
     map::<Address, Ports>("drain_ports", 1),
-    map::<u64, Tail>("drain_tails", 1),
+    map::<u64, ScrapePath>("drain_scrape_paths", 1),
+    map::<u32, TailSlot>("drain_tails", 2),
     map::<u64, Watch>("drain_watches", 1),
 ];
 

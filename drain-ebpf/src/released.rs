@@ -100,7 +100,7 @@ impl Notes {
     }
 
     pub fn read_request(&mut self, payload: &impl Payload) -> bool {
-        self.as_successor(|state| state.read_request(&Adapter(payload)))
+        self.as_successor(|state| state.read_request(&Adapter(payload), || None))
     }
 
     pub fn begin_segment(&mut self, seq: u32, ack: u32) -> bool {

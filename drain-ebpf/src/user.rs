@@ -1,10 +1,14 @@
 //! What a loader needs.
 
-use drain_wire::{arrivals, http1::Http1State};
+use drain_wire::{
+    arrivals,
+    clients::Clients,
+    http1::{Http1State, ScrapePath},
+};
 
 use crate::{
     Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Notes, Origin, PodPort,
-    Stopwatch, Tail, Tuple, Watch,
+    Stopwatch, Tail, TailSlot, Tuple, Watch,
 };
 
 #[cfg(target_endian = "big")]
@@ -27,7 +31,7 @@ macro_rules! plain_data {
 
 plain_data!(
     Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Notes, Origin, PodPort,
-    Stopwatch, Tail, Tuple, Watch
+    Stopwatch, Tail, TailSlot, Tuple, Watch
 );
 
 impl Event {
@@ -46,12 +50,12 @@ impl Notes {
     }
 }
 
-/// A map value that is made of shared cells. Those are not `Copy`, so aya sees only its bytes.
+/// A map value from `drain-wire`. That knows nothing of aya, which therefore sees only the bytes.
 ///
 /// # Safety
 ///
 /// The type must be `repr(C)`, have no padding and hold only integers.
-pub unsafe trait SharedValue: Sized {
+pub unsafe trait WireValue: Sized {
     fn from_bytes(bytes: &[u8]) -> Option<Self> {
         // SAFETY: the trait's promise.
         unsafe { read(bytes) }
@@ -65,9 +69,13 @@ pub unsafe trait SharedValue: Sized {
 }
 
 // SAFETY: `drain-wire` promises this of each type that goes into a map.
-unsafe impl SharedValue for arrivals::Arrivals {}
+unsafe impl WireValue for arrivals::Arrivals {}
 // SAFETY: as above.
-unsafe impl SharedValue for Http1State {}
+unsafe impl WireValue for Clients {}
+// SAFETY: as above.
+unsafe impl WireValue for Http1State {}
+// SAFETY: as above.
+unsafe impl WireValue for ScrapePath {}
 
 /// # Safety
 ///

@@ -3,6 +3,7 @@
 //! Each time it looks, the agent gives a [`Reading`] to the hook's [`Wait`]. `snapshot.rs` keeps what
 //! counts of that, and `safe.rs` or [`quiet`] judges it.
 
+mod call;
 mod look;
 pub mod parameters;
 pub mod quiet;
@@ -13,9 +14,9 @@ mod traffic;
 mod wait;
 
 pub use self::{
-    look::HookFacts,
+    call::{Call, HookFacts},
     selector::{ArrivalSelector, PortHints},
     snapshot::{Http, Reading},
     traffic::Failures,
-    wait::{Answered, Call, Next, Wait},
+    wait::{Answered, Next, Wait},
 };

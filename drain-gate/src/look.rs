@@ -9,18 +9,7 @@ use drain_api::{
     time::Uptime,
 };
 
-use crate::{parameters::Parameters, snapshot::Snapshot};
-
-/// What a running hook needs to know of its pod, and that can change while it runs.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct HookFacts {
-    pub is_terminating: bool,
-    pub is_opted_out: bool,
-    pub is_forced: bool,
-    pub has_filters: bool,
-    pub grace_seconds: u64,
-    pub release: Option<String>,
-}
+use crate::{HookFacts, parameters::Parameters, snapshot::Snapshot};
 
 /// A hook's parameters as its pod allows them. None is longer than the next.
 #[derive(Clone, Copy)]
@@ -54,6 +43,7 @@ pub struct Look<'a> {
     pub now: Duration,
     pub snapshot: &'a Snapshot,
     pub facts: &'a HookFacts,
+    pub are_filters_proved: bool,
 }
 
 impl Look<'_> {

@@ -1,7 +1,7 @@
 //! The rule of `until=safe`: a sleep that ends early only when that is proved safe.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     time::Duration,
 };
 
@@ -11,7 +11,12 @@ use drain_api::{
 };
 use drain_wire::http1::Stage;
 
-use crate::look::{Held, Judgement, Look};
+use crate::{
+    Http,
+    look::{Held, Judgement, Look},
+    snapshot::Snapshot,
+    traffic::MEMORY,
+};
 
 /// A slow reader opens its window in large steps, so it gets most of `sleep` and at least this.
 const LEAST_READING_PAUSE: Duration = Duration::from_secs(2);
@@ -20,8 +25,8 @@ const LEAST_READING_PAUSE: Duration = Duration::from_secs(2);
 pub struct Safe {
     /// For each flow that has bytes queued: how many were acknowledged, and when that last grew.
     progress: HashMap<u64, (u64, Duration)>,
-    /// The requests that were running at `sleep` and still are: each one's flow, and its number there.
-    awaited: Option<HashMap<u64, u32>>,
+    /// From `sleep` on.
+    awaited: Option<Awaited>,
 }
 
 impl Safe {
@@ -37,10 +42,14 @@ impl Safe {
             return Judgement { outcome: Some(GateOutcome::Drained), ..judgement };
         }
 
-        let mut requests =
-            unsettled.iter().filter(|&&(_, why)| is_known_request(why)).map(|&(flow, _)| flow);
-        let request =
-            if now < limits.sleep { requests.next() } else { self.awaited(look, requests) };
+        let known = unsettled.iter().filter(|&&(_, why)| is_known_request(why));
+        let requests = Vec::from_iter(known.map(|&(flow, _)| flow));
+        let request = if now < limits.sleep {
+            requests.first().copied()
+        } else {
+            let awaited = self.awaited.get_or_insert_with(|| Awaited::at_sleep(look.snapshot));
+            awaited.first_of(&requests, look.snapshot)
+        };
         let held = match (request, unsettled.first()) {
             (Some(flow), _) => Held::new(HeldBy::Request, Some(flow)),
             (None, Some((flow, _))) => Held::new(HeldBy::Connection, Some(flow)),
@@ -79,25 +88,37 @@ impl Safe {
         });
         unsettled.collect()
     }
+}
 
-    /// One of the requests that have been running since `sleep`. Later ones would never end.
-    fn awaited<'a>(
-        &mut self,
-        look: &Look<'_>,
-        requests: impl Iterator<Item = &'a Flow>,
-    ) -> Option<&'a Flow> {
-        let earlier = self.awaited.take();
-        let (awaited, mut first) = (self.awaited.insert(HashMap::new()), None);
-        for flow in requests {
-            let http = look.snapshot.http.get(&flow.cookie);
-            let (asked, answered) = http.map_or((0, 0), |http| (http.asked, http.answered));
-            let number = earlier.as_ref().map_or(Some(&asked), |earlier| earlier.get(&flow.cookie));
-            if let Some(&number) = number.filter(|&&number| number == asked || answered < number) {
-                awaited.insert(flow.cookie, number);
-                first = first.or(Some(flow));
-            }
+/// The requests that hold the gate past `sleep`. Not all do, or they would never end.
+struct Awaited {
+    /// For each connection that may be HTTP/1, by its cookie: the number of its last such request.
+    last_request: HashMap<u64, u32>,
+    /// The connections of unknown kind that have had a backlog ever since.
+    downloads: HashSet<u64>,
+}
+
+impl Awaited {
+    /// A connection gets the request that it has now. If the response to that has begun, it is too
+    /// late to say `close`. So it also gets the next, which SIGTERM would have sent elsewhere.
+    fn at_sleep(snapshot: &Snapshot) -> Self {
+        let last = |http: &Http| http.asked.wrapping_add((http.stage != Stage::Asking).into());
+        let cookies = snapshot.inbound.iter().map(|flow| flow.cookie);
+        let with_last = |cookie| (cookie, snapshot.http.get(&cookie).map_or(1, last));
+        Self {
+            last_request: cookies.clone().map(with_last).collect(),
+            downloads: cookies.collect(),
         }
-        first
+    }
+
+    fn first_of<'a>(&mut self, requests: &[&'a Flow], snapshot: &Snapshot) -> Option<&'a Flow> {
+        let running = requests.iter().map(|flow| flow.cookie);
+        self.downloads = running.filter(|cookie| self.downloads.contains(cookie)).collect();
+        requests.iter().copied().find(|flow| match snapshot.http.get(&flow.cookie) {
+            Some(http) => (self.last_request.get(&flow.cookie))
+                .is_some_and(|&last| http.asked <= last || http.answered < last),
+            None => self.downloads.contains(&flow.cookie),
+        })
     }
 }
 
@@ -112,7 +133,7 @@ pub fn why_unsettled(
     request_timeout: Duration,
 ) -> Option<Unproved> {
     let info = &flow.info;
-    if info.since_data_received.min(info.since_data_sent) >= request_timeout {
+    if stage.is_none() && info.since_data_received.min(info.since_data_sent) >= request_timeout {
         return None;
     }
     if flow.queued_bytes() > 0 {
@@ -122,8 +143,7 @@ pub fn why_unsettled(
         // A stream that the server paces has bytes in flight too, but none that wait their turn.
         let has_backlog = info.not_sent > 0;
         match stage {
-            Some(Stage::Idle | Stage::Asking) => return Some(Unproved::Request),
-            Some(Stage::Answering { is_open_ended: false }) if has_backlog => {
+            Some(Stage::Idle | Stage::Asking | Stage::Answering { is_open_ended: false }) => {
                 return Some(Unproved::Request);
             }
             _ if has_backlog => return Some(Unproved::Download),
@@ -137,6 +157,9 @@ pub fn why_unsettled(
         // Most such clients have gone, but one that only shut down its sending looks the same.
         Some(Stage::Asking) if flow.has_peer_closed() => Some(Unproved::HalfClosed),
         Some(Stage::Asking) => Some(Unproved::Request),
+        Some(Stage::Answering { is_open_ended: false }) if makes_progress => {
+            Some(Unproved::Request)
+        }
         Some(Stage::Answering { .. }) => Some(Unproved::Stream),
         None if flow.payload_received() > 0 || info.bytes_sent > 0 => {
             Some(Unproved::UnknownProtocol)
@@ -153,10 +176,14 @@ fn is_known_request(why: Unproved) -> bool {
 fn why_more_may_arrive(look: &Look<'_>) -> Option<Unproved> {
     let Look { now, snapshot, parameters, .. } = *look;
     let is_served = !snapshot.serves_nothing();
-    let misses_datagrams = !snapshot.udp_ports.is_empty() && !look.facts.has_filters;
+    // With no filters every connection is still counted, and is of unknown kind.
+    let misses_traffic = if look.facts.has_filters {
+        !look.are_filters_proved
+    } else {
+        !snapshot.udp_ports.is_empty()
+    };
     let unwatched_until = snapshot.traffic.unwatched_until;
-    let was_found_lately =
-        unwatched_until.is_some_and(|at| now < look.since_start(at + look.limits.sleep));
+    let has_missed_pauses = unwatched_until.is_some_and(|at| now < look.since_start(at + MEMORY));
     if !is_served && !parameters.ports.is_empty() {
         Some(Unproved::UnservedPorts)
     } else if now < look.quiet_at() || (is_served && now < parameters.quiet) {
@@ -164,6 +191,6 @@ fn why_more_may_arrive(look: &Look<'_>) -> Option<Unproved> {
     } else if now < look.since_start(snapshot.traffic.expected_until) {
         Some(Unproved::SparseArrivals)
     } else {
-        (is_served && (misses_datagrams || was_found_lately)).then_some(Unproved::Unwatched)
+        (is_served && (misses_traffic || has_missed_pauses)).then_some(Unproved::Unwatched)
     }
 }

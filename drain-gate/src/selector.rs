@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use drain_wire::arrivals::{FIRST_EPHEMERAL_PORT, Source};
+use drain_wire::{
+    arrivals::{FIRST_EPHEMERAL_PORT, Source},
+    pod::Tables,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default)]
@@ -12,19 +15,32 @@ pub struct ArrivalSelector {
     pub gate_port: u16,
     /// The hook's own. Empty means all.
     pub ports: Vec<u16>,
+    /// Those that nothing but a name tells the use of. See [`PortHints::left_out`].
     pub left_out: Vec<u16>,
 }
 
 impl ArrivalSelector {
     pub fn counts(&self, source: Source) -> bool {
-        let Source { cgroup, port, is_udp } = source;
+        let Source { port, is_udp, .. } = source;
         if is_udp {
             let is_meant = |&named: &u16| named.min(FIRST_EPHEMERAL_PORT) == port;
             return self.ports.is_empty() || self.ports.iter().any(is_meant);
         }
-        let is_kubelets = cgroup != 0 && cgroup == self.kubelet_cgroup as u32;
         let is_left_out = port == self.gate_port || self.left_out.contains(&port);
-        !is_kubelets && !is_left_out && self.covers(port)
+        !self.is_kubelets(source) && !is_left_out && self.covers(port)
+    }
+
+    /// The ports at which a client's HTTP/1 request has been read. `None` if that may be any.
+    pub(crate) fn ports_with_requests(&self, tables: Tables<'_>) -> Option<BTreeSet<u16>> {
+        let flags = tables.clients.into_iter().flat_map(|clients| &clients.has_had_requests);
+        let tallies = tables.arrivals.tallies.iter().zip(flags).filter(|(_, flag)| flag.get());
+        let sources = tallies.map(|(tally, _)| tally.source());
+        let of_clients = sources.filter(|source| source.is_none_or(|one| !self.is_kubelets(one)));
+        of_clients.map(|source| Some(source?.port)).collect()
+    }
+
+    fn is_kubelets(&self, source: Source) -> bool {
+        source.cgroup != 0 && source.cgroup == self.kubelet_cgroup as u32
     }
 
     pub(crate) fn covers(&self, port: u16) -> bool {
@@ -40,14 +56,21 @@ pub struct PortHints {
     pub side_ports: Vec<u16>,
     /// The one that Prometheus is told to scrape.
     pub scraped_port: Option<u16>,
+    /// Whether it declares any that is not one of the first.
+    pub has_other_port: bool,
 }
 
 impl PortHints {
-    /// The ports that a hook leaves out by default, if the pod serves these.
-    pub fn left_out(&self, served: &BTreeSet<u16>) -> Vec<u16> {
-        let serves_another = |scraped: &u16| {
-            served.iter().any(|port| port != scraped && !self.side_ports.contains(port))
-        };
-        self.side_ports.iter().copied().chain(self.scraped_port.filter(serves_another)).collect()
+    /// Names are hints, and traffic is evidence. So a port is left out only if no client's request
+    /// was ever read there, and the pod serves another.
+    pub(crate) fn left_out(
+        &self,
+        mut served: impl Iterator<Item = u16>,
+        with_requests: Option<&BTreeSet<u16>>,
+    ) -> Vec<u16> {
+        let hinted = self.side_ports.iter().copied().chain(self.scraped_port);
+        let serves_another = served.any(|port| hinted.clone().all(|other| other != port));
+        let with_requests = with_requests.filter(|_| serves_another);
+        hinted.filter(|port| with_requests.is_some_and(|ports| !ports.contains(port))).collect()
     }
 }

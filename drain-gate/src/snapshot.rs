@@ -6,14 +6,14 @@ use std::{
     time::Duration,
 };
 
-use drain_api::{flow::State, gate::NotMoved, tcp::Flow, time::Uptime};
+use drain_api::{flow::State, gate::NotMoved, tcp::Flow};
 use drain_wire::{
     arrivals::Source,
     http1::{Http1State, Stage},
     pod::Tables,
 };
 
-use crate::{ArrivalSelector, PortHints, traffic::Traffic};
+use crate::{ArrivalSelector, Call, parameters::Until, traffic::Traffic};
 
 /// A pod's netns at one moment.
 pub struct Reading<'a> {
@@ -38,6 +38,7 @@ pub struct Http {
     pub(crate) answered: u32,
     pub(crate) was_sent_close: bool,
     pub(crate) lacks_line: bool,
+    pub(crate) is_monitor: bool,
 }
 
 impl Http {
@@ -53,6 +54,7 @@ impl Http {
             answered: state.answered(),
             was_sent_close: state.was_sent_close(),
             lacks_line: state.lacks_line(),
+            is_monitor: state.is_monitor(),
         })
     }
 }
@@ -69,23 +71,25 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// It first brings the selector up to date with the ports that `hints` leave out.
-    pub fn new(
-        reading: Reading<'_>,
-        selector: &mut ArrivalSelector,
-        hints: &PortHints,
-        now: Uptime,
-    ) -> Self {
+    /// It first brings the ports that the selector leaves out up to date.
+    pub fn new(reading: Reading<'_>, selector: &mut ArrivalSelector, call: &Call) -> Self {
         let Reading { sockets, http, origin_of, mut udp_ports, client_ports, tables } = reading;
         let (mut inbound, mut tcp_ports) = served(sockets, &client_ports, tables);
         tcp_ports.remove(&selector.gate_port);
-        selector.left_out = hints.left_out(&tcp_ports);
-
+        if call.parameters.until == Until::Safe {
+            inbound.retain(|flow| !http.get(&flow.cookie).is_some_and(|http| http.is_monitor));
+            if selector.ports.is_empty() {
+                let of_udp = udp_ports.iter().filter(|port| !client_ports.contains(port));
+                let served = tcp_ports.iter().chain(of_udp).copied();
+                let with_requests = selector.ports_with_requests(tables);
+                selector.left_out = call.hints.left_out(served, with_requests.as_ref());
+            }
+        }
         inbound
             .retain(|flow| selector.counts(Source::tcp(origin_of(flow.cookie), flow.local.port())));
         tcp_ports.retain(|&port| selector.counts(Source::tcp(0, port)));
         udp_ports.retain(|&port| selector.covers(port));
-        Self { inbound, http, tcp_ports, udp_ports, traffic: Traffic::of(tables, selector, now) }
+        Self { inbound, http, tcp_ports, udp_ports, traffic: Traffic::of(tables, selector) }
     }
 
     pub fn serves(&self, port: u16) -> bool {

@@ -3,9 +3,15 @@
 use std::time::Duration;
 
 use drain_api::time::Uptime;
-use drain_wire::{arrivals::Tally, pod::Tables};
+use drain_wire::{
+    arrivals::{MEMORY_NS, Pauses, Tally},
+    pod::Tables,
+};
 
-use crate::ArrivalSelector;
+use crate::{ArrivalSelector, PortHints};
+
+/// How far back the tables tell of pauses.
+pub const MEMORY: Duration = Duration::from_nanos(MEMORY_NS);
 
 /// Under sparse traffic, a silence proves something only when it is this many times the longest.
 const PAUSES: u32 = 3;
@@ -27,21 +33,33 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn of(tables: Tables<'_>, selector: &ArrivalSelector, now: Uptime) -> Self {
-        let unwatched_until = time(tables.arrivals.unwatched_until_ns.get());
+    pub fn of(tables: Tables<'_>, selector: &ArrivalSelector) -> Self {
+        let Tables { arrivals, clients } = tables;
+        let of_clients = clients.map_or(0, |clients| clients.unwatched_until_ns.get());
+        let unwatched_until = time(arrivals.unwatched_until_ns.get().max(of_clients));
         let mut sum = Self { unwatched_until, ..Self::default() };
-        for tally in tables.arrivals.tallies.iter().filter(|tally| counts(tally, selector)) {
-            let last = Uptime::from_nanos(tally.last_ns.get());
-            let pause = Duration::from_millis(tally.pauses.longest_ms(now.as_nanos()).into());
+        let counted = arrivals.tallies.each_ref().map(|tally| counts(tally, selector));
+        // A port's own pauses are for traffic in which no client comes twice.
+        for (tally, _) in arrivals.tallies.iter().zip(counted).filter(|&(_, counts)| counts) {
             sum.connections += tally.connections.get();
             sum.sent_close += tally.sent_close.get();
             sum.refused += tally.refused.get();
             sum.last_connection =
                 sum.last_connection.max(Uptime::from_nanos(tally.last_connection_ns.get()));
             sum.last = sum.last.max(time(tally.last_ns.get()));
-            sum.expected_until = sum.expected_until.max(last + pause * PAUSES);
+            sum.expect_more(tally.last_ns.get(), &tally.pauses);
+        }
+        let peers = clients.into_iter().flat_map(|clients| &clients.peers);
+        for peer in peers.filter(|peer| counted[peer.tally()]) {
+            sum.expect_more(peer.last_ns.get(), &peer.pauses);
         }
         sum
+    }
+
+    fn expect_more(&mut self, last_ns: u64, pauses: &Pauses) {
+        let Some(last) = time(last_ns) else { return };
+        let pause = Duration::from_millis(pauses.longest_ms(last_ns).into());
+        self.expected_until = self.expected_until.max(last + (pause * PAUSES).min(MEMORY));
     }
 
     pub fn accepted(&self) -> u64 {
@@ -59,7 +77,14 @@ pub struct Failures {
 }
 
 impl Failures {
-    pub fn of(tables: Tables<'_>, selector: &ArrivalSelector) -> Self {
+    /// `kubelet_cgroup` is 0 if it is not known.
+    pub fn of(tables: Tables<'_>, hints: &PortHints, kubelet_cgroup: u64, gate_port: u16) -> Self {
+        let selector = &mut ArrivalSelector { kubelet_cgroup, gate_port, ..Default::default() };
+        // The listeners have gone by now. Any port that has had traffic, or is declared, was served.
+        let served = tables.arrivals.tcp_ports().filter(|&port| port != gate_port);
+        let served = served.chain(hints.has_other_port.then_some(0));
+        let by_name = PortHints { scraped_port: None, ..hints.clone() };
+        selector.left_out = by_name.left_out(served, selector.ports_with_requests(tables).as_ref());
         // If kubelet's cgroup is not known, anything from the node may be a probe.
         let may_be_probes = |tally: &Tally| {
             selector.kubelet_cgroup == 0 && tally.source().is_some_and(|source| source.cgroup != 0)

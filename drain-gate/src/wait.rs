@@ -9,28 +9,14 @@ use drain_api::{
 use drain_wire::pod::Tables;
 
 use crate::{
-    ArrivalSelector, HookFacts, PortHints, Reading,
+    ArrivalSelector, Call, HookFacts, Reading,
     look::{Held, Judgement, Limits, Look},
-    parameters::{KeepAlive, Parameters, Until},
+    parameters::{KeepAlive, Until},
     quiet::Gate,
     safe::Safe,
     snapshot::Snapshot,
     traffic::Traffic,
 };
-
-/// What is known of a hook from its start.
-#[derive(Clone, Debug, Default)]
-pub struct Call {
-    pub parameters: Parameters,
-    /// When the caller sent its first SYN.
-    pub started: Uptime,
-    /// A container's own hook is calling, and not kubelet.
-    pub is_from_pod: bool,
-    /// 0 if the kernel cannot tell.
-    pub kubelet_cgroup: u64,
-    pub gate_port: u16,
-    pub hints: PortHints,
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Next {
@@ -64,12 +50,9 @@ enum Rule {
 }
 
 impl Wait {
-    pub fn new(mut call: Call) -> Self {
+    pub fn new(call: Call) -> Self {
         let Call { parameters, kubelet_cgroup, gate_port, .. } = call.clone();
         let ports = parameters.ports.clone();
-        if parameters.until != Until::Safe || !ports.is_empty() {
-            call.hints = PortHints::default();
-        }
         Self {
             call,
             selector: ArrivalSelector { kubelet_cgroup, gate_port, ports, left_out: Vec::new() },
@@ -91,7 +74,7 @@ impl Wait {
     }
 
     pub fn look(&mut self, reading: Reading<'_>, facts: &HookFacts, now: Uptime) -> Next {
-        let snapshot = Snapshot::new(reading, &mut self.selector, &self.call.hints, now);
+        let snapshot = Snapshot::new(reading, &mut self.selector, &self.call);
         self.step(&snapshot, facts, now)
     }
 
@@ -149,7 +132,8 @@ impl Wait {
         }
         let (parameters, started) = (&call.parameters, call.started);
         let limits = Limits::new(parameters, facts);
-        let look = Look { parameters, limits, started, now: now.since(started), snapshot, facts };
+        let (now, are_filters_proved) = (now.since(started), call.was_seen_by_filters);
+        let look = Look { parameters, limits, started, now, snapshot, facts, are_filters_proved };
         self.judgement = match rule {
             Rule::Safe(safe) => safe.judge(&look),
             Rule::QuietOrIdle(gate) => gate.judge(&look),
@@ -170,7 +154,10 @@ impl Wait {
         if self.judgement.outcome.is_some() {
             return Next::Answer;
         }
-        self.closing.extend(snapshot.tcp_ports.iter().filter(|_| self.not_moved.is_some()));
+        if self.not_moved.is_some() {
+            // A client may yet turn up on a port that is left out. No monitor is ever told to close.
+            self.closing.extend(snapshot.tcp_ports.iter().chain(&self.selector.left_out));
+        }
         Next::LookAgainBy(started + look.next_milestone())
     }
 }
@@ -186,7 +173,7 @@ pub struct Answered {
 impl Answered {
     /// The run with its late connections filled in, if it had any.
     pub fn with_late(self, tables: Tables<'_>) -> Option<GateRun> {
-        let all = Traffic::of(tables, &self.selector, self.run.ended).connections;
+        let all = Traffic::of(tables, &self.selector).connections;
         let late_connections = all.saturating_sub(self.connections);
         (late_connections > 0).then_some(GateRun { late_connections, ..self.run })
     }

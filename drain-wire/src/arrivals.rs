@@ -12,7 +12,7 @@ pub const MEMORY_NS: u64 = 60_000_000_000;
 const PERIOD_BITS: u32 = 34;
 const PERIODS: usize = 4;
 
-const TALLIES: usize = 16;
+pub(crate) const TALLIES: usize = 16;
 
 #[repr(C)]
 #[derive(Debug, Default)]
@@ -30,20 +30,21 @@ impl Arrivals {
         sources.filter(|source| !source.is_udp).map(|source| source.port)
     }
 
-    /// If two CPUs claim one tally at once, one arrival counts for the other's source.
+    /// The number of the source's tally. If two CPUs claim one at once, one arrival counts for the
+    /// other's source.
     #[inline(always)]
-    pub(crate) fn tally(&self, source: Source) -> &Tally {
-        let ([own @ .., shared], word) = (&self.tallies, source.pack());
-        for tally in own {
+    pub(crate) fn claim(&self, source: Source) -> usize {
+        let ([own @ .., _], word) = (&self.tallies, source.pack());
+        for (number, tally) in own.iter().enumerate() {
             let owner = tally.source.get();
             if owner == 0 {
                 tally.source.set(word);
             }
             if owner == 0 || owner == word {
-                return tally;
+                return number;
             }
         }
-        shared
+        own.len()
     }
 }
 
@@ -53,7 +54,7 @@ pub struct Tally {
     source: Shared<u64>,
     pub connections: Counter,
     pub last_connection_ns: Shared<u64>,
-    /// Of a connection, a request or a datagram.
+    /// Of a connection, a request or a datagram. Scrapes and health checks are not among them.
     pub last_ns: Shared<u64>,
     /// Connections whose client was told to close.
     pub sent_close: Counter,

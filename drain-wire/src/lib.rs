@@ -9,6 +9,7 @@
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
 
 pub mod arrivals;
+pub mod clients;
 pub mod http1;
 pub mod payload;
 pub mod pod;

@@ -1,7 +1,8 @@
 //! What each event at a pod does to its tables.
 
 use crate::{
-    arrivals::{Arrivals, Source},
+    arrivals::{Arrivals, Source, TALLIES, Tally},
+    clients::{Clients, Peer},
     http1::{Http1State, Patch, Received},
 };
 
@@ -12,45 +13,105 @@ pub type Address = [u32; 4];
 #[derive(Clone, Copy)]
 pub struct Tables<'a> {
     pub arrivals: &'a Arrivals,
+    /// Only a pod with a gate has this.
+    pub clients: Option<&'a Clients>,
 }
 
-impl Tables<'_> {
+/// Where one event is counted.
+struct Entries<'a> {
+    number: usize,
+    tally: &'a Tally,
+    peer: Option<&'a Peer>,
+    now_ns: u64,
+}
+
+impl<'a> Tables<'a> {
+    /// A new connection is an arrival, unless its address has sent scrapes or health checks to the
+    /// port. Then its first bytes decide.
     #[inline(always)]
-    pub fn note_connection(self, source: Source, _: &Address, is_refused: bool, now_ns: u64) {
-        let tally = self.arrivals.tally(source);
-        if is_refused {
-            tally.refused.increment();
-        }
-        tally.connections.increment();
+    pub fn note_connection(self, source: Source, from: &Address, is_refused: bool, now_ns: u64) {
+        let entries @ Entries { tally, peer, .. } = self.entries(source, from, now_ns);
         tally.last_connection_ns.set(now_ns);
-        tally.note(now_ns);
+        let monitor = peer.filter(|peer| peer.has_monitored.get());
+        if monitor.is_none() {
+            entries.note_arrival();
+        }
+        if monitor.is_none_or(|peer| peer.is_client.get()) {
+            tally.connections.increment();
+            if is_refused {
+                tally.refused.increment();
+            }
+        }
     }
 
     #[inline(always)]
-    pub fn note_received(self, source: Source, _: &Address, _: Received, now_ns: u64) {
-        self.arrivals.tally(source).note(now_ns);
+    pub fn note_received(self, source: Source, from: &Address, received: Received, now_ns: u64) {
+        let entries = self.entries(source, from, now_ns);
+        if received == Received::Monitoring {
+            return entries.peer.into_iter().for_each(|peer| peer.has_monitored.set(true));
+        }
+        entries.note_arrival();
+        entries.peer.inspect(|peer| peer.is_client.set(true));
+        if let Some(clients) = self.clients.filter(|_| received == Received::Request) {
+            clients.has_had_requests[entries.number % TALLIES].set(true);
+        }
     }
 
     #[inline(always)]
-    pub fn note_datagram(self, port: u16, _: &Address, now_ns: u64) {
-        self.arrivals.tally(Source::udp(port)).note(now_ns);
+    pub fn note_datagram(self, port: u16, from: &Address, now_ns: u64) {
+        self.entries(Source::udp(port), from, now_ns).note_arrival();
     }
 
     /// While a gate runs, for a response that has a line which can say `close`.
+    ///
+    /// A client that comes straight back each time has nowhere else to go, and would use up its
+    /// ports. Its new connections are spared for a second each.
     #[inline(always)]
-    pub fn offer_close(self, source: Source, _: &Address, state: &Http1State, line: Patch, _: u64) {
-        if state.send_close(line) {
-            self.arrivals.tally(source).sent_close.increment();
+    pub fn offer_close(
+        self,
+        source: Source,
+        to: &Address,
+        state: &Http1State,
+        line: Patch,
+        now_ns: u64,
+    ) {
+        if state.is_spared(now_ns) {
+            return;
+        }
+        let Entries { tally, peer, .. } = self.entries(source, to, now_ns);
+        if let Some(clients) = self.clients.filter(|_| state.is_new())
+            && peer.map_or(&clients.other_returns, |peer| &peer.returns).are_too_many(now_ns)
+        {
+            state.spare(now_ns);
+        } else if state.send_close(line) {
+            tally.sent_close.increment();
         }
     }
 
     /// For a connection of a terminating pod. `last_sent_ns` is 0 if the pod sent nothing on it.
     #[inline(always)]
     pub fn note_end(self, source: Source, last_sent_ns: u64, is_cut: bool) {
-        let tally = self.arrivals.tally(source);
+        let tally = &self.arrivals.tallies[self.arrivals.claim(source) % TALLIES];
         if is_cut {
             tally.cut.increment();
         }
         tally.last_sent_ns.set(last_sent_ns.max(tally.last_sent_ns.get()));
+    }
+
+    #[inline(always)]
+    fn entries(self, source: Source, address: &Address, now_ns: u64) -> Entries<'a> {
+        let number = self.arrivals.claim(source);
+        let peer = self.clients.and_then(|clients| clients.peer(number, source, address, now_ns));
+        Entries { number, tally: &self.arrivals.tallies[number % TALLIES], peer, now_ns }
+    }
+}
+
+impl Entries<'_> {
+    #[inline(always)]
+    fn note_arrival(&self) {
+        self.tally.note(self.now_ns);
+        if let Some(peer) = self.peer {
+            peer.pauses.note(&peer.last_ns, self.now_ns);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! The reader of HTTP/1, fed by hand. The node layer feeds it through the kernel.
 
 use drain_wire::{
-    http1::{Http1State, Received, Stage},
+    http1::{Http1State, Received, ScrapePath, Stage},
     payload::Slice,
 };
 
@@ -13,7 +13,8 @@ const OPEN_ENDED: Stage = Stage::Answering { is_open_ended: true };
 const FIRST: [u32; 2] = [u32::MAX - 20, u32::MAX - 40];
 
 fn receive(state: &Http1State, seq: u32, bytes: &[u8]) -> Option<Received> {
-    state.receive(|| while state.read_request(&Slice { seq, bytes }) {})
+    let own_path = ScrapePath::new(" stats/all?format=text\n");
+    state.receive(|| while state.read_request(&Slice { seq, bytes }, || own_path.as_ref()) {})
 }
 
 /// The client speaks first, and then they take turns. Each segment comes twice, as if it had been
@@ -114,6 +115,9 @@ fn a_line_is_offered_only_when_there_is_no_doubt() {
         (&[GET, &head(101, &[DATE]), GET, &inner], &[]),
         (&[&GET.repeat(2), &wrapped, "", &inner], &[]),
         (&[upload, &bare(&[DATE])], &[]),
+        (&[GET, &head(401, &[DATE, "Content-Length: 0"]), GET, &bare(&[KEEP])], &[KEEP]),
+        (&[GET, &head(407, &[KEEP, "Content-Length: 0"])], &[]),
+        (&["GET /metrics HTTP/1.1\r\n\r\n", &bare(&[DATE]), GET, &bare(&[KEEP])], &[KEEP]),
     ] {
         assert_eq!(follow(turns, 10_000).1, expected, "{turns:?}");
     }
@@ -143,4 +147,52 @@ fn a_segment_that_finds_its_direction_busy_is_never_changed_later() {
     assert_eq!(state.asked(), 0);
     state.send(0, 0, || assert_eq!(state.send(0, 0, || unreachable!()), None));
     assert!(!state.is_http());
+}
+
+#[test]
+fn monitoring_is_known_by_its_bytes() {
+    let get = |target: &str| format!("GET {target} HTTP/1.1\r\nHost: pod\r\n\r\n");
+    let from = |method: &str, agent: &str| format!("{method} / HTTP/1.1\r\n{agent}\r\n\r\n");
+    let long = "x".repeat(80);
+    let monitoring = [
+        get("/metrics"),
+        get("/q/metrics?name[]=up"),
+        get(&format!("/metrics?{long}")),
+        get("/actuator/prometheus"),
+        get(&format!("/{}/metrics", &long[..40])),
+        get("/stats/all"),
+        from("GET", "User-Agent: Prometheus/3.1.0"),
+        from("GET", &format!("user-agent: ELB-HealthChecker/2.0 {long}")),
+        get("/metrics") + &from("GET", "User-Agent: kube-probe/1.34"),
+    ];
+    let clients = [
+        get("/"),
+        get("/metrics/job/backup"),
+        get("/biometrics"),
+        get("/?next=/metrics"),
+        get("/stats/allergies"),
+        get("/stats/al"),
+        // Its path was not kept whole.
+        get(&format!("/{}/metrics", &long[..55])),
+        get("/metrics").replace("GET", "PUT"),
+        from("POST", "User-Agent: Prometheus/3.1.0"),
+        from("GET", "User-Agent: Mozilla/5.0 Prometheus/3.1.0"),
+        get("/") + &get("/metrics"),
+        "GET /ready HTTP/1.1\r\n".to_owned(),
+    ];
+    let others = ["\x16\x03\x01".to_owned(), "GET /metr".to_owned()];
+    for (texts, expected) in [
+        (&monitoring[..], Received::Monitoring),
+        (&clients, Received::Request),
+        (&others, Received::Other),
+    ] {
+        for text in texts {
+            let state = Http1State::default();
+            state.begin(0, 0);
+            assert_eq!(receive(&state, 0, text.as_bytes()), Some(expected), "{text}");
+            assert_eq!(receive(&state, 0, text.as_bytes()), None, "{text}");
+            assert_eq!(state.is_monitor(), expected == Received::Monitoring);
+        }
+    }
+    assert_eq!(["/", " ", &long].map(ScrapePath::new), [None; 3]);
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use drain_api::status::{GateState, Info, SandboxStatus, SelectError, Status};
+use drain_api::status::{FilterCheck, GateState, Info, SandboxStatus, SelectError, Status};
 use drain_core::protocol::Request;
 
 use super::{
@@ -89,6 +89,9 @@ pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni, policy: Policy) -> 
                 checks
                     .extend(sandboxes.first().and_then(|one| hook(&one.name.to_string(), policy)));
                 checks.push(("gate", gate(&sandboxes, &info)));
+                // An earlier agent does not know this request.
+                let check = ask(&run_dir, &Request::CheckFilters { pod: pod.to_owned() });
+                checks.extend(check.ok().flatten().map(|check| ("filters", filters(check))));
             }
             Err(problem) => {
                 checks.push(("pod", Finding::Fail(problem)));
@@ -237,5 +240,20 @@ fn gate(sandboxes: &[SandboxStatus], info: &Info) -> Finding {
         (None, false) => Finding::Fail(format!("not listening: {problems}")),
         (None, true) if info.watches_pods => Finding::Ok("none, as the pod has no hook".to_owned()),
         (None, true) => Finding::Ok("none, as the agent has no --node-name to see hooks by".into()),
+    }
+}
+
+fn filters(check: FilterCheck) -> Finding {
+    match check {
+        FilterCheck::Working => Finding::Ok("they saw a call from the node".to_owned()),
+        FilterCheck::PutBack => Finding::Warn(
+            "something had removed them, and they were put back: find what deletes the pod's clsact qdisc".into(),
+        ),
+        FilterCheck::Bypassed => Finding::Fail(
+            "they are bypassed, so the gate is a sleep: have the tc program in front of them pass packets on, with TC_ACT_UNSPEC".into(),
+        ),
+        FilterCheck::Unreachable => {
+            Finding::Warn("they could not be tested: the node cannot connect to the gate's port".into())
+        }
     }
 }

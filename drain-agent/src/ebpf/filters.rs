@@ -6,7 +6,7 @@
 use anyhow::ensure;
 use aya::programs::{
     SchedClassifier, TcAttachType,
-    tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle},
+    tc::{self, NlOptions, SchedClassifierLink, SchedClassifierLinkId, TcAttachOptions, TcHandle},
 };
 use drain_core::netns::Netns;
 use nix::{ifaddrs::getifaddrs, libc::ARPHRD_ETHER};
@@ -19,38 +19,88 @@ pub struct Filters {
     pub egress: SchedClassifier,
 }
 
+/// Whether a pod had both filters before they were attached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Found {
+    Attached,
+    Missing,
+}
+
 impl Filters {
-    pub fn attach(&mut self, netns: &Netns, ifname: &str) -> anyhow::Result<()> {
+    pub fn attach(&mut self, netns: &Netns, ifname: &str) -> anyhow::Result<Found> {
         netns.enter(|| Ok(self.attach_here(ifname)))?
     }
 
-    fn attach_here(&mut self, ifname: &str) -> anyhow::Result<()> {
+    /// Adds those that something has removed. It costs little where nothing has.
+    pub fn put_back(&mut self, netns: &Netns, ifname: &str) -> anyhow::Result<Found> {
+        let added = netns.enter(|| Ok(self.each(ifname).map(|mut filter| filter.add().is_ok())))?;
+        Ok(if added.contains(&true) { Found::Missing } else { Found::Attached })
+    }
+
+    fn attach_here(&mut self, ifname: &str) -> anyhow::Result<Found> {
         let entries = getifaddrs()?.filter(|entry| entry.interface_name == ifname);
         let mut kinds = entries.filter_map(|entry| Some(entry.address?.as_link_addr()?.hatype()));
         ensure!(kinds.all(|kind| kind == ARPHRD_ETHER), "it does not carry Ethernet frames");
-        // It may be there already.
+        let mut found = Found::Attached;
+        for mut filter in self.each(ifname) {
+            match filter.add() {
+                Ok(()) => found = Found::Missing,
+                Err(error) => filter.replace().map_err(|_| error)?,
+            }
+        }
+        Ok(found)
+    }
+
+    /// It first adds their qdisc, which may be there already.
+    fn each<'a>(&'a mut self, ifname: &'a str) -> [Filter<'a>; 2] {
         let _ = tc::qdisc_add_clsact(ifname);
-        put(&mut self.egress, ifname, TcAttachType::Egress, TcHandle::new(0, 9755))?;
-        put(&mut self.ingress, ifname, TcAttachType::Ingress, TcHandle::new(0, 9754))
+        let filter = |program, direction, minor| Filter {
+            program,
+            ifname,
+            direction,
+            handle: TcHandle::new(0, minor),
+        };
+        [
+            filter(&mut self.egress, TcAttachType::Egress, 9755),
+            filter(&mut self.ingress, TcAttachType::Ingress, 9754),
+        ]
     }
 }
 
-fn put(
-    program: &mut SchedClassifier,
-    ifname: &str,
+struct Filter<'a> {
+    program: &'a mut SchedClassifier,
+    ifname: &'a str,
     direction: TcAttachType,
     handle: TcHandle,
-) -> anyhow::Result<()> {
-    let options = NlOptions { priority: PRIORITY, handle, classid: None };
-    let id = match program.attach_with_options(ifname, direction, TcAttachOptions::Netlink(options))
-    {
-        Ok(id) => id,
-        Err(error) => {
-            let earlier = SchedClassifierLink::attached(ifname, direction, PRIORITY, handle, None)?;
-            program.attach_to_link(earlier).map_err(|_| error)?
-        }
-    };
-    // Dropping the link would detach the filter.
-    std::mem::forget(program.take_link(id)?);
-    Ok(())
+}
+
+impl Filter<'_> {
+    /// It fails if there is one already.
+    fn add(&mut self) -> anyhow::Result<()> {
+        let options = TcAttachOptions::Netlink(NlOptions {
+            priority: PRIORITY,
+            handle: self.handle,
+            classid: None,
+        });
+        let id = self.program.attach_with_options(self.ifname, self.direction, options)?;
+        self.keep(id)
+    }
+
+    fn replace(&mut self) -> anyhow::Result<()> {
+        let earlier = SchedClassifierLink::attached(
+            self.ifname,
+            self.direction,
+            PRIORITY,
+            self.handle,
+            None,
+        )?;
+        let id = self.program.attach_to_link(earlier)?;
+        self.keep(id)
+    }
+
+    /// Dropping the link would detach the filter.
+    fn keep(&mut self, id: SchedClassifierLinkId) -> anyhow::Result<()> {
+        std::mem::forget(self.program.take_link(id)?);
+        Ok(())
+    }
 }

@@ -5,30 +5,37 @@ use std::{
     time::Duration,
 };
 
-use aya::maps::{HashMap, MapData, MapError};
+use aya::{
+    Pod,
+    maps::{HashMap, MapData, MapError},
+};
 use drain_core::time::Uptime;
-use drain_ebpf::{Address, Call, Dial, Origin, PodPort, SharedValue, Tuple};
-use drain_wire::{arrivals::Arrivals, pod::Tables};
+use drain_ebpf::{Address, Call, Dial, Origin, PodPort, Tuple, WireValue};
+use drain_wire::{arrivals::Arrivals, clients::Clients, http1::ScrapePath, pod::Tables};
 
 use super::maps::{BPF_ANY, BPF_EXIST, BPF_NOEXIST, Find, open};
 
 pub struct GateMaps {
     arrivals: HashMap<MapData, u64, [u8; size_of::<Arrivals>()]>,
-    calls: HashMap<MapData, Tuple, Call>,
+    /// Those from the node, and all others.
+    calls: [HashMap<MapData, Tuple, Call>; 2],
+    clients: HashMap<MapData, u64, [u8; size_of::<Clients>()]>,
     closing: HashMap<MapData, PodPort, u64>,
     gated: HashMap<MapData, Address, u64>,
     origins: HashMap<MapData, Dial, Origin>,
     fallback_sleeps: HashMap<MapData, u64, u64>,
+    scrape_paths: HashMap<MapData, u64, [u8; size_of::<ScrapePath>()]>,
 }
 
 /// A pod's tables, as they were when they were read.
 pub struct TablesCopy {
     arrivals: Arrivals,
+    clients: Option<Clients>,
 }
 
 impl TablesCopy {
     pub fn tables(&self) -> Tables<'_> {
-        Tables { arrivals: &self.arrivals }
+        Tables { arrivals: &self.arrivals, clients: self.clients.as_ref() }
     }
 }
 
@@ -36,11 +43,13 @@ impl GateMaps {
     pub fn open(find: &Find<'_>) -> anyhow::Result<Self> {
         Ok(Self {
             arrivals: open(find, "drain_arrivals")?,
-            calls: open(find, "drain_calls")?,
+            calls: [open(find, "drain_node_calls")?, open(find, "drain_calls")?],
+            clients: open(find, "drain_clients")?,
             closing: open(find, "drain_closing")?,
             gated: open(find, "drain_gated")?,
             origins: open(find, "drain_origins")?,
             fallback_sleeps: open(find, "drain_fallback_sleeps")?,
+            scrape_paths: open(find, "drain_scrape_paths")?,
         })
     }
 
@@ -54,6 +63,25 @@ impl GateMaps {
         addresses.iter().try_for_each(|&ip| self.gated.insert(address(ip), netns, BPF_ANY))
     }
 
+    /// Starts telling a gated netns's clients apart, unless an earlier agent has.
+    pub fn add_clients(&mut self, netns: u64, is_new: bool) -> Result<(), MapError> {
+        if self.has_clients(netns) {
+            return Ok(());
+        }
+        let arrivals = self.tables(netns).map(|copy| copy.arrivals).unwrap_or_default();
+        let has_had_traffic = !is_new || arrivals.tallies.iter().any(|one| one.source().is_some());
+        self.clients.insert(netns, no_clients(has_had_traffic), BPF_NOEXIST)
+    }
+
+    pub fn has_clients(&self, netns: u64) -> bool {
+        self.clients.get(&netns, 0).is_ok()
+    }
+
+    /// For a netns whose filters have missed packets. What is known of its clients starts afresh.
+    pub fn note_unwatched(&mut self, netns: u64) {
+        let _ = self.clients.insert(netns, no_clients(true), BPF_EXIST);
+    }
+
     /// Goes by netns and not by address, which another pod may have by now.
     pub fn remove_where(&mut self, unwanted: impl Fn(u64) -> bool) {
         let gated =
@@ -61,15 +89,34 @@ impl GateMaps {
         for (address, _) in gated {
             let _ = self.gated.remove(&address);
         }
-        let known = self.arrivals.keys().chain(self.fallback_sleeps.keys()).flatten();
+        let known = self
+            .arrivals
+            .keys()
+            .chain(self.clients.keys())
+            .chain(self.fallback_sleeps.keys())
+            .chain(self.scrape_paths.keys())
+            .flatten();
         for netns in Vec::from_iter(known.filter(|&netns| unwanted(netns))) {
             let _ = self.arrivals.remove(&netns);
+            let _ = self.clients.remove(&netns);
             let _ = self.fallback_sleeps.remove(&netns);
+            let _ = self.scrape_paths.remove(&netns);
         }
     }
 
     pub fn tables(&self, netns: u64) -> Option<TablesCopy> {
-        Some(TablesCopy { arrivals: Arrivals::from_bytes(&self.arrivals.get(&netns, 0).ok()?)? })
+        let arrivals = Arrivals::from_bytes(&self.arrivals.get(&netns, 0).ok()?)?;
+        let clients =
+            self.clients.get(&netns, 0).ok().and_then(|bytes| Clients::from_bytes(&bytes));
+        Some(TablesCopy { arrivals, clients })
+    }
+
+    pub fn set_scrape_path(
+        &mut self,
+        netns: u64,
+        path: Option<ScrapePath>,
+    ) -> Result<(), MapError> {
+        set(&mut self.scrape_paths, netns, path.map(bytes_of))
     }
 
     /// For how long the filters keep the netns's hooks waiting when no agent answers.
@@ -78,13 +125,8 @@ impl GateMaps {
         netns: u64,
         wait: Option<Duration>,
     ) -> Result<(), MapError> {
-        match wait.map(|wait| wait.as_nanos().try_into().unwrap_or(u64::MAX)) {
-            Some(nanos) => self.fallback_sleeps.insert(netns, nanos, BPF_ANY),
-            None if self.fallback_sleeps.get(&netns, 0).is_ok() => {
-                self.fallback_sleeps.remove(&netns)
-            }
-            None => Ok(()),
-        }
+        let nanos = wait.map(|wait| wait.as_nanos().try_into().unwrap_or(u64::MAX));
+        set(&mut self.fallback_sleeps, netns, nanos)
     }
 
     /// Until when responses from the port tell their clients to close.
@@ -104,27 +146,62 @@ impl GateMaps {
         self.origins.get(&dial, 0).ok()
     }
 
-    /// When the caller sent its first SYN, which may have been before this agent started.
+    /// When the caller sent its first SYN, which may have been before this agent started. `None` if
+    /// the filters did not see that.
     pub fn call_began(&self, local: SocketAddr, peer: SocketAddr) -> Option<Uptime> {
-        Some(Uptime::from_nanos(self.calls.get(&tuple(local, peer), 0).ok()?.began_ns))
+        let call = self.calls.iter().find_map(|calls| calls.get(&tuple(local, peer), 0).ok())?;
+        Some(Uptime::from_nanos(call.began_ns))
     }
 
     /// Keeps the filters from taking the agent for frozen before `until`.
     pub fn keep_call(&mut self, local: SocketAddr, peer: SocketAddr, until: Uptime) {
         let tuple = tuple(local, peer);
-        if let Ok(call) = self.calls.get(&tuple, 0) {
-            let kept_until_ns = call.kept_until_ns.max(until.as_nanos());
-            let _ = self.calls.insert(tuple, Call { kept_until_ns, ..call }, BPF_EXIST);
+        for calls in &mut self.calls {
+            if let Ok(call) = calls.get(&tuple, 0) {
+                let kept_until_ns = call.kept_until_ns.max(until.as_nanos());
+                let _ = calls.insert(tuple, Call { kept_until_ns, ..call }, BPF_EXIST);
+            }
         }
     }
 
     /// Lets the caller hear at once that the connection is closed.
     pub fn forget_call(&mut self, local: SocketAddr, peer: SocketAddr) {
-        let _ = self.calls.remove(&tuple(local, peer));
+        self.calls.iter_mut().for_each(|calls| drop(calls.remove(&tuple(local, peer))));
+    }
+
+    /// The filters forget a call when it ends, but do not see its caller give up, or its pod go.
+    pub fn forget_abandoned_calls(&mut self) {
+        /// TCP repeats a segment at least every 120 s.
+        const SILENCE: Duration = Duration::from_secs(130);
+
+        let [from_node, _] = &mut self.calls;
+        let is_old =
+            |(_, call): &(Tuple, Call)| Uptime::from_nanos(call.kept_until_ns).elapsed() > SILENCE;
+        for (tuple, _) in Vec::from_iter(from_node.iter().flatten().filter(is_old)) {
+            let _ = from_node.remove(&tuple);
+        }
     }
 }
 
-fn bytes_of<const N: usize>(mut value: impl SharedValue) -> [u8; N] {
+fn set<V: Pod + PartialEq>(
+    map: &mut HashMap<MapData, u64, V>,
+    netns: u64,
+    value: Option<V>,
+) -> Result<(), MapError> {
+    match value {
+        _ if map.get(&netns, 0).ok() == value => Ok(()),
+        Some(value) => map.insert(netns, value, BPF_ANY),
+        None => map.remove(&netns),
+    }
+}
+
+fn no_clients(has_missed_some: bool) -> [u8; size_of::<Clients>()] {
+    let clients = Clients::default();
+    clients.unwatched_until_ns.set(if has_missed_some { Uptime::now().as_nanos() } else { 0 });
+    bytes_of(clients)
+}
+
+fn bytes_of<const N: usize>(mut value: impl WireValue) -> [u8; N] {
     let bytes = value.as_bytes();
     std::array::from_fn(|index| bytes[index])
 }

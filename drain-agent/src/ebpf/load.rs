@@ -80,6 +80,7 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
     let Setup { pins, max_flows, .. } = setup;
     let cgroup = File::open(cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
     let cgroup_id = cgroup.metadata()?.ino();
+    let first_tails = pins.and_then(Pins::first_tails);
     if let Some(pins) = pins {
         pins.prepare(cgroup_id, max_flows)
             .with_context(|| format!("cannot use {}", pins.dir().display()))?;
@@ -95,10 +96,14 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
         }
     };
     let mut programs = Programs(ebpf);
-    programs.maps()?.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
+    let mut maps = programs.maps()?;
+    maps.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
     let ebpf = &mut programs.0;
     attach_counter(program(ebpf, COUNT_PROGRAM)?, pins, &cgroup)
         .context("cannot attach to the cgroup: another sock_ops program may be attached without the multi flag")?;
+
+    // Only now has the earlier program stopped adding to them.
+    first_tails.iter().try_for_each(|old| maps.migrate_tails(old))?;
 
     let events =
         ebpf.take_map("drain_events").context("the object has no event ring")?.try_into()?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use drain_core::{protocol, time::Uptime};
-use drain_ebpf::{Counts, CutSecond, Faults, Flow, Layout, Tail, Watch};
+use drain_ebpf::{Counts, CutSecond, Faults, Flow, Layout, Tail, TailSlot, Watch};
 use nix::time::ClockId;
 
 pub(super) const BPF_ANY: u64 = 0;
@@ -21,7 +21,7 @@ pub struct Maps {
     faults: Array<MapData, Faults>,
     flows: HashMap<MapData, u64, Flow>,
     layout: Array<MapData, Layout>,
-    tails: HashMap<MapData, u64, Tail>,
+    tails: Array<MapData, TailSlot>,
     watches: HashMap<MapData, u64, Watch>,
 }
 
@@ -79,10 +79,20 @@ impl Maps {
     pub fn tail(&self, socket: u64) -> Option<protocol::Tail> {
         const _: () = assert!(drain_ebpf::LARGE_TAIL == drain_core::verdict::LARGE_TAIL);
 
-        let tail = self.tails.get(&socket, 0).ok()?;
+        let tail = self.tails.get(&TailSlot::index(socket), 0).ok()?.tail_of(socket)?;
         let last_sent =
             Uptime::from_nanos(tail.closed_ns) - jiffy().saturating_mul(tail.idle_jiffies as u32);
         Some(protocol::Tail { socket, bytes: tail.bytes_acked, last_sent })
+    }
+
+    /// Takes over version 1 of `drain_tails`, which had an entry for each socket.
+    pub fn migrate_tails(&mut self, old: &HashMap<MapData, u64, Tail>) -> Result<(), MapError> {
+        let mut tails = Vec::from_iter(old.iter().flatten());
+        tails.sort_by_key(|(_, tail)| tail.closed_ns);
+        tails.into_iter().try_for_each(|(socket, tail)| {
+            let index = TailSlot::index(socket);
+            self.tails.set(index, self.tails.get(&index, 0)?.with(socket, tail), BPF_ANY)
+        })
     }
 
     pub fn watch(&self, netns: u64) -> Watch {

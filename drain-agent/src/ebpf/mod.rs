@@ -10,7 +10,7 @@ mod pins;
 mod shield;
 
 pub use btf::kernel_offsets;
-pub use filters::Filters;
+pub use filters::{Filters, Found};
 pub use gate_maps::GateMaps;
 pub use load::{Loaded, Programs, Setup, load};
 pub use maps::Maps;

@@ -7,13 +7,15 @@ use std::{
 
 use anyhow::{Context, ensure};
 use aya::{
-    maps::{Array, Map, MapData, MapInfo},
+    maps::{Array, HashMap, Map, MapData, MapInfo},
     programs::ProgramInfo,
 };
-use drain_ebpf::{COUNTING_MAPS, LAYOUT_VERSION, Layout, PINNED_MAPS, PinnedMap, RENAMED_MAPS};
+use drain_ebpf::{
+    COUNTING_MAPS, LAYOUT_VERSION, Layout, PINNED_MAPS, PinnedMap, RENAMED_MAPS, Tail,
+};
 use tracing::info;
 
-use super::link::PinnedLink;
+use super::{link::PinnedLink, maps::open};
 
 const PREFIX: &str = "drain_";
 
@@ -63,6 +65,8 @@ impl Pins {
         fs::create_dir_all(&self.0)?;
         for (old, new) in RENAMED_MAPS.into_iter().filter(|(old, _)| self.path(old).exists()) {
             fs::rename(self.path(old), self.path(new))?;
+            // Version 0.2.0 ran last. If that was a rollback, it has left this map behind the times.
+            self.remove("drain_clients")?;
         }
         let fits = |map: &PinnedMap| {
             MapInfo::from_pin(self.path_of(map)).is_ok_and(|pinned| {
@@ -83,6 +87,11 @@ impl Pins {
             }
         }
         Ok(())
+    }
+
+    /// Version 1 of `drain_tails`, if that is what is pinned.
+    pub fn first_tails(&self) -> Option<HashMap<MapData, u64, Tail>> {
+        open(&|name| Ok(MapData::from_pin(self.path(name))?), "drain_tails").ok()
     }
 
     /// For `doctor`: that the counter is attached, and whether the shield is loaded.

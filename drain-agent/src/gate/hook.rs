@@ -14,6 +14,7 @@ use tokio::{io::AsyncReadExt, net::TcpStream, sync::oneshot, time};
 use super::{
     Admitted, Context, DeletionCheck, LEASE,
     closing::Closing,
+    filters::{self, filters_see_a_call},
     listener::{Caller, Place},
     sockets,
 };
@@ -29,7 +30,15 @@ pub async fn run(
     context: &Arc<Context>,
 ) -> Answered {
     // The time that kubelet has waited for an agent counts.
-    let started = context.maps().call_began(caller.local, caller.peer).unwrap_or_else(Uptime::now);
+    let began = context.maps().call_began(caller.local, caller.peer);
+    let started = began.unwrap_or_else(Uptime::now);
+    let was_seen_by_filters = match caller.place {
+        // It has not crossed the pod's interface, so another call must.
+        Place::Pod => filters_see_a_call(caller.site, context).await == Some(true),
+        Place::Node { .. } | Place::Elsewhere => {
+            filters::report(began.is_some(), caller.site, context)
+        }
+    };
     let call = Call {
         parameters: context.defaults.with_query(&admitted.hook.query).0,
         started,
@@ -40,6 +49,7 @@ pub async fn run(
         },
         gate_port: context.port,
         hints: admitted.pod.hints.clone(),
+        was_seen_by_filters,
     };
     let until = call.parameters.until;
     let wait = Wait::new(call);

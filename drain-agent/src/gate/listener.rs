@@ -39,13 +39,23 @@ const ANSWER: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: clos
 
 /// Dropping it closes the socket and its connections, which would keep the netns alive.
 pub struct Listener {
+    pub site: Site,
     task: AbortHandle,
     close: Arc<Notify>,
+}
+
+/// Where a listener is.
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub cookie: Cookie,
+    /// One at which the node can reach it.
+    pub address: Option<SocketAddr>,
 }
 
 /// One connection to a listener.
 #[derive(Clone, Copy)]
 pub struct Caller {
+    pub site: Site,
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub place: Place,
@@ -63,9 +73,9 @@ pub enum Place {
 }
 
 impl Caller {
-    fn new(local: SocketAddr, peer: SocketAddr, context: &Context) -> Self {
+    fn new(site: Site, local: SocketAddr, peer: SocketAddr, context: &Context) -> Self {
         if [local, peer].iter().all(|end| end.ip().to_canonical().is_loopback()) {
-            return Self { local, peer, place: Place::Pod };
+            return Self { site, local, peer, place: Place::Pod };
         }
         let origin = context.maps().origin(local, peer);
         let noted =
@@ -73,6 +83,7 @@ impl Caller {
         // eBPF has no note of a dial that is older than its maps.
         let cgroup = noted.map(|origin| origin.cgroup).or_else(|| kubelet::dialler(local, peer));
         Self {
+            site,
             local,
             peer,
             place: cgroup.map_or(Place::Elsewhere, |cgroup| Place::Node { cgroup }),
@@ -81,14 +92,10 @@ impl Caller {
 }
 
 impl Listener {
-    pub fn serve(
-        socket: net::TcpListener,
-        cookie: Cookie,
-        context: Arc<Context>,
-    ) -> io::Result<Self> {
+    pub fn serve(socket: net::TcpListener, site: Site, context: Arc<Context>) -> io::Result<Self> {
         let close = Arc::new(Notify::new());
-        let accept = accept(TcpListener::from_std(socket)?, cookie, context, close.clone());
-        Ok(Self { task: tokio::spawn(accept).abort_handle(), close })
+        let accept = accept(TcpListener::from_std(socket)?, site, context, close.clone());
+        Ok(Self { site, task: tokio::spawn(accept).abort_handle(), close })
     }
 
     /// Frees the port for the next agent. The calls that have come go on.
@@ -116,7 +123,7 @@ pub fn bind(netns: &Netns, port: u16) -> io::Result<(net::TcpListener, Vec<IpAdd
     })
 }
 
-async fn accept(listener: TcpListener, cookie: Cookie, context: Arc<Context>, close: Arc<Notify>) {
+async fn accept(listener: TcpListener, site: Site, context: Arc<Context>, close: Arc<Notify>) {
     let [from_node, from_pod, from_elsewhere] = [MAX_FROM_NODE, MAX_FROM_POD, MAX_FROM_ELSEWHERE]
         .map(|limit| Arc::new(Semaphore::new(limit)));
     let mut connections = JoinSet::new();
@@ -132,7 +139,7 @@ async fn accept(listener: TcpListener, cookie: Cookie, context: Arc<Context>, cl
             continue;
         };
         while connections.try_join_next().is_some() {}
-        let caller = Caller::new(local, peer, &context);
+        let caller = Caller::new(site, local, peer, &context);
         let slots = match caller.place {
             Place::Node { .. } => &from_node,
             Place::Pod => &from_pod,
@@ -144,7 +151,7 @@ async fn accept(listener: TcpListener, cookie: Cookie, context: Arc<Context>, cl
         };
         let context = context.clone();
         connections.spawn(async move {
-            answer(stream, cookie, caller, &context).await;
+            answer(stream, caller, &context).await;
             if caller.place == Place::Pod {
                 tokio::time::sleep(PAUSE_FOR_POD).await;
             }
@@ -155,11 +162,11 @@ async fn accept(listener: TcpListener, cookie: Cookie, context: Arc<Context>, cl
     connections.join_all().await;
 }
 
-async fn answer(mut stream: TcpStream, cookie: Cookie, caller: Caller, context: &Arc<Context>) {
+async fn answer(mut stream: TcpStream, caller: Caller, context: &Arc<Context>) {
     let Some(request) = Request::read(&mut stream).await else {
         return context.maps().forget_call(caller.local, caller.peer);
     };
-    let (reply, admission) = oneshot::channel();
+    let (cookie, (reply, admission)) = (caller.site.cookie, oneshot::channel());
     let _ = context.messages.send(Message::Called { cookie, request, place: caller.place, reply });
     let mut running = admission.await.ok();
     if let Some(admitted) = &mut running {

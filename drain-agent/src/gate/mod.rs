@@ -2,6 +2,7 @@
 //! clients have moved on. `drain-gate` decides when. Whoever opens a listener serves its [`Message`]s.
 
 mod closing;
+mod filters;
 mod hook;
 mod listener;
 mod request;
@@ -21,7 +22,8 @@ use drain_gate::{Answered, HookFacts};
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
-    listener::{Listener, Place, bind},
+    filters::filters_see_a_call,
+    listener::{Listener, Place, Site, bind},
     request::Request,
 };
 use crate::{
@@ -63,6 +65,9 @@ pub enum Message {
         request: Request,
         place: Place,
         reply: oneshot::Sender<Admitted>,
+    },
+    FiltersMissedCall {
+        cookie: Cookie,
     },
     Ended {
         id: HookId,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use drain_core::{diag::Diag, netns::Netns};
-use drain_ebpf::SharedValue;
+use drain_ebpf::WireValue;
 use drain_gate::{Http, Reading};
 use drain_wire::http1::Http1State;
 

@@ -1,6 +1,6 @@
 //! Reads from a Pod object the little that the node needs.
 
-use drain_core::{hook::Parameters, record::PodName, time::unix_millis};
+use drain_core::{hook::Parameters, record::PodName, text::clip, time::unix_millis};
 use k8s_openapi::api::core::v1::{Pod as PodObject, PodSpec};
 use kube::ResourceExt;
 
@@ -9,6 +9,8 @@ use crate::model::Pod;
 
 /// On a static pod's mirror, the UID by which kubelet and the runtime know the pod.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+
+const SCRAPE_PATH_ANNOTATION: &str = "prometheus.io/path";
 
 pub fn name(object: &PodObject) -> PodName {
     let uid = object.annotations().get(MIRROR_ANNOTATION).cloned().or_else(|| object.uid());
@@ -53,8 +55,8 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
     }
     hooks::read(spec, gate_port, gate_defaults, &mut pod);
     injection::read_own_settings(object, gate_port, &mut pod);
-    (pod.hints.side_ports, pod.hints.scraped_port) =
-        ports::for_monitoring(spec, object.annotations());
+    pod.hints = ports::hints(spec, object.annotations());
+    pod.scrape_path = object.annotations().get(SCRAPE_PATH_ANNOTATION).map(|path| clip(path));
     (pod.pre_stop, pod.sleep_ms) = stop::pre_stop(spec);
     if pod.is_terminating {
         (pod.deleted_at_ms, pod.was_killed) =

@@ -1,7 +1,8 @@
-//! Finds the ports that a pod has only for metrics or health checks.
+//! Finds the ports that a pod's spec suggests are only for metrics or health checks.
 
 use std::collections::BTreeMap;
 
+use drain_gate::PortHints;
 use k8s_openapi::api::core::v1::{ContainerPort, PodSpec};
 
 use super::hooks::containers;
@@ -15,10 +16,7 @@ const FILLERS: &str = "check envoy http https port tcp";
 
 /// Those that are named so, and the one that Prometheus is told to scrape, unless that has a name
 /// of another kind or is the only one declared.
-pub fn for_monitoring(
-    spec: &PodSpec,
-    annotations: &BTreeMap<String, String>,
-) -> (Vec<u16>, Option<u16>) {
+pub fn hints(spec: &PodSpec, annotations: &BTreeMap<String, String>) -> PortHints {
     let declared: Vec<&ContainerPort> =
         containers(spec).flat_map(|container| container.ports.iter().flatten()).collect();
     let names_of = |number| {
@@ -33,7 +31,12 @@ pub fn for_monitoring(
         let is_only_one = !declared.is_empty() && names_of(number).count() == declared.len();
         !is_only_one && names_of(number).flatten().all(is_for_monitoring)
     });
-    (named.collect(), scraped)
+    let side_ports = Vec::from_iter(named);
+    PortHints {
+        has_other_port: declared.len() > side_ports.len(),
+        side_ports,
+        scraped_port: scraped,
+    }
 }
 
 fn is_for_monitoring(name: &str) -> bool {
@@ -62,11 +65,9 @@ mod tests {
             let port = |&(name, number): &(&str, u16)| json!({"name": (!name.is_empty()).then_some(name), "containerPort": number});
             let spec = json!({"containers": [{"name": "web", "ports": Vec::from_iter(ports.iter().map(port))}]});
             let annotations = [(SCRAPE_ANNOTATION.to_owned(), annotation.to_owned())].into();
-            assert_eq!(
-                for_monitoring(&serde_json::from_value(spec).unwrap(), &annotations),
-                expected,
-                "{ports:?}"
-            );
+            let found = hints(&serde_json::from_value(spec).unwrap(), &annotations);
+            assert_eq!((found.side_ports, found.scraped_port), expected, "{ports:?}");
+            assert_eq!(found.has_other_port, !ports.is_empty());
         }
     }
 }

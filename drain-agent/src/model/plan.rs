@@ -12,6 +12,7 @@ use drain_core::{
     time::Uptime,
 };
 use drain_gate::HookFacts;
+use drain_wire::http1::ScrapePath;
 
 use super::{
     Cookie, HoldId, Hook, HookId, Model, Part, Pod,
@@ -27,6 +28,7 @@ pub struct Plan {
     pub is_shielded: bool,
     /// For how long the filters should keep a hook waiting when no agent answers it.
     pub fallback_sleep: Option<Duration>,
+    pub scrape_path: Option<ScrapePath>,
     /// For each DEL that is waiting. The count of flows is not the model's to know.
     pub directives: BTreeMap<HoldId, Directive>,
     pub hooks: BTreeMap<HookId, HookFacts>,
@@ -76,6 +78,7 @@ impl Model {
                 };
                 plan.fallback_sleep = pod.hooks.iter().map(of).max();
             }
+            plan.scrape_path = pod.scrape_path.as_deref().and_then(ScrapePath::new);
             let facts = |release: &Option<String>| HookFacts {
                 is_terminating: pod.is_terminating,
                 is_opted_out,

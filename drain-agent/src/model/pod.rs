@@ -42,6 +42,8 @@ pub struct Pod {
     pub was_killed: Option<bool>,
     #[serde(flatten)]
     pub hints: PortHints,
+    /// The path at which Prometheus is told to scrape it.
+    pub scrape_path: Option<String>,
     /// What is wrong with its hooks as they are written.
     pub hook_problems: Vec<String>,
     /// Why nothing may wait for this pod any more.

@@ -103,6 +103,16 @@ impl Model {
         self.netns.get(&cookie).is_some_and(Netns::has_filters)
     }
 
+    /// The interfaces to which the gate's filters have been attached.
+    pub fn filtered_interfaces(&self, cookie: Cookie) -> Vec<String> {
+        let parts = self.netns.get(&cookie).into_iter().flat_map(|netns| &netns.parts);
+        let ifname = |part: (&Part, &Progress)| match part {
+            (Part::Filters { ifname }, Progress::Done) => Some(ifname.clone()),
+            _ => None,
+        };
+        parts.filter_map(ifname).collect()
+    }
+
     pub fn running_hooks(&self) -> usize {
         self.netns.values().map(|netns| netns.hooks.len()).sum()
     }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     ebpf::Shield,
-    gate::{self, Listener},
+    gate::{self, Listener, Site},
     journal::{Notice, metrics::METRICS},
     model::{Cookie, Effect, Input, Part, Target},
 };
@@ -28,6 +28,7 @@ impl Node {
             Effect::Stop(_, Part::Access | Part::Filters { .. }) => {}
             Effect::Stop(cookie, Part::Listener) => {
                 self.listeners.remove(&cookie);
+                self.had_filters_put_back.remove(&cookie);
                 self.stop_counting_arrivals(cookie);
             }
             Effect::Start(target, Part::Meter) => self.start_meter(target.cookie),
@@ -109,8 +110,12 @@ impl Node {
         mut addresses: Vec<IpAddr>,
     ) -> anyhow::Result<()> {
         addresses.retain(|address| !self.model.is_anothers_address(cookie, address));
-        self.gate.maps().add(cookie, &addresses, self.counts.is_unused(cookie))?;
-        self.listeners.insert(cookie, Listener::serve(socket, cookie, self.gate.clone())?);
+        let is_new = self.counts.is_unused(cookie);
+        self.gate.maps().add_clients(cookie, is_new)?;
+        self.gate.maps().add(cookie, &addresses, is_new)?;
+        let address = addresses.first().map(|&ip| (ip, self.gate.port).into());
+        let listener = Listener::serve(socket, Site { cookie, address }, self.gate.clone())?;
+        self.listeners.insert(cookie, listener);
         Ok(())
     }
 
@@ -131,21 +136,6 @@ impl Node {
         if !is_wanted {
             self.gate.maps().remove_where(|netns| netns == cookie);
         }
-    }
-
-    fn attach_filters(&self, target: Target, ifname: String) {
-        let (Some(worker), handle) = (&self.filter_worker, self.handle.clone()) else { return };
-        worker.run(move |filters| {
-            let result = open(&target).and_then(|netns| filters.attach(&netns, &ifname));
-            let result = result.map_err(|error| {
-                format!("cannot attach the gate's filters to {ifname}: {error:#}")
-            });
-            handle.send(Input::Tried {
-                cookie: target.cookie,
-                part: Part::Filters { ifname },
-                result,
-            });
-        });
     }
 
     fn attach_shield(&self, target: Target, ifname: String) {
@@ -195,6 +185,6 @@ impl Node {
     }
 }
 
-fn open(target: &Target) -> anyhow::Result<Netns> {
+pub(super) fn open(target: &Target) -> anyhow::Result<Netns> {
     Netns::reopen(&target.path, target.cookie).ok().context("the agent cannot open its netns")
 }

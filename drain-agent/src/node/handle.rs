@@ -164,7 +164,7 @@ impl Handle {
         self.request(call).blocking_recv().ok()
     }
 
-    async fn ask<T: Send + 'static>(
+    pub(super) async fn ask<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Node) -> T + Send + 'static,
     ) -> T {

@@ -73,7 +73,7 @@ impl Janitor {
                 node.counts.retry_writes();
             });
             self.count_kernel_faults();
-            self.find_gone(step)?;
+            self.look_at_batch(step)?;
             self.adopt_older_pods(step == 0)?;
             if step % (ROUND / 2) == 0 {
                 self.tidy()?;
@@ -124,10 +124,15 @@ impl Janitor {
         }
     }
 
-    /// containerd never calls GC, so a sandbox whose DEL did not reach us is found here.
-    fn find_gone(&self, step: usize) -> Option<()> {
+    /// containerd never calls GC, so a sandbox whose DEL did not reach us is found here. Filters
+    /// that were removed are too.
+    fn look_at_batch(&self, step: usize) -> Option<()> {
         let batch: Vec<_> = self.node.ask_blocking(move |node| {
             let is_due = |target: &Target| spread(target.cookie) % ROUND == step;
+            node.model
+                .targets()
+                .filter(is_due)
+                .for_each(|one| drop(node.put_filters_back(one.cookie)));
             node.model
                 .targets()
                 .filter(is_due)
@@ -169,6 +174,7 @@ impl Janitor {
     fn tidy(&mut self) -> Option<()> {
         let (clocks, retired) = self.node.ask_blocking(|node| {
             node.read_run_dir();
+            node.gate.maps().forget_abandoned_calls();
             node.records.tidy(node.model.keys());
             (node.records.clocks(), node.counts.retired())
         })?;

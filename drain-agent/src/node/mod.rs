@@ -5,6 +5,7 @@ mod access;
 mod counts;
 mod effects;
 mod explain;
+mod filters;
 mod handle;
 mod janitor;
 mod reconcile;
@@ -12,7 +13,13 @@ mod records;
 mod requests;
 mod worker;
 
-use std::{collections::HashMap, io, path::PathBuf, sync::Arc, thread::Thread};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    path::PathBuf,
+    sync::Arc,
+    thread::Thread,
+};
 
 use aya::maps::{MapData, RingBuf};
 use drain_core::{
@@ -61,6 +68,7 @@ struct Node {
     handle: Handle,
     gate: Arc<gate::Context>,
     listeners: HashMap<Cookie, Listener>,
+    had_filters_put_back: HashSet<Cookie>,
     holds: HashMap<HoldId, watch::Sender<Directive>>,
     hooks: HashMap<HookId, watch::Sender<HookFacts>>,
     last_id: u64,
@@ -107,6 +115,7 @@ pub fn start(
         handle: handle.clone(),
         gate: Arc::new(gate),
         listeners: HashMap::new(),
+        had_filters_put_back: HashSet::new(),
         holds: HashMap::new(),
         hooks: HashMap::new(),
         last_id: 0,
@@ -157,10 +166,14 @@ impl Node {
         if self.counts.follow(cookie, &plan) {
             self.janitor.unpark();
         }
-        if plan.parts.contains(&Part::Listener)
-            && let Err(error) = self.gate.maps().set_fallback_sleep(cookie, plan.fallback_sleep)
-        {
-            METRICS.fault(Fault::Gate, format_args!("a hook will not wait for an agent: {error}"));
+        if plan.parts.contains(&Part::Listener) {
+            let mut maps = self.gate.maps();
+            if let Err(error) = maps.set_fallback_sleep(cookie, plan.fallback_sleep) {
+                METRICS
+                    .fault(Fault::Gate, format_args!("a hook will not wait for an agent: {error}"));
+            }
+            // Without it those scrapes count as traffic, which errs towards the sleep.
+            let _ = maps.set_scrape_path(cookie, plan.scrape_path);
         }
         for (id, directive) in plan.directives {
             if let Some(hold) = self.holds.get(&id) {

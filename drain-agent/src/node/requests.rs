@@ -6,7 +6,7 @@ use drain_core::{
     record::{Drain, Sandbox},
     time::{Uptime, unix_millis},
 };
-use drain_gate::{ArrivalSelector, Failures};
+use drain_gate::Failures;
 use tokio::sync::watch;
 
 use super::Node;
@@ -66,14 +66,11 @@ impl Node {
         let cookie = drain.netns_cookie;
         drain.flows_shielded = self.counts.maps.counts(cookie).shielded;
         if let Some(copy) = self.gate.maps().tables(cookie) {
-            let pod = self.model.pod_in(cookie).map(|(_, pod)| pod);
-            let selector = ArrivalSelector {
-                kubelet_cgroup: self.gate.kubelet.cgroup(),
-                gate_port: self.gate.port,
-                ports: Vec::new(),
-                left_out: pod.map(|pod| pod.hints.side_ports.clone()).unwrap_or_default(),
-            };
-            note_failures(&mut drain, Failures::of(copy.tables(), &selector));
+            let hints =
+                self.model.pod_in(cookie).map(|(_, pod)| pod.hints.clone()).unwrap_or_default();
+            let failures =
+                Failures::of(copy.tables(), &hints, self.gate.kubelet.cgroup(), self.gate.port);
+            note_failures(&mut drain, failures);
         }
         self.apply(Input::DelFinished(drain));
     }
@@ -123,6 +120,7 @@ impl Node {
                     let _ = reply.send(admitted);
                 }
             }
+            Message::FiltersMissedCall { cookie } => self.note_missed_call(cookie),
             Message::Ended { id, cookie, answered } => {
                 self.hooks.remove(&id);
                 self.apply(Input::HookEnded { id, cookie, answered });

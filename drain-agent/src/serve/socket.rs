@@ -169,6 +169,9 @@ impl Session {
             Request::Flows { pod } => {
                 self.reply(node.flows(pod).await.map_err(|error| format!("{error:#}"))).await;
             }
+            Request::CheckFilters { pod } => {
+                self.reply(node.check_filters(pod).await.map_err(|error| error.to_string())).await;
+            }
             Request::Release { pod } => {
                 self.reply(node.release(pod).await.map_err(|error| error.to_string())).await;
             }

@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 use aya_ebpf::{
     EbpfContext, Global,
     bindings::{
-        BPF_ANY, BPF_NOEXIST, BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB,
+        BPF_NOEXIST, BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB,
         BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT,
         BPF_TCP_ESTABLISHED, BPF_TCP_FIN_WAIT1, BPF_TCP_FIN_WAIT2,
     },
@@ -13,7 +13,7 @@ use aya_ebpf::{
     macros::sock_ops,
     programs::SockOpsContext,
 };
-use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Tail};
+use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Tail, TailSlot};
 use drain_wire::arrivals::Source;
 
 use crate::{
@@ -184,7 +184,11 @@ fn note_tail(ctx: &SockOpsContext) {
     if bytes_acked >= LARGE_TAIL {
         let idle_jiffies = tcp_sock(ctx).map_or(0, TcpSock::jiffies_since_data_sent).into();
         let tail = Tail { bytes_acked, closed_ns: origin::now_ns(), idle_jiffies };
-        let _ = drain_tails.insert(socket_cookie(ctx), tail, BPF_ANY.into());
+        let socket = socket_cookie(ctx);
+        if let Some(slot) = drain_tails.get_ptr_mut(TailSlot::index(socket)) {
+            // SAFETY: `slot` came from a map lookup.
+            unsafe { slot.write(slot.read().with(socket, tail)) };
+        }
     }
 }
 

@@ -22,7 +22,7 @@ use drain_wire::{
 
 use crate::{
     arrivals,
-    maps::{drain_connections, drain_early},
+    maps::{drain_connections, drain_early, drain_scrape_paths},
     origin,
     packet::find_socket,
     segment::{RST, SYN, Segment},
@@ -184,7 +184,9 @@ fn read(ctx: &TcContext, segment: &Segment, state: &Http1State, step: Step) {
 }
 
 extern "C" fn request_step(_: u64, reading: &Reading<'_>) -> u64 {
-    (!reading.state.read_request(reading)).into()
+    // SAFETY: RCU keeps the value until the program returns, and only the agent replaces it.
+    let scrape_path = || unsafe { drain_scrape_paths.get(reading.state.netns_cookie.get()) };
+    (!reading.state.read_request(reading, scrape_path)).into()
 }
 
 extern "C" fn response_step(_: u64, reading: &Reading<'_>) -> u64 {

@@ -12,9 +12,13 @@ use aya_ebpf::{
 };
 use drain_ebpf::{
     Address, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES, Origin,
-    PodPort, Ports, Tail, Tuple, Watch,
+    PodPort, Ports, TAIL_SLOTS, TailSlot, Tuple, Watch,
 };
-use drain_wire::{arrivals::Arrivals, http1::Http1State};
+use drain_wire::{
+    arrivals::Arrivals,
+    clients::Clients,
+    http1::{Http1State, ScrapePath},
+};
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
@@ -39,6 +43,12 @@ pub static drain_origins: LruHashMap<Dial, Origin, 8192> = LruHashMap::new();
 #[btf_map]
 pub static drain_arrivals: HashMap<u64, Arrivals, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
 
+#[btf_map]
+pub static drain_clients: HashMap<u64, Clients, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+#[btf_map]
+pub static drain_scrape_paths: HashMap<u64, ScrapePath, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
 /// The kernel frees a socket's state with it.
 #[btf_map]
 pub static drain_connections: SkStorage<Http1State> = SkStorage::new();
@@ -54,6 +64,11 @@ pub static drain_closing: LruHashMap<PodPort, u64, MAX_SANDBOXES> = LruHashMap::
 #[btf_map]
 pub static drain_fallback_sleeps: HashMap<u64, u64, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
 
+/// The calls that the node itself has dialled, as kubelet does. Not LRU, so that none is evicted.
+#[btf_map]
+pub static drain_node_calls: HashMap<Tuple, Call, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+/// All other calls. A flood of them evicts only its like.
 #[btf_map]
 pub static drain_calls: LruHashMap<Tuple, Call, MAX_SANDBOXES> = LruHashMap::new();
 
@@ -61,9 +76,8 @@ pub static drain_calls: LruHashMap<Tuple, Call, MAX_SANDBOXES> = LruHashMap::new
 #[btf_map]
 pub static drain_cuts: LruHashMap<CutSecond, u64, MAX_SANDBOXES> = LruHashMap::new();
 
-/// Entries are never removed: the kernel does not say when a closed socket leaves FIN_WAIT2.
 #[btf_map]
-pub static drain_tails: LruHashMap<u64, Tail, 16384> = LruHashMap::new();
+pub static drain_tails: Array<TailSlot, TAIL_SLOTS> = Array::new();
 
 #[btf_map]
 pub static drain_ports: LruHashMap<Address, Ports, MAX_SANDBOXES> = LruHashMap::new();

@@ -23,11 +23,15 @@ pub fn note(dial: &Dial, cgroup: u64) {
 /// The cgroup that is dialling, or 0 for a connection from elsewhere.
 #[inline(always)]
 pub fn cgroup_of(dial: &Dial) -> u64 {
+    of(dial).map_or(0, |origin| origin.cgroup)
+}
+
+/// `None` unless the node itself is dialling.
+#[inline(always)]
+pub fn of(dial: &Dial) -> Option<Origin> {
     // SAFETY: the value is copied at once.
-    match unsafe { drain_origins.get(dial) }.copied() {
-        Some(origin) if now_ns().wrapping_sub(origin.dialled_ns) < HANDSHAKE_NS => origin.cgroup,
-        _ => 0,
-    }
+    let origin = unsafe { drain_origins.get(dial) }.copied();
+    origin.filter(|origin| now_ns().wrapping_sub(origin.dialled_ns) < HANDSHAKE_NS)
 }
 
 #[inline(always)]

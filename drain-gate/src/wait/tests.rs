@@ -8,7 +8,7 @@ use drain_api::{
 use drain_wire::http1::Stage;
 
 use super::*;
-use crate::Http;
+use crate::{Http, parameters::Parameters};
 
 const STEP_MS: u64 = 250;
 const FOREVER: i64 = 1000;
@@ -109,8 +109,14 @@ fn snapshot(loads: &[Load], now: Duration) -> Snapshot {
             }
         }
         let answered = asked - u32::from(stage != Some(Stage::Idle));
-        let http =
-            |stage| Http { stage, asked, answered, was_sent_close: false, lacks_line: false };
+        let http = |stage| Http {
+            stage,
+            asked,
+            answered,
+            was_sent_close: false,
+            lacks_line: false,
+            is_monitor: false,
+        };
         snapshot.http.extend(stage.map(|stage| (cookie, http(stage))));
         snapshot.inbound.push(flow);
     }
@@ -123,7 +129,12 @@ fn deleted() -> HookFacts {
 
 fn play(query: &str, facts: &HookFacts, loads: &[Load]) -> (Duration, GateRun) {
     let parameters = Parameters::default().with_query(query).0;
-    let mut wait = Wait::new(Call { parameters, started: at(0), ..Call::default() });
+    let mut wait = Wait::new(Call {
+        parameters,
+        started: at(0),
+        was_seen_by_filters: true,
+        ..Call::default()
+    });
     let mut now = Duration::ZERO;
     while let Next::LookAgainBy(by) = wait.step(&snapshot(loads, now), facts, at(0) + now) {
         assert!(by > at(0) + now);
@@ -147,7 +158,8 @@ fn each_workload_has_its_time_its_outcome_and_its_doubt() {
         ("", &[Request { until: 14 }], 14, Drained, None),
         ("", &[Request { until: 20 }], 20, Drained, None),
         ("", &[Request { until: 40 }], 25, Deadline, Some(Unproved::Request)),
-        ("requestTimeout=8", &[Request { until: 40 }], 5, Drained, None),
+        ("requestTimeout=8", &[Request { until: 20 }], 20, Drained, None),
+        ("requestTimeout=8", &[Tls { last_used: -3 }], 5, Drained, None),
         ("", &[Requests { each: 6 }], 18, Busy, Some(Unproved::Request)),
         ("", &[Arrivals { every: 1, until: 7 }], 10, Drained, None),
         ("", &[Arrivals { every: 3, until: 3 }], 12, Drained, None),
@@ -170,7 +182,8 @@ fn each_workload_has_its_time_its_outcome_and_its_doubt() {
         ("", &[Tls { last_used: FOREVER }], 15, Busy, Some(Unproved::UnknownProtocol)),
         ("", &[HalfClosed], 15, Slept, Some(Unproved::HalfClosed)),
         ("", &[Unused], 15, Slept, Some(Unproved::UnusedConnection)),
-        ("", &[FoundRunning { at: -6 }], 9, Drained, None),
+        ("", &[FoundRunning { at: -6 }], 15, Slept, Some(Unproved::Unwatched)),
+        ("", &[FoundRunning { at: -51 }], 9, Drained, None),
         ("min=60", &[], 25, Drained, None),
         ("until=quiet", &[NoListener], 2, Drained, None),
         ("until=quiet", &[Arrivals { every: 3, until: 3 }], 2, Drained, None),

@@ -2,11 +2,12 @@
 
 use crate::{
     kernel::Kernel,
-    world::{Client, Ms, Protocol, Reuse, Shape},
+    world::{Client, Ms, Protocol, Reuse, SECOND, Shape},
 };
 
-/// A client has no more ports than this, in the time that a world takes.
+/// A client has this many ports, and each is busy for this long. That allows 100 connections a second.
 const PORTS: usize = 1000;
+const TIME_WAIT: Ms = 10 * SECOND;
 
 const PIECE: [u8; 100] = [b'x'; 100];
 const CHUNK: &[u8] = b"5\r\nhello\r\n";
@@ -99,7 +100,7 @@ impl<'a> Caller<'a> {
         self.dials.push(kernel.now);
         if self.client.protocol == Protocol::Udp {
             kernel.datagram(self.client);
-        } else if self.dials.len() > PORTS && self.client.reuse == Reuse::UntilTold {
+        } else if self.dials.iter().nth_back(PORTS).is_some_and(|&at| kernel.now < at + TIME_WAIT) {
             return self.finish(kernel.now, Some(Failure::OutOfPorts));
         } else {
             kernel.connect(self.id, !is_listening);

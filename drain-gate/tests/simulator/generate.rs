@@ -230,7 +230,8 @@ impl World {
         let jitter = dice.pick(&[0, pause / 4, pause]);
         let burst = if dice.one_in(6) { dice.between(2, 12) } else { 1 };
         let history = (pause + work.duration()) * dice.among(&[(0, 4), (0, 12), (500, 500)]);
-        let mut at = dice.between(-SECOND, pause) - history.min(dice.between(70 * SECOND, 150 * SECOND));
+        let mut at =
+            dice.between(-SECOND, pause) - history.min(dice.between(70 * SECOND, 150 * SECOND));
         let last = if dice.one_in(5) {
             dice.between(-10 * SECOND, 10 * SECOND)
         } else {

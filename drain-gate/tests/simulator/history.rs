@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use crate::{
     client::Exchange,
     play::Played,
-    world::{Client, Filters, Ms, Port, Protocol, Role, SECOND, World},
+    world::{Client, Filters, Ms, Port, Protocol, Reuse, Role, SECOND, Shape, World},
 };
 
 pub const MINUTE: Ms = 60 * SECOND;
@@ -15,7 +15,7 @@ pub const MINUTE: Ms = 60 * SECOND;
 pub const MEMORY: [Ms; 2] = [51 * SECOND, 69 * SECOND];
 
 pub struct History<'a> {
-    world: &'a World,
+    pub world: &'a World,
     pub played: &'a Played,
     /// When, from which client. Oldest first.
     arrivals: Vec<(Ms, &'a Client)>,
@@ -66,6 +66,19 @@ impl<'a> History<'a> {
         client.protocol == Protocol::Http1
             && filters.see_packets_at(exchange.first_used)
             && filters.see_packets_at(exchange.began)
+    }
+
+    /// Whether the gate could tell that the request runs and will end, and it does so in time.
+    pub fn can_be_awaited(&self, client: &Client, exchange: &Exchange) -> bool {
+        let makes_progress = client.work.gap < self.world.hook.sleep / 2;
+        let will_end = match client.work.shape {
+            Shape::Think | Shape::Upload => client.reuse != Reuse::HalfCloses,
+            Shape::Paced { is_announced } => is_announced && makes_progress,
+            Shape::Backlog { .. } => makes_progress,
+            Shape::Challenge(_) => false,
+        };
+        let is_in_time = exchange.began + client.work.duration() <= self.world.hook.timeout;
+        client.role == Role::User && self.can_read(client, exchange) && will_end && is_in_time
     }
 
     pub fn sees_packets_at_the_end(&self) -> bool {

@@ -90,25 +90,12 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
     findings
 }
 
-/// Whether the gate could tell that the request runs, and that it will end.
-fn is_known(world: &World, history: &History<'_>, client: &Client, exchange: &Exchange) -> bool {
-    let makes_progress = client.work.gap < world.hook.sleep / 2;
-    let will_end = match client.work.shape {
-        Shape::Think | Shape::Upload => client.reuse != Reuse::HalfCloses,
-        Shape::Paced { is_announced } => is_announced && makes_progress,
-        Shape::Backlog { .. } => makes_progress,
-        Shape::Challenge(_) => false,
-    };
-    client.role == Role::User && history.can_read(client, exchange) && will_end
-}
-
 fn is_owed(world: &World, history: &History<'_>, client: &Client, failed: &Exchange) -> bool {
     world.cause == Cause::Deletion
         && world.filters.see_packets_at(0)
         && failed.failure == Some(Failure::Cut)
         && failed.began <= world.hook.sleep
-        && failed.began + client.work.duration() <= world.hook.timeout
-        && is_known(world, history, client, failed)
+        && history.can_be_awaited(client, failed)
 }
 
 fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
@@ -120,6 +107,10 @@ fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
     let is_awaited = |(client, exchanges): (&Client, &Vec<Exchange>)| {
         let older = exchanges.iter().filter(|one| one.connected <= sleep && one.ended >= sleep);
         let (running, later): (Vec<&Exchange>, _) = older.partition(|one| one.began <= sleep);
+        // Nothing shows where one of its downloads ends and the next begins.
+        let is_opaque = matches!(client.work.shape, Shape::Backlog { .. })
+            && !running.iter().all(|one| history.can_read(client, one));
+        let more = if is_opaque { usize::MAX } else { 1 };
         let is_endless = client.work.shape == Shape::Paced { is_announced: false };
         let is_last = |one: &&Exchange| one.ended >= sigterm - TICK && one.began <= sigterm;
         let is_plain_monitor = !client.is_user()
@@ -127,7 +118,7 @@ fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
             && world.filters == Filters::FromStart;
         !is_endless
             && !is_plain_monitor
-            && running.into_iter().chain(later.into_iter().take(1)).any(|one| is_last(&one))
+            && running.into_iter().chain(later.into_iter().take(more)).any(|one| is_last(&one))
     };
     let mut clients = world.clients.iter().zip(&history.played.exchanges);
     world.cause != Cause::Deletion || sigterm > world.hook.timeout || !clients.any(is_awaited)
@@ -142,7 +133,7 @@ fn ends_late(world: &World, history: &History<'_>) -> bool {
     let is_opaque =
         |client: &Client| client.protocol == Protocol::Tls || client.connects_early_by > 0;
     let is_plain = world.filters == Filters::FromStart
-        && world.clients.len() < 60
+        && !world.is_crowded()
         && world.clients.iter().all(|client| !is_opaque(client) || holds_nothing(client));
     if !is_plain {
         return false;
@@ -191,7 +182,9 @@ fn miscounts(history: &History<'_>) -> bool {
             (other.address, other.port) == (client.address, client.port)
                 && (other.is_user() || other.protocol == Protocol::Tls)
         });
-        client.is_user() || (client.role == Role::Monitor && (!was_read || shares_address))
+        client.is_user()
+            || (client.role == Role::Monitor
+                && (!was_read || shares_address || history.world.is_crowded()))
     };
     let was_read = |client: &Client, one: &Exchange| {
         (client.role, client.reuse != Reuse::HalfCloses) == (Role::User, true)

@@ -10,12 +10,13 @@ use drain_api::{
 use drain_gate::{Http, Reading};
 use drain_wire::{
     arrivals::{Arrivals, Source},
-    http1::Http1State,
+    clients::Clients,
+    http1::{Http1State, ScrapePath},
     payload::Slice,
     pod::{Address, Tables},
 };
 
-use crate::world::{Client, Filters, Ms, Role, World};
+use crate::world::{Client, Filters, Ms, Port, Role, SCRAPE_PATH, World};
 
 pub const KUBELET_CGROUP: u64 = 77;
 
@@ -26,6 +27,8 @@ pub struct Kernel<'a> {
     world: &'a World,
     pub now: Ms,
     arrivals: Arrivals,
+    clients: Clients,
+    scrape_path: Option<ScrapePath>,
     /// By the number of their client.
     sockets: BTreeMap<usize, Socket>,
     last_cookie: u64,
@@ -53,6 +56,8 @@ impl<'a> Kernel<'a> {
             world,
             now: 0,
             arrivals: Arrivals::default(),
+            clients: Clients::default(),
+            scrape_path: ScrapePath::new(SCRAPE_PATH),
             sockets: BTreeMap::new(),
             last_cookie: 0,
             closing: Vec::new(),
@@ -68,7 +73,7 @@ impl<'a> Kernel<'a> {
     }
 
     pub fn tables(&self) -> Tables<'_> {
-        Tables { arrivals: &self.arrivals }
+        Tables { arrivals: &self.arrivals, clients: Some(&self.clients) }
     }
 
     pub fn connect(&mut self, number: usize, is_refused: bool) {
@@ -108,7 +113,9 @@ impl<'a> Kernel<'a> {
                 state.begin(FIRST_SEQ[0], FIRST_SEQ[1]);
             }
             let segment = Slice { seq: FIRST_SEQ[0].wrapping_add(*received), bytes };
-            if let Some(begun) = state.receive(|| while state.read_request(&segment) {}) {
+            if let Some(begun) = state
+                .receive(|| while state.read_request(&segment, || self.scrape_path.as_ref()) {})
+            {
                 self.tables().note_received(*source, peer, begun, self.now_ns());
             }
         }
@@ -166,11 +173,8 @@ impl<'a> Kernel<'a> {
 
     pub fn read<T>(&self, judge: impl FnOnce(Reading<'_>) -> T) -> T {
         let (udp, tcp): (Vec<_>, Vec<_>) = self.world.ports.iter().partition(|port| port.is_udp);
-        let listener = |port: &crate::world::Port| Flow {
-            cookie: 0,
-            state: State::Listen,
-            ..flow_to(port.number)
-        };
+        let listener =
+            |port: &Port| Flow { cookie: 0, state: State::Listen, ..flow_to(port.number) };
         let mut sockets = Vec::from_iter(self.sockets.values().map(|socket| self.flow(socket)));
         let of_http =
             |(flow, socket): (&Flow, &Socket)| Some((flow.cookie, Http::of(flow, &socket.state)?));

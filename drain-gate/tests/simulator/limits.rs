@@ -3,7 +3,7 @@
 use crate::{
     client::{Exchange, Failure},
     history::{History, MEMORY},
-    world::{Client, Protocol, Reuse, Role, Shape, World},
+    world::{Client, Protocol, Reuse, Role, World},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,7 +13,7 @@ pub enum Limit {
     SlowDatagram,
     LooksLikeMonitoring,
     UnreadableOnAMonitoringPort,
-    CannotBeMoved,
+    NotMovedBySleep,
 }
 
 impl Limit {
@@ -23,22 +23,22 @@ impl Limit {
         Self::SlowDatagram,
         Self::LooksLikeMonitoring,
         Self::UnreadableOnAMonitoringPort,
-        Self::CannotBeMoved,
+        Self::NotMovedBySleep,
     ];
 
     pub fn in_the_manual(self) -> &'static str {
         match self {
             Self::Unexpected => "A request after a silence that nothing foretold",
             Self::SilentAndUnreadable => {
-                "An unreadable request that is silent for `requestTimeout`"
+                "An unreadable connection that is silent for `requestTimeout`"
             }
             Self::SlowDatagram => "A datagram whose answer takes longer than `quiet`",
             Self::LooksLikeMonitoring => "A client's request that looks like monitoring",
             Self::UnreadableOnAMonitoringPort => {
                 "Unreadable clients on a port that is named for monitoring"
             }
-            Self::CannotBeMoved => {
-                "A client that cannot be moved, while the gate waits past `sleep`"
+            Self::NotMovedBySleep => {
+                "A request that begins after `sleep`, on a connection that was not moved"
             }
         }
     }
@@ -55,22 +55,25 @@ impl Limit {
         let applies = |limit: &Self| match limit {
             Self::Unexpected => {
                 let expected = |address| history.expected_until(client.port, address, MEMORY[0]);
-                // That of a balancer's pool is closed under it, and it dials again for this request.
                 !has_begun && exchange.began >= expected(None).max(expected(Some(client.address)))
             }
             Self::SilentAndUnreadable => {
                 let last_byte = sigterm - (sigterm - exchange.began) % client.work.gap;
-                has_begun && !can_read && sigterm - last_byte >= hook.request_timeout
+                let dialled = client.schedule[exchange.number] - client.connects_early_by;
+                let is_unused = exchange.failure == Some(Failure::Refused);
+                (has_begun && !can_read && sigterm - last_byte >= hook.request_timeout)
+                    || (is_unused && sigterm - dialled >= hook.request_timeout)
             }
             Self::SlowDatagram => {
                 client.protocol == Protocol::Udp && sigterm - exchange.began >= hook.quiet
             }
             Self::LooksLikeMonitoring => client.role == Role::LookAlike,
             Self::UnreadableOnAMonitoringPort => history.is_left_to_its_name(client.port),
-            Self::CannotBeMoved => {
-                let is_challenged = matches!(client.work.shape, Shape::Challenge(_));
-                let stays = !can_read || !hook.moves_clients || client.reuse == Reuse::IgnoresClose;
-                sigterm > hook.sleep && exchange.began > hook.sleep && (stays || is_challenged)
+            Self::NotMovedBySleep => {
+                let stays = !hook.moves_clients || client.reuse == Reuse::IgnoresClose;
+                sigterm > hook.sleep
+                    && exchange.began > hook.sleep
+                    && (stays || !history.can_be_awaited(client, exchange))
             }
         };
         let is_by_sigterm = matches!(exchange.failure, Some(Failure::Cut | Failure::Refused));

@@ -13,7 +13,12 @@ mod play;
 mod timeline;
 mod world;
 
-use std::{collections::BTreeMap, env, num::NonZero, thread};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env,
+    num::NonZero,
+    thread,
+};
 
 use crate::{
     judge::{Finding, Rule},
@@ -69,9 +74,12 @@ fn no_world_is_worse_off_with_the_gate_than_with_its_sleep() {
     for (finding, seeds) in &found {
         println!("{finding:?}: {} of {worlds} worlds", seeds.len());
     }
-    for (_, seeds) in found.iter().filter(|(finding, _)| finding.broken_rule().is_some()) {
-        let simplest = seeds.iter().map(|&seed| World::generate(seed));
-        let world = simplest.min_by_key(|world| world.clients.len()).unwrap();
+    let broken = found.iter().filter(|(finding, _)| finding.broken_rule().is_some());
+    let simplest = |seeds: &Vec<u64>| {
+        seeds.iter().copied().min_by_key(|&seed| World::generate(seed).clients.len())
+    };
+    for seed in BTreeSet::from_iter(broken.filter_map(|(_, seeds)| simplest(seeds))) {
+        let world = World::generate(seed);
         println!("\n{}", timeline::of(&world, &findings(&world)));
     }
     assert_eq!(broken_rules(found.keys().copied()), []);

@@ -3,14 +3,12 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use drain_api::{gate::GateRun, time::millis};
-use drain_gate::{
-    ArrivalSelector, Call, Failures, HookFacts, Next, PortHints, Wait, parameters::Parameters,
-};
+use drain_gate::{Call, Failures, HookFacts, Next, PortHints, Wait, parameters::Parameters};
 
 use crate::{
     client::{Caller, Exchange},
     kernel::{KUBELET_CGROUP, Kernel},
-    world::{Cause, Filters, Hook, Ms, SECOND, World},
+    world::{Cause, Filters, Hook, Ms, NEVER, SECOND, World},
 };
 
 /// The agent looks at least this often.
@@ -57,16 +55,13 @@ pub fn play(world: &World, pre_stop: PreStop) -> Played {
     let (stopped, sigkill) =
         (sigterm + world.server.needs_to_stop, world.grace.max(sigterm + 2 * SECOND));
     stage.hang_up(world.server.is_graceful);
-    stage.run_until(stopped.min(sigkill), false);
+    // What comes next comes after SIGTERM, also if it was overdue.
+    stage.kernel.now += 1;
+    stage.run_until(stopped.min(sigkill).max(sigterm + 1), false);
     stage.hang_up(false);
-    stage.run_until(crate::world::NEVER, false);
+    stage.run_until(NEVER, false);
 
-    let selector = ArrivalSelector {
-        kubelet_cgroup: KUBELET_CGROUP,
-        left_out: hints(world).side_ports,
-        ..ArrivalSelector::default()
-    };
-    let failures = Failures::of(stage.kernel.tables(), &selector);
+    let failures = Failures::of(stage.kernel.tables(), &hints(world), KUBELET_CGROUP, 0);
     let (exchanges, dials) =
         stage.callers.into_iter().map(|one| (one.exchanges, one.dials)).unzip();
     Played { sigterm, was_killed: stopped > sigkill, exchanges, dials, run, failures }
@@ -80,6 +75,7 @@ impl Stage<'_> {
             started,
             kubelet_cgroup: KUBELET_CGROUP,
             hints: hints(world),
+            was_seen_by_filters: world.filters.see_packets_at(0),
             ..Call::default()
         });
         let facts = HookFacts {
@@ -140,5 +136,9 @@ fn parameters(hook: Hook) -> Parameters {
 
 fn hints(world: &World) -> PortHints {
     let named = world.ports.iter().filter(|port| port.is_named_for_monitoring);
-    PortHints { side_ports: named.map(|port| port.number).collect(), scraped_port: None }
+    PortHints {
+        side_ports: named.map(|port| port.number).collect(),
+        scraped_port: None,
+        has_other_port: world.ports.iter().any(|port| !port.is_named_for_monitoring),
+    }
 }

@@ -4,7 +4,7 @@ use crate::{
     client::Exchange,
     judge::Finding,
     play::{PreStop, play},
-    world::{Client, Ms, NEVER, World},
+    world::{Client, Ms, NEVER, Port, World},
 };
 
 const MOST_CLIENTS: usize = 8;
@@ -15,7 +15,7 @@ const AROUND_SIGTERM: (usize, usize) = (3, 1);
 pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
     let World { seed, cause, grace, hook, server, ports, filters, .. } = world;
     let (gate, control) = (play(world, PreStop::Gate), play(world, PreStop::Sleep));
-    let port = |port: &crate::world::Port| {
+    let port = |port: &Port| {
         let notes = [(port.is_udp, "/udp"), (port.is_named_for_monitoring, " (metrics)")];
         format!(
             "{}{}",

@@ -134,6 +134,13 @@ pub enum Shape {
     },
 }
 
+impl World {
+    /// Whether the table of clients may be full.
+    pub fn is_crowded(&self) -> bool {
+        self.clients.len() >= 60
+    }
+}
+
 impl Work {
     pub fn duration(self) -> Ms {
         self.pieces * self.gap

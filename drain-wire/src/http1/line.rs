@@ -33,7 +33,7 @@ impl Line {
         if !payload.copy(offset, available, &self.window, at) {
             return None;
         }
-        let end = self.find(*b"\n");
+        let end = self.find(*b"\n", 0);
         if end >= at + available {
             self.taken.set(taken.saturating_add(available));
             return Some((available, false));
@@ -83,6 +83,22 @@ impl Line {
         self.length() == N as u32 && self.starts_like(text)
     }
 
+    /// For the first line of a GET: the index after its path, if all of that was kept.
+    #[inline(always)]
+    pub fn end_of_path(&self) -> Option<u32> {
+        let (end, length) = (self.find(*b" ?", 4), self.length());
+        (end < if length <= WINDOW - 2 { length } else { KEPT }).then_some(end)
+    }
+
+    /// Whether `text` ends just before the index `end`.
+    #[inline(always)]
+    pub fn has_before(&self, end: u32, text: &[u8; 8]) -> bool {
+        let start = end.wrapping_sub(8);
+        let shift = start % 8 * 8;
+        let found = self.word(start / 8) >> shift | self.word(start / 8 + 1) << 1 << (63 - shift);
+        end >= 8 && found == u64::from_le_bytes(*text)
+    }
+
     /// The decimal number that fills the line from `from` on.
     #[inline(always)]
     pub fn decimal(&self, from: u32) -> Option<u64> {
@@ -130,11 +146,13 @@ impl Line {
         difference == 0
     }
 
-    /// The index of the first of these bytes in the window, or `WINDOW` if it has none.
+    /// The index of the first of these bytes in the window, or `WINDOW` if it has none. The first
+    /// `skipped` do not count, and are fewer than 8.
     #[inline(always)]
-    fn find<const N: usize>(&self, bytes: [u8; N]) -> u32 {
+    fn find<const N: usize>(&self, bytes: [u8; N], skipped: u32) -> u32 {
         for index in 0..WINDOW / 8 {
-            let (word, mut flags) = (self.word(index), 0);
+            let hidden = if index == 0 { (1 << (8 * skipped)) - 1 } else { 0 };
+            let (word, mut flags) = (self.word(index) | hidden, 0);
             for byte in bytes {
                 let zeroed = word ^ (EACH_BYTE * u64::from(byte));
                 flags |= zeroed.wrapping_sub(EACH_BYTE) & !zeroed & (EACH_BYTE << 7);
@@ -149,7 +167,7 @@ impl Line {
     }
 
     #[inline(always)]
-    fn word(&self, index: u32) -> u64 {
+    pub fn word(&self, index: u32) -> u64 {
         self.window[index as usize % self.window.len()].get()
     }
 }

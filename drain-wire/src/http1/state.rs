@@ -1,6 +1,7 @@
 //! How far one HTTP/1 connection has come.
 
 use super::{
+    monitoring::{self, ScrapePath},
     patch::{Patch, SharedPatch},
     reader::{Phase, Reader, Step},
 };
@@ -12,6 +13,13 @@ use crate::{
 
 /// A client that pipelines more requests than this is of unknown kind.
 const MOST_UNANSWERED: u32 = u64::BITS;
+
+/// NTLM takes three requests before a response can say `close`.
+const REQUESTS_WHILE_NEW: u32 = 3;
+
+/// A connection is spared for eight ticks of 134 ms.
+const TICK_BITS: u32 = 27;
+const SPARED_TICKS: u8 = 8;
 
 /// What a response says in its `Connection` header.
 mod persistence {
@@ -51,7 +59,13 @@ pub struct Http1State {
     persistence: Shared<u8>,
     lacks_line: Flag,
     was_sent_close: Flag,
-    padding: [Shared<u8>; 4],
+    /// The requests that were scrapes or health checks. It wraps.
+    monitored: Shared<u8>,
+    /// Whether the request that is being read is a GET, and could still turn out to be one.
+    may_be_monitoring: Flag,
+    is_monitor: Flag,
+    /// The tick until which it is not told to close, or 0 if it was never spared.
+    spared_until: Shared<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +82,12 @@ pub enum Stage {
 /// What a segment from the peer has begun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Received {
+    /// A client's, or one whose head has not yet shown otherwise.
     Request,
+    /// Nothing but scrapes and health checks.
+    Monitoring,
+    /// Something that is not HTTP/1, or not yet.
+    Other,
 }
 
 impl Http1State {
@@ -94,20 +113,37 @@ impl Http1State {
             return None;
         }
         self.requests.lock.with(|| {
-            let asked = self.asked();
+            let (asked, monitored) = (self.asked(), self.monitored.get());
+            let is_first = asked == 0 && self.requests.next.get() == self.requests.first.get();
             read();
-            (self.asked() != asked).then_some(Received::Request)
+            let begun = self.asked().wrapping_sub(asked);
+            let received = if begun > self.monitored.get().wrapping_sub(monitored).into() {
+                Received::Request
+            } else if !self.is_http() || (is_first && begun == 0) {
+                Received::Other
+            } else if begun > 0 {
+                Received::Monitoring
+            } else {
+                return None;
+            };
+            self.is_monitor
+                .set(received == Received::Monitoring && (asked == 0 || self.is_monitor()));
+            Some(received)
         })?
     }
 
     /// Takes one step in a segment from the peer, and says whether there may be another.
     #[inline(always)]
-    pub fn read_request(&self, payload: &impl Payload) -> bool {
+    pub fn read_request<'a>(
+        &self,
+        payload: &impl Payload,
+        scrape_path: impl FnOnce() -> Option<&'a ScrapePath>,
+    ) -> bool {
         match self.requests.step(payload) {
             Step::Exhausted => return false,
             Step::Advanced | Step::MessageEnded => {}
-            Step::StartLine => return self.begin_request() || self.give_up(),
-            Step::Header => self.requests.line.clear(),
+            Step::StartLine => return self.begin_request(scrape_path) || self.give_up(),
+            Step::Header => self.read_request_header(),
             Step::HeadEnded => drop(self.requests.begin_body(Phase::START_LINE)),
             Step::Malformed => return self.give_up(),
         }
@@ -178,6 +214,23 @@ impl Http1State {
         is_first
     }
 
+    /// Whether it may have been made because its client was told to close another.
+    #[inline(always)]
+    pub(crate) fn is_new(&self) -> bool {
+        self.asked() <= REQUESTS_WHILE_NEW && self.spared_until.get() == 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn spare(&self, now_ns: u64) {
+        self.spared_until.set(tick(now_ns).wrapping_add(SPARED_TICKS).max(1));
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_spared(&self, now_ns: u64) -> bool {
+        let until = self.spared_until.get();
+        until != 0 && (1..=SPARED_TICKS + 1).contains(&until.wrapping_sub(tick(now_ns)))
+    }
+
     /// What must be changed in the pod's segments.
     #[inline(always)]
     pub fn patch(&self) -> Patch {
@@ -219,11 +272,12 @@ impl Http1State {
         }
     }
 
-    /// Whether a close now cuts an exchange, if all that was written ends at `written`. Bytes that
+    /// Whether a close now cuts a client's exchange, if all that was written ends at `written`. Bytes that
     /// have not been sent yet may finish it.
     #[inline(always)]
     pub fn is_cut_at(&self, written: u32) -> bool {
         self.unanswered() != 0
+            && !self.is_monitor()
             && self.responses.phase() != Phase::UNTIL_CLOSE
             && self.responses.next.get() == written
     }
@@ -239,6 +293,12 @@ impl Http1State {
     #[inline(always)]
     pub fn is_http(&self) -> bool {
         self.is_http.get()
+    }
+
+    /// Whether it has carried scrapes or health checks, and nothing else.
+    #[inline(always)]
+    pub fn is_monitor(&self) -> bool {
+        self.is_monitor.get()
     }
 
     /// The requests that have begun.
@@ -275,17 +335,17 @@ impl Http1State {
     }
 
     #[inline(always)]
-    fn begin_request(&self) -> bool {
+    fn begin_request<'a>(&self, scrape_path: impl FnOnce() -> Option<&'a ScrapePath>) -> bool {
         let (line, asked) = (&self.requests.line, self.asked());
         line.clear();
         // Old clients end a body with a blank line, and a balancer may name the client first.
         if line.length() == 0 || (asked == 0 && line.starts_with(b"PROXY ")) {
             return true;
         }
-        let is_head = line.starts_with(b"HEAD ");
+        let (is_get, is_head) = (line.starts_with(b"GET "), line.starts_with(b"HEAD "));
         // CONNECT begins a tunnel, and PRI begins HTTP/2.
         let is_method = is_head
-            || line.starts_with(b"GET ")
+            || is_get
             || line.starts_with(b"POST ")
             || line.starts_with(b"PUT ")
             || line.starts_with(b"DELETE ")
@@ -298,7 +358,26 @@ impl Http1State {
         self.heads.set(self.heads.get() & !(1 << place) | u64::from(is_head) << place);
         self.asked.advance(1);
         self.requests.begin_head();
+        self.may_be_monitoring.set(is_get);
+        if is_get && monitoring::is_scrape(line, scrape_path) {
+            self.note_monitoring();
+        }
         true
+    }
+
+    #[inline(always)]
+    fn read_request_header(&self) {
+        let line = &self.requests.line;
+        line.clear();
+        if self.may_be_monitoring.get() && monitoring::names_a_monitor(line) {
+            self.note_monitoring();
+        }
+    }
+
+    #[inline(always)]
+    fn note_monitoring(&self) {
+        self.may_be_monitoring.set(false);
+        self.monitored.set(self.monitored.get().wrapping_add(1));
     }
 
     #[inline(always)]
@@ -364,7 +443,9 @@ impl Http1State {
         let stays_open =
             matches!(self.persistence.get(), persistence::UNSTATED | persistence::KEEP_ALIVE);
         let has_line = self.is_version_1_1.get() && stays_open && self.candidate.get().length != 0;
-        self.may_patch.set(is_only_request && has_line);
+        // NTLM and Negotiate answer a challenge on the connection that it came on.
+        let is_challenge = matches!(status, 401 | 407);
+        self.may_patch.set(is_only_request && has_line && !is_challenge && !self.is_monitor());
 
         let is_to_head = self.heads.get() >> (self.answered() % MOST_UNANSWERED) & 1 != 0;
         let is_bare = is_to_head || matches!(status, 204 | 304);
@@ -373,4 +454,10 @@ impl Http1State {
             self.answered.advance(1);
         }
     }
+}
+
+/// It wraps.
+#[inline(always)]
+fn tick(at_ns: u64) -> u8 {
+    (at_ns >> TICK_BITS) as u8
 }
