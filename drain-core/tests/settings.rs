@@ -159,6 +159,24 @@ fn a_gates_sleep_yields_to_its_timeout_and_to_what_else_was_asked_for() {
     assert_eq!(short.with_query("min=0").0.sleep, seconds(1));
 }
 
+#[test]
+fn a_gates_parameter_means_what_was_plainly_meant_or_is_warned_of() {
+    let read = |query| Parameters::default().with_query(query);
+    for (typed, clean) in [
+        ("keepAlive=false", "keepAlive=leave"),
+        ("keepAlive= Off\n", "keepAlive=leave"),
+        (" sleep = 5s \n", "sleep=5"),
+    ] {
+        assert_eq!(read(typed), (read(clean).0, vec![]), "{typed}");
+    }
+    for doubtful in ["timeout=0", "timeout=0s", "requestTimeout=0", "keepAlive=true"] {
+        let (parameters, warnings) = read(doubtful);
+        assert_eq!((parameters, warnings.len()), (Parameters::default(), 1), "{doubtful}");
+    }
+    let (never_waits, warnings) = read("timeout=0&sleep=0");
+    assert_eq!((never_waits.timeout, warnings), (Some(Duration::ZERO), vec![]));
+}
+
 fn any_value() -> impl Strategy<Value = Value> {
     prop_oneof![
         any::<String>().prop_map(Value::from),

@@ -6,6 +6,9 @@ use drain_api::value::{self, Warning};
 
 pub const PATH: &str = "/cni-drain";
 
+/// Taken at its word, a timeout of 0 would turn the gate off.
+const NOT_ZERO: &str = "expected more than 0, which could mean no limit or no wait";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Until {
     /// It is proved that SIGTERM fails no client, or `sleep` has passed.
@@ -60,13 +63,18 @@ impl Parameters {
     /// These parameters, with those of `query` laid over them. A bad one changes nothing.
     pub fn with_query(&self, query: &str) -> (Self, Vec<Warning>) {
         let mut new = self.clone();
-        let (mut sleep, mut warnings) = (None, Vec::new());
+        let (mut sleep, mut zero_timeout, mut warnings) = (None, None, Vec::new());
         for (key, text) in form_urlencoded::parse(query.trim().as_bytes()) {
             let duration = value::duration(&text);
             let read = match key.trim().to_lowercase().as_str() {
                 "sleep" => duration.map(|limit| sleep = Some(limit)),
                 "quiet" => duration.map(|limit| new.quiet = limit),
+                "timeout" if duration == Ok(Duration::ZERO) => {
+                    zero_timeout = Some(Warning::unreadable(&key, &text, NOT_ZERO));
+                    Ok(())
+                }
                 "timeout" => duration.map(|limit| new.timeout = Some(limit)),
+                "requesttimeout" if duration == Ok(Duration::ZERO) => Err(NOT_ZERO),
                 "requesttimeout" => duration
                     .map(|limit| (new.request_timeout, new.safe_request_timeout) = (limit, limit)),
                 "min" => duration.map(|limit| new.min = limit),
@@ -87,6 +95,11 @@ impl Parameters {
         // A default must not cut short a `quiet` that was asked for.
         let at_least = if new.quiet == self.quiet { Duration::ZERO } else { new.quiet };
         new.sleep = sleep.unwrap_or(self.sleep.max(at_least));
+        // With no sleep either, it can only mean not to wait.
+        if zero_timeout.take_if(|_| new.sleep.is_zero()).is_some() {
+            new.timeout = Some(Duration::ZERO);
+        }
+        warnings.extend(zero_timeout);
         (new, warnings)
     }
 
@@ -121,7 +134,8 @@ impl Parameters {
 /// The query of a hook's path, or `None` if the path is not the gate's.
 pub fn query_of(target: &str) -> Option<&str> {
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
-    value::is_word(path.trim().trim_matches('/'), PATH.trim_matches('/')).then_some(query)
+    let name = path.trim_matches(|c: char| c == '/' || c.is_whitespace());
+    value::is_word(name, PATH.trim_matches('/')).then_some(query)
 }
 
 fn ports(text: &str) -> Result<Vec<u16>, &'static str> {
@@ -142,6 +156,8 @@ fn keep_alive(text: &str) -> Result<KeepAlive, &'static str> {
     match text.trim().to_lowercase().as_str() {
         "close" => Ok(KeepAlive::Close),
         "leave" => Ok(KeepAlive::Leave),
+        // `true` could mean to keep connections alive, or to turn this on.
+        _ if value::boolean(text) == Ok(false) => Ok(KeepAlive::Leave),
         _ => Err("expected close or leave"),
     }
 }

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use drain_core::hook;
+use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::Place;
@@ -40,7 +41,7 @@ impl Request {
             .filter_map(|line| line.split_once(':'))
             .find(|(name, _)| name.eq_ignore_ascii_case("user-agent"));
         Some(Self {
-            target: target.to_owned(),
+            target: unescaped(target),
             user_agent: agent.map_or("", |(_, value)| value.trim()).to_owned(),
         })
     }
@@ -75,16 +76,21 @@ impl Request {
 
     /// Which of the pod's hooks this is. The request only picks one; it never gives a parameter.
     fn hook<'a>(&self, hooks: &'a [Hook]) -> Option<&'a Hook> {
-        let query = hook::query_of(&self.target.replace("%20", " "))?.trim().to_owned();
+        let query = unescaped(hook::query_of(&self.target)?);
         let mut from_kubelet = hooks.iter().filter(|hook| match &hook.user_agent {
             Some(agent) => self.user_agent == agent.trim(),
             None => self.user_agent.starts_with(KUBELETS_AGENT),
         });
         from_kubelet
             .clone()
-            .find(|hook| hook.query.replace("%20", " ").trim() == query)
+            .find(|hook| unescaped(&hook.query) == query)
             .or_else(|| from_kubelet.next())
     }
+}
+
+/// kubelet escapes the spaces in a path. If it has a newline, kubelet escapes all of it, `?` too.
+fn unescaped(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().trim().to_owned()
 }
 
 #[cfg(test)]
@@ -109,6 +115,9 @@ mod tests {
             Some("quiet= 5s")
         );
         assert_eq!(picked("/cni-drain?timeout=0", "kube-lifecycle/1.34").as_deref(), Some(""));
+        for target in ["/%20/cni-drain%20?quiet= 5s ", "/cni-drain%3Fquiet=%205s%0A"] {
+            assert_eq!(picked(target, "kube-lifecycle/1.34").as_deref(), Some("quiet= 5s"));
+        }
         assert_eq!(picked("/other", "kube-lifecycle/1.34"), None);
         assert_eq!(picked("/cni-drain", "curl/8"), None);
     }
