@@ -1,12 +1,14 @@
 //! TCP listeners.
 
 use std::{
+    collections::VecDeque,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     time::Duration,
 };
 
 use socket2::{Domain, Socket, Type};
+use tokio::sync::oneshot;
 
 /// How long to back off when `accept` fails, as it does with no descriptors left.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -31,4 +33,43 @@ pub fn bind(mut address: SocketAddr) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(128)?;
     Ok(socket.into())
+}
+
+/// Bounds the connections that a server keeps. When it is full the oldest goes, and not the newest,
+/// so that nobody keeps others out by connecting first and saying nothing.
+pub struct Backlog {
+    limit: usize,
+    oldest_first: VecDeque<oneshot::Sender<()>>,
+}
+
+/// A connection's place in a [`Backlog`].
+pub struct Ticket(oneshot::Receiver<()>);
+
+impl Backlog {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, oldest_first: VecDeque::new() }
+    }
+
+    pub async fn admit(&mut self) -> Ticket {
+        // Those that have spoken get their turn first, also in a burst of new ones.
+        tokio::task::yield_now().await;
+        self.oldest_first.retain(|ticket| !ticket.is_closed());
+        if self.oldest_first.len() >= self.limit {
+            self.oldest_first.pop_front();
+        }
+        let (sender, ticket) = oneshot::channel();
+        self.oldest_first.push_back(sender);
+        Ticket(ticket)
+    }
+}
+
+impl Ticket {
+    /// `None` if a newer connection takes the place first.
+    pub async fn during<T>(self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            result = work => Some(result),
+            _ = self.0 => None,
+        }
+    }
 }

@@ -19,11 +19,12 @@ use tokio::{
 use super::{Context, Message, hook, request::Request};
 use crate::{
     kubelet,
-    listen::{self, ACCEPT_PAUSE},
+    listen::{self, ACCEPT_PAUSE, Backlog},
     model::Cookie,
 };
 
-/// Counted apart, so that no crowd from outside can keep kubelet out.
+/// Counted apart, so that no crowd from outside can keep kubelet out. Each is the limit of the calls
+/// that are being answered, and of those that have not spoken yet.
 const MAX_FROM_NODE: usize = 64;
 const MAX_FROM_POD: usize = 8;
 const MAX_FROM_ELSEWHERE: usize = 8;
@@ -124,8 +125,9 @@ pub fn bind(netns: &Netns, port: u16) -> io::Result<(net::TcpListener, Vec<IpAdd
 }
 
 async fn accept(listener: TcpListener, site: Site, context: Arc<Context>, close: Arc<Notify>) {
-    let [from_node, from_pod, from_elsewhere] = [MAX_FROM_NODE, MAX_FROM_POD, MAX_FROM_ELSEWHERE]
-        .map(|limit| Arc::new(Semaphore::new(limit)));
+    let [mut from_node, mut from_pod, mut from_elsewhere] =
+        [MAX_FROM_NODE, MAX_FROM_POD, MAX_FROM_ELSEWHERE]
+            .map(|limit| (Backlog::new(limit), Arc::new(Semaphore::new(limit))));
     let mut connections = JoinSet::new();
     loop {
         let accepted = tokio::select! {
@@ -133,39 +135,36 @@ async fn accept(listener: TcpListener, site: Site, context: Arc<Context>, close:
             accepted = listener.accept() => accepted,
             () = close.notified() => break,
         };
-        let Ok((local, (stream, peer))) = accepted.and_then(|new| Ok((new.0.local_addr()?, new)))
+        let Ok((local, (mut stream, peer))) =
+            accepted.and_then(|new| Ok((new.0.local_addr()?, new)))
         else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
         while connections.try_join_next().is_some() {}
         let caller = Caller::new(site, local, peer, &context);
-        let slots = match caller.place {
-            Place::Node { .. } => &from_node,
-            Place::Pod => &from_pod,
-            Place::Elsewhere => &from_elsewhere,
+        let (backlog, slots) = match caller.place {
+            Place::Node { .. } => &mut from_node,
+            Place::Pod => &mut from_pod,
+            Place::Elsewhere => &mut from_elsewhere,
         };
-        let Ok(slot) = slots.clone().try_acquire_owned() else {
-            context.maps().forget_call(local, peer);
-            continue;
-        };
-        let context = context.clone();
+        let (ticket, slots, context) = (backlog.admit().await, slots.clone(), context.clone());
         connections.spawn(async move {
-            answer(stream, caller, &context).await;
+            let request = ticket.during(Request::read(&mut stream)).await.flatten();
+            let Some((request, _slot)) = request.zip(slots.try_acquire().ok()) else {
+                return context.maps().forget_call(local, peer);
+            };
+            answer(stream, request, caller, &context).await;
             if caller.place == Place::Pod {
                 tokio::time::sleep(PAUSE_FOR_POD).await;
             }
-            drop(slot);
         });
     }
     drop(listener);
     connections.join_all().await;
 }
 
-async fn answer(mut stream: TcpStream, caller: Caller, context: &Arc<Context>) {
-    let Some(request) = Request::read(&mut stream).await else {
-        return context.maps().forget_call(caller.local, caller.peer);
-    };
+async fn answer(mut stream: TcpStream, request: Request, caller: Caller, context: &Arc<Context>) {
     let (cookie, (reply, admission)) = (caller.site.cookie, oneshot::channel());
     let _ = context.messages.send(Message::Called { cookie, request, place: caller.place, reply });
     let mut running = admission.await.ok();

@@ -13,10 +13,11 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
-use tokio::{net::TcpListener, sync::Semaphore, time};
+use tokio::{net::TcpListener, time};
 
-use crate::listen::{self, ACCEPT_PAUSE};
+use crate::listen::{self, ACCEPT_PAUSE, Backlog};
 
+/// From the node itself, where kubelet's probes come from, and as many from elsewhere.
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
@@ -52,14 +53,15 @@ pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
 }
 
 pub async fn serve(listener: TcpListener, probes: Arc<impl Probes>) {
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let [mut from_node, mut from_elsewhere] = [MAX_CONNECTIONS; 2].map(Backlog::new);
     loop {
         let accepted = listener.accept().await.and_then(|new| Ok((new.0.local_addr()?, new)));
         let Ok((local, (stream, peer))) = accepted else {
             time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let Ok(slot) = slots.clone().try_acquire_owned() else { continue };
+        let is_from_node = peer.ip() == local.ip() || peer.ip().to_canonical().is_loopback();
+        let ticket = if is_from_node { &mut from_node } else { &mut from_elsewhere }.admit().await;
         let probes = probes.clone();
         tokio::spawn(async move {
             let service = service_fn(|request: Request<_>| {
@@ -71,12 +73,8 @@ pub async fn serve(listener: TcpListener, probes: Arc<impl Probes>) {
             });
             let mut server = http1::Builder::new();
             server.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
-            let _ = time::timeout(
-                CONNECTION_TIME,
-                server.serve_connection(TokioIo::new(stream), service),
-            )
-            .await;
-            drop(slot);
+            let served = server.serve_connection(TokioIo::new(stream), service);
+            ticket.during(time::timeout(CONNECTION_TIME, served)).await;
         });
     }
 }
