@@ -27,7 +27,8 @@ impl Attachment {
     }
 }
 
-/// Whether an interface of this thread's netns is there, up and running. This takes no lock.
+/// Whether an interface of this thread's netns is there, up, and has a carrier. For one that is
+/// running, or down, this takes no lock.
 pub fn is_up(ifname: &str) -> io::Result<bool> {
     let mut request =
         libc::ifreq { ifr_name: [0; _], ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: 0 } };
@@ -42,7 +43,10 @@ pub fn is_up(ifname: &str) -> io::Result<bool> {
     };
     match flags {
         Err(Errno::ENODEV) => Ok(false),
-        flags => Ok(flags? & libc::IFF_RUNNING != 0),
+        Err(error) => Err(error.into()),
+        Ok(flags) if flags & libc::IFF_RUNNING != 0 => Ok(true),
+        // The kernel sets that flag up to a second after the carrier comes, and the ioctl has no other.
+        Ok(flags) => Ok(flags & libc::IFF_UP != 0 && Attachment::read(ifname)?.is_up),
     }
 }
 
