@@ -4,6 +4,7 @@ mod arch;
 mod binaries;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod image;
 mod lab;
 mod layers;
@@ -41,6 +42,14 @@ enum Command {
     Bench {
         /// Run only these benchmarks.
         names: Vec<String>,
+    },
+    /// Run the fuzz targets of drain-wire, one after another.
+    Fuzz {
+        /// Run only these.
+        targets: Vec<String>,
+        /// How long to run each.
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
     },
     /// Rebuild the committed eBPF objects.
     BuildEbpf {
@@ -106,6 +115,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             };
             lab.run(&binaries::benchmarks(sh)?, &names)
         }
+        Command::Fuzz { targets, seconds } => fuzz::run(sh, &targets, seconds),
         Command::BuildEbpf { check } => ebpf::build(sh, check),
         Command::Image(wanted) => {
             image::product(sh, &wanted.chosen()?).map(|path| println!("{}", path.display()))

@@ -307,6 +307,11 @@ impl Http1State {
         self.asked.get()
     }
 
+    #[inline(always)]
+    pub fn is_between_requests(&self) -> bool {
+        self.requests.is_between_messages()
+    }
+
     /// The final responses that have ended.
     #[inline(always)]
     pub fn answered(&self) -> u32 {
@@ -439,7 +444,7 @@ impl Http1State {
             return self.responses.skip_body();
         }
         // A client that is told to close abandons the requests that it has sent meanwhile.
-        let is_only_request = self.unanswered() == 1 && self.requests.is_between_messages();
+        let is_only_request = self.unanswered() == 1 && self.is_between_requests();
         let stays_open =
             matches!(self.persistence.get(), persistence::UNSTATED | persistence::KEEP_ALIVE);
         let has_line = self.is_version_1_1.get() && stays_open && self.candidate.get().length != 0;

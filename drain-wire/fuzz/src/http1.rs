@@ -1,0 +1,113 @@
+//! The reader of HTTP/1 may give up. Until it does, its messages end where `httparse` has them end,
+//! however the stream is split, and only a `Date` or `Connection` line of a final head is changed.
+//!
+//! An input is the requests, `~`, the responses, `~`, and the lengths of some segments.
+
+use drain_wire::{
+    http1::{Http1State, Patch, ScrapePath},
+    payload::Slice,
+};
+
+use crate::reference::{self, Message};
+
+/// Both wrap within the stream.
+const FIRST: [u32; 2] = [u32::MAX - 20, u32::MAX - 40];
+
+struct Stream<'a> {
+    bytes: &'a [u8],
+    messages: Vec<Message>,
+}
+
+pub fn check(input: &[u8]) {
+    let mut parts = input.splitn(3, |&byte| byte == b'~');
+    let [requests, responses, lengths] = [(); 3].map(|()| parts.next().unwrap_or_default());
+    let requests = Stream { bytes: requests, messages: reference::requests(requests) };
+    let responses =
+        Stream { bytes: responses, messages: reference::responses(responses, &requests.messages) };
+
+    // Byte by byte, in two at each place, and in whichever way the fuzzer has chosen.
+    let longest = requests.bytes.len().max(responses.bytes.len());
+    let chosen = lengths.iter().scan(0, |end, &length| {
+        *end += usize::from(length);
+        Some(*end)
+    });
+    let whole = follow(&requests, &responses, &[]);
+    let in_two = (1..longest).map(|cut| vec![cut]);
+    for cuts in [(1..longest).collect(), chosen.collect()].into_iter().chain(in_two) {
+        assert_eq!(follow(&requests, &responses, &cuts), whole, "cut at {cuts:?}");
+    }
+}
+
+/// Gives the requests and responses that were counted, unless the reader gave up.
+fn follow(requests: &Stream<'_>, responses: &Stream<'_>, cuts: &[usize]) -> Option<(u32, u32)> {
+    let (state, scrape_path) = (Http1State::default(), ScrapePath::new("/stats"));
+    state.begin(FIRST[0], FIRST[1]);
+    for (end, segment) in requests.segments(FIRST[0], cuts) {
+        state.receive(|| while state.read_request(&segment, || scrape_path.as_ref()) {});
+        if state.is_http() && end <= reference::end_of(&requests.messages) {
+            let begun = requests.messages.iter().filter(|one| one.first_line_end <= end);
+            assert_eq!(state.asked() as usize, begun.clone().count(), "at {end}");
+            if let Some(last) = begun.last().filter(|last| end <= last.end) {
+                assert_eq!(state.is_between_requests(), end == last.end, "at {end}");
+            }
+        }
+    }
+    let (ack, mut on_the_wire) = (FIRST[0].wrapping_add(requests.bytes.len() as u32), Vec::new());
+    for (end, segment) in responses.segments(FIRST[1], cuts) {
+        on_the_wire.extend(send(&state, segment, ack));
+        if state.is_http() && end <= reference::end_of(&responses.messages) {
+            let ended = responses.messages.iter().filter(|one| !one.is_interim && one.end <= end);
+            assert_eq!(state.answered() as usize, ended.count(), "at {end}");
+        }
+    }
+    let again = send(&state, Slice { seq: FIRST[1], bytes: responses.bytes }, ack);
+    assert!(again == on_the_wire, "a retransmission differs");
+    responses.assert_is_a_header_line(state.patch());
+    state.is_http().then(|| (state.asked(), state.answered()))
+}
+
+/// As it leaves a pod whose gate runs.
+fn send(state: &Http1State, segment: Slice<'_>, ack: u32) -> Vec<u8> {
+    if let Some(line) = state.send(segment.seq, ack, || while state.read_response(&segment) {}) {
+        state.send_close(line);
+    }
+    let mut bytes = segment.bytes.to_vec();
+    state.patch().apply(segment.seq, bytes.len() as u32, |offset, byte| {
+        bytes[offset as usize] = byte;
+        Some(())
+    });
+    bytes
+}
+
+impl Stream<'_> {
+    /// Each with the offset at which it ends.
+    fn segments(&self, first: u32, cuts: &[usize]) -> impl Iterator<Item = (usize, Slice<'_>)> {
+        let ends =
+            cuts.iter().copied().filter(|&cut| cut < self.bytes.len()).chain([self.bytes.len()]);
+        let ranges = ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end));
+        ranges.filter(|range| !range.is_empty()).map(move |range| {
+            (
+                range.end,
+                Slice { seq: first.wrapping_add(range.start as u32), bytes: &self.bytes[range] },
+            )
+        })
+    }
+
+    fn assert_is_a_header_line(&self, patch: Patch) {
+        if patch.length == 0 {
+            return;
+        }
+        let start = patch.seq.wrapping_sub(FIRST[1]) as usize;
+        let (before, rest) = self.bytes.split_at(start);
+        let (line, after) = rest.split_at(patch.length as usize);
+        let line = line.to_ascii_lowercase();
+        assert!(line.starts_with(b"date:") || line.starts_with(b"connection:"));
+        assert!(before.ends_with(b"\n") && !line.contains(&b'\n'));
+        assert!(after.starts_with(b"\r\n") || after.starts_with(b"\n"));
+        if let Some(message) = self.messages.iter().find(|message| start < message.end) {
+            assert!(
+                !message.is_interim && (message.first_line_end..message.head_end).contains(&start)
+            );
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! What each fuzz target checks. The inputs in `seeds/` start the fuzzer off, and are tests too.
+
+pub mod http1;
+mod reference;
+pub mod tables;
