@@ -91,6 +91,8 @@ tests! { newest on Newest:
     each_container_has_its_own_hook,
     a_liveness_restart_waits_for_the_sleep_at_most,
     mistakes_in_a_hook_leave_an_event,
+    a_path_works_however_it_is_typed,
+    only_clients_hold_a_port_that_is_named_for_metrics,
     strangers_learn_nothing_and_change_nothing,
     a_pod_can_opt_out,
     a_force_delete_is_not_told_to_raise_the_timeout,
@@ -273,6 +275,55 @@ fn mistakes_in_a_hook_leave_an_event(cluster: &Cluster) {
     assert!(fail(&mut cluster::exec_agent(&["doctor", "taken"])).contains("not listening"));
     typo.delete();
     assert!(assert_gate(&typo, "drained", "arrivals")["waitedMs"].as_u64() >= Some(2000));
+}
+
+/// kubelet escapes each of these in its own way.
+fn a_path_works_however_it_is_typed(cluster: &Cluster) {
+    let typed = |name, path| {
+        server(name)
+            .container("lifecycle", json!({"preStop": {"httpGet": {"path": path, "port": 9755}}}))
+    };
+    let pods = cluster.start_pods([
+        typed("spaces", " /cni-drain ?min=4s "),
+        typed("block", "/cni-drain?min=4s\n"),
+        typed("zeros", "/cni-drain?min=4s&timeout=0&requestTimeout=0&keepAlive=false"),
+    ]);
+    let warning = cluster::event("zeros", "GateMisconfigured");
+    assert!(
+        warning.matches("expected more than 0").count() == 2 && !warning.contains("keepAlive"),
+        "{warning}"
+    );
+    for pod in &pods {
+        agent::await_status(&pod.name, "gate", "listening");
+        pod.delete();
+    }
+    for pod in &pods {
+        assert!(assert_gate(pod, "drained", "min")["waitedMs"].as_u64() >= Some(4000));
+    }
+}
+
+/// The ports are Loki's.
+fn only_clients_hold_a_port_that_is_named_for_metrics(cluster: &Cluster) {
+    let ports = json!([{"name": "http-metrics", "containerPort": 8080}, {"name": "grpc", "containerPort": 9095}]);
+    let spec = server("logs").gate("?sleep=60").container("ports", ports);
+    let pod = start(
+        cluster,
+        spec.set(&["metadata", "annotations"], json!({"prometheus.io/path": "/stats"})),
+    );
+    let get = |path| cluster.client.enter(|| http::get(pod.address(), path));
+    with_traffic(
+        || drop(get("/stats")),
+        || {
+            with_traffic(
+                || drop(get("/push").unwrap()),
+                || {
+                    delete_and_await_gate(&pod);
+                    sleep(Duration::from_secs(4));
+                },
+            );
+            assert_gate(&pod, "drained", "arrivals");
+        },
+    );
 }
 
 fn strangers_learn_nothing_and_change_nothing(cluster: &Cluster) {

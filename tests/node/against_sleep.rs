@@ -1,29 +1,36 @@
-//! Workloads that a `sleep 15` saves, on a Node server that exits at SIGTERM. Each runs on three
-//! pods at once: with no hook, with the sleep and with the gate.
+//! Workloads on a Node server that exits at SIGTERM, most of which a `sleep 15` saves. Each runs on
+//! three pods at once: with no hook, with the sleep and with the gate.
 
 use std::{
     io::{Read, Write},
-    net::{SocketAddr, TcpStream, UdpSocket},
-    process::Stdio,
-    sync::mpsc,
+    net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket},
+    process::{Child, Stdio},
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
     thread::{self, sleep},
     time::{Duration, Instant},
 };
 
 use drain_tests::{
+    agent::{self, Agent},
     debian,
-    gate::Hook,
+    gate::{self, Hook},
     http,
     lab::{Family, Pod},
     shell::{self, eventually},
 };
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
 
-use crate::with_gates;
+use crate::on_node;
 
 /// How late the balancers hear of a deletion.
 const LAG: Duration = Duration::from_secs(7);
+
+const SECOND_CLIENT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 3);
 
 /// A client's view of one pod.
 struct Target<'a> {
@@ -57,6 +64,7 @@ impl Target<'_> {
     /// Sends the start of a request, deletes the pod, sends the rest slowly, and reads to the end.
     fn one_request(&self, first_line: &str, body_pieces: usize) -> bool {
         let mut stream = http::connect(self.address(8080)).unwrap();
+        stream.set_read_timeout(Some(2 * shell::PATIENCE)).unwrap();
         let head = format!(
             "{first_line} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {body_pieces}\r\n\r\n"
         );
@@ -74,34 +82,66 @@ impl Target<'_> {
     }
 }
 
-/// `client` says whether all its requests were answered. `check` gets the gate's record.
-fn compare(query: &str, client: impl Fn(&Target<'_>) -> bool + Sync, check: impl FnOnce(Value)) {
-    with_gates(&[("gate", query)], |lab, _agent| {
-        let pods = [lab.pod("no-hook"), lab.pod("sleep"), lab.gated_pod("gate")];
-        let passed = thread::scope(|scope| {
-            let clients = pods.each_ref().map(|pod| {
-                let mut server = pod.netns.enter(|| debian::start("node /tmp/fixtures/server.js"));
-                let (stop, stopped) = mpsc::channel();
-                scope.spawn(move || {
-                    stopped.recv().unwrap();
-                    match pod.name.as_str() {
-                        "gate" => drop(Hook::call(pod).join()),
-                        // It ends sooner only if its client has finished.
-                        "sleep" => drop(stopped.recv_timeout(Duration::from_secs(15))),
-                        _ => {}
-                    }
-                    shell::signal(&server, Signal::SIGTERM);
-                    server.wait().unwrap();
+/// How the three pods are set up, and what must become of their clients.
+struct Rivals {
+    query: &'static str,
+    /// What else the agent knows of the pod with the gate.
+    facts: Value,
+    /// It is done to that pod once its gate is ready.
+    prepare: fn(&Pod),
+    does_the_sleep_save: bool,
+}
+
+impl Default for Rivals {
+    fn default() -> Self {
+        Self { query: "", facts: json!({}), prepare: |_| {}, does_the_sleep_save: true }
+    }
+}
+
+impl Rivals {
+    /// `client` says whether all its requests were answered. `check` gets the gate's record.
+    fn compare(self, client: impl Fn(&Target<'_>) -> bool + Sync, check: impl FnOnce(Value)) {
+        on_node(|lab| {
+            gate::declare_with("gate", self.query, self.facts);
+            let _agent = Agent::start();
+            lab.client.sh(format!("ip address add {SECOND_CLIENT}/24 dev eth0"));
+            let pods = [lab.pod("no-hook"), lab.pod("sleep"), lab.gated_pod("gate")];
+            let passed = thread::scope(|scope| {
+                let clients = pods.each_ref().map(|pod| {
+                    let server = pod.netns.enter(|| debian::start("node /tmp/fixtures/server.js"));
+                    let (stop, stopped) = mpsc::channel();
+                    scope.spawn(move || stop_when_told(pod, server, &stopped));
+                    (pod.name == "gate").then(|| (self.prepare)(pod));
+                    let client = &client;
+                    scope.spawn(move || lab.client.enter(|| client(&Target { pod, stop })))
                 });
-                let client = &client;
-                scope.spawn(move || lab.client.enter(|| client(&Target { pod, stop })))
+                clients.map(|client| client.join().unwrap())
             });
-            clients.map(|client| client.join().unwrap())
+            let gate = agent::gate("gate");
+            assert_eq!(passed, [false, self.does_the_sleep_save, true], "{gate}");
+            check(gate);
         });
-        let gate = drain_tests::agent::gate("gate");
-        assert_eq!(passed, [false, true, true], "{gate}");
-        check(gate);
-    });
+    }
+}
+
+fn stop_when_told(pod: &Pod, mut server: Child, stopped: &mpsc::Receiver<()>) {
+    stopped.recv().unwrap();
+    match pod.name.as_str() {
+        "gate" => drop(Hook::call(pod).join()),
+        // It ends sooner only if its client has finished.
+        "sleep" => drop(stopped.recv_timeout(Duration::from_secs(15))),
+        _ => {}
+    }
+    shell::signal(&server, Signal::SIGTERM);
+    server.wait().unwrap();
+}
+
+fn compare(
+    query: &'static str,
+    client: impl Fn(&Target<'_>) -> bool + Sync,
+    check: impl FnOnce(Value),
+) {
+    Rivals { query, ..Rivals::default() }.compare(client, check);
 }
 
 fn is_drained(gate: Value) {
@@ -201,14 +241,85 @@ fn the_same_until_quiet() {
     compare("until=quiet", |target| target.one_request("GET /last/6", 0), is_drained);
 }
 
+fn udp_queries(target: &Target<'_>) -> bool {
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    socket.connect(target.address(5353)).and(socket.set_read_timeout(Some(LAG))).unwrap();
+    target.lagging(Duration::from_millis(200), || {
+        socket.send(b"query").and_then(|_| socket.recv(&mut [0; 8])).is_ok()
+    })
+}
+
 #[test]
 fn udp_queries_that_go_on() {
+    compare("", udp_queries, is_drained);
+}
+
+fn is_unwatched(gate: Value) {
+    assert_eq!(gate["unproved"], json!(["unwatched"]), "{gate}");
+}
+
+#[test]
+fn the_same_after_the_filters_were_removed() {
+    let prepare = |pod: &Pod| drop(pod.netns.sh("tc qdisc delete dev eth0 clsact"));
+    Rivals { prepare, ..Rivals::default() }.compare(udp_queries, is_unwatched);
+}
+
+#[test]
+fn the_same_while_they_are_bypassed() {
+    Rivals { prepare: gate::bypass_filters, ..Rivals::default() }
+        .compare(udp_queries, is_unwatched);
+}
+
+#[test]
+fn clients_of_a_port_that_is_named_for_metrics() {
     let client = |target: &Target<'_>| {
-        let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
-        socket.connect(target.address(5353)).and(socket.set_read_timeout(Some(LAG))).unwrap();
         target.lagging(Duration::from_millis(200), || {
-            socket.send(b"query").and_then(|_| socket.recv(&mut [0; 8])).is_ok()
+            http::get(target.address(8080), "/push").is_ok()
         })
     };
-    compare("", client, is_drained);
+    Rivals { facts: json!({"sidePorts": [8080]}), ..Rivals::default() }.compare(client, is_drained);
+}
+
+#[test]
+fn a_sparse_client_that_hears_late_beside_a_busy_one_that_hears_at_once() {
+    let client = |target: &Target<'_>| {
+        let is_deleted = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_deleted.load(Ordering::Relaxed) {
+                    let _ = http::get(target.address(8080), "/");
+                    sleep(Duration::from_millis(50));
+                }
+            });
+            let mut calls = 0;
+            target.lagging(Duration::from_secs(5), || {
+                let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+                socket.bind(&SocketAddr::from((SECOND_CLIENT, 0)).into()).unwrap();
+                let connected = socket.connect(&target.address(8080).into());
+                calls += 1;
+                is_deleted.store(calls > 1, Ordering::Relaxed);
+                connected.and_then(|()| http::exchange(&mut socket.into(), "/")).is_ok()
+            })
+        })
+    };
+    compare("", client, drop);
+}
+
+#[test]
+fn a_request_of_70_seconds() {
+    let facts = json!({"graceSeconds": 120});
+    Rivals { facts, does_the_sleep_save: false, ..Rivals::default() }
+        .compare(|target| target.one_request("GET /think/70", 0), is_drained);
+}
+
+#[test]
+fn a_download_of_announced_length_that_the_server_paces() {
+    Rivals { does_the_sleep_save: false, ..Rivals::default() }
+        .compare(|target| target.one_request("GET /paced/25", 0), is_drained);
+}
+
+#[test]
+fn a_hook_with_timeouts_of_zero() {
+    let client = |target: &Target<'_>| target.one_request("GET /think/6", 0);
+    compare("timeout=0&requestTimeout=0", client, is_drained);
 }

@@ -20,23 +20,23 @@ use serde_json::{Value, json};
 
 use crate::{on_node, with_gates};
 
-const GET: &str = "GET / HTTP/1.1\r\n\r\n";
+pub const GET: &str = "GET / HTTP/1.1\r\n\r\n";
 
 /// Nothing is left to prove but the connections.
-const AT_ONCE: &str = "sleep=0&quiet=0&timeout=0&keepAlive=leave";
+pub const AT_ONCE: &str = "sleep=0&quiet=0&timeout=0&keepAlive=leave";
 
 /// What a gate finds unproved at this moment. The pauses between a test's steps do not count.
-fn unproved(pod: &Pod) -> Vec<Value> {
+pub fn unproved(pod: &Pod) -> Vec<Value> {
     let mut all = Hook::call(pod).gate()["unproved"].as_array().unwrap().clone();
-    all.retain(|doubt| !doubt.as_str().unwrap().ends_with("arrivals"));
+    all.retain(|why| !why.as_str().unwrap().ends_with("arrivals"));
     all
 }
 
-fn say(from: &mut TcpStream, to: &mut TcpStream, text: &str) {
+pub fn say(from: &mut TcpStream, to: &mut TcpStream, text: &str) {
     from.write_all(text.as_bytes()).and_then(|()| to.read_exact(&mut vec![0; text.len()])).unwrap();
 }
 
-fn await_acknowledgements(pod: &Pod) {
+pub fn await_acknowledgements(pod: &Pod) {
     eventually("acknowledgements", || {
         !pod.netns.sh("ss -tniH state established").contains("unacked")
     });
@@ -104,7 +104,7 @@ fn a_request_that_comes_before_its_socket_is_followed() {
 }
 
 #[test]
-fn notes_outlive_an_agent_and_a_connection_older_than_the_filters_is_unknown() {
+fn the_state_outlives_an_agent_and_a_connection_older_than_the_filters_is_unknown() {
     on_node(|lab| {
         let pod = lab.pod("web");
         let answered = || {
@@ -185,45 +185,14 @@ fn a_stalled_reader_and_an_endless_stream_hold_only_for_the_sleep() {
 }
 
 #[test]
-fn a_pod_with_no_hook_has_no_filter_and_one_that_serves_only_metrics_goes_at_once() {
-    on_node(|lab| {
-        gate::declare_with(
-            "worker",
-            "quiet=50m",
-            json!({"sidePorts": [9090], "scrapedPort": 8080}),
-        );
-        gate::declare("mistaken", &format!("{ENDLESS}&ports=80"));
-        let _agent = Agent::start();
-        let (plain, worker) = (lab.pod("plain"), lab.gated_pod("worker"));
+fn a_pod_with_no_hook_has_no_filter_and_ports_that_nothing_serves_are_named() {
+    with_gates(&[("mistaken", &format!("{ENDLESS}&ports=80"))], |lab, _agent| {
+        let (plain, mistaken) = (lab.pod("plain"), lab.gated_pod("mistaken"));
         assert!(!plain.netns.sh("tc qdisc show dev eth0").contains("clsact"));
-
-        let listen = |address| worker.netns.enter(|| std::net::TcpListener::bind(address)).unwrap();
-        let _metrics = listen("0.0.0.0:9090");
-        let _scrape = lab::dial(&lab.client, (worker.ip(Family::V4), 9090).into());
-        assert_eq!(Hook::call(&worker).gate()["outcome"], "drained");
-        // The annotation names the only port that is left, so that one must be the clients' too.
-        let _web = listen("0.0.0.0:8080");
-        assert_eq!(Hook::start(&worker).release()["unproved"], json!(["arrivals"]));
-
-        let gate = Hook::start(&lab.gated_pod("mistaken")).release();
+        let gate = Hook::start(&mistaken).release();
         assert_eq!(
             (&gate["unproved"], &gate["unservedPorts"]),
             (&json!(["unserved-ports"]), &json!([80]))
         );
-    });
-}
-
-#[test]
-fn with_no_filters_every_connection_is_unknown() {
-    with_gates(&[("web", AT_ONCE)], |lab, _agent| {
-        let pod = lab.gated_pod("web");
-        for direction in ["egress", "ingress"] {
-            pod.netns.sh(format!("tc filter delete dev eth0 {direction}"));
-            let (mut server, mut client) = pod.connect(Family::V4);
-            say(&mut client.stream, &mut server, GET);
-            say(&mut server, &mut client.stream, DECOY);
-            await_acknowledgements(&pod);
-            assert_eq!(unproved(&pod), ["unknown-protocol"]);
-        }
     });
 }

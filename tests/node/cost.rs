@@ -132,3 +132,25 @@ fn with_the_gates_filters_an_unfinished_response_is_counted_too() {
         assert_eq!(failures(&pod), [1, 0]);
     });
 }
+
+#[test]
+fn on_a_port_that_is_named_for_metrics_clients_are_counted_and_scrapers_are_not() {
+    on_node(|lab| {
+        let facts = json!({"sidePorts": [9090], "hasOtherPort": true});
+        let (pods, _agent) = terminating(lab, ["pushed-to", "scraped"], facts);
+        let requests =
+            ["PUT /metrics/job/backup HTTP/1.1\r\n\r\n", "GET /metrics HTTP/1.1\r\n\r\n"];
+        for ((pod, request), expected) in pods.iter().zip(requests).zip([[1, 1], [0, 0]]) {
+            eventually("the filters", || {
+                pod.netns.sh("tc filter show dev eth0 ingress").contains("drain_gate_in")
+            });
+            let listener = pod.netns.enter(|| std::net::TcpListener::bind("0.0.0.0:9090")).unwrap();
+            let address = (pod.ip(Family::V4), 9090).into();
+            let mut client = lab::dial(&lab.client, address);
+            crate::connections::say(&mut client, &mut listener.accept().unwrap().0, request);
+            drop(listener);
+            lab.client.enter(|| TcpStream::connect(address)).unwrap_err();
+            assert_eq!(failures(pod), expected);
+        }
+    });
+}

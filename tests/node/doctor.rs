@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use drain_tests::{
-    agent::{self, Agent, CONF_DIR, RUN_DIR},
+    agent::{self, Agent, CONF_DIR, RUN_DIR, finding},
     isolated,
     lab::Family,
     shell::{eventually, fail, printed, project, sh, succeed},
@@ -14,13 +14,6 @@ use crate::{
     install::{LIST, has_entry, only_config, run},
     on_node,
 };
-
-/// The line of one check, whether or not doctor passes.
-fn finding(args: &[&str], check: &str) -> String {
-    let report = printed(&agent::command(&["doctor"]).args(args).output().unwrap());
-    let line = report.lines().find(|line| line[6..].starts_with(&format!("{check}  ")));
-    line.unwrap_or_else(|| panic!("no {check} in {report}")).to_owned()
-}
 
 #[test]
 fn doctor_gives_a_remedy_for_each_failure_until_there_is_none() {

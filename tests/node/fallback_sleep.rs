@@ -1,18 +1,19 @@
 //! What a hook meets when no agent answers it.
 
 use std::{
-    io::{Read, Write},
-    net::TcpStream,
+    io::{ErrorKind, Read, Write},
+    net::{SocketAddr, TcpStream},
     time::Duration,
 };
 
 use drain_tests::{
     agent::{self, Agent},
     gate::{self, ENDLESS, Hook},
-    lab::{FAMILIES, Family},
-    shell::eventually,
+    lab::{self, FAMILIES, Family},
+    shell::{PATIENCE, eventually},
 };
 use nix::sys::signal::Signal;
+use socket2::{Domain, Socket, Type};
 
 use crate::with_gates;
 
@@ -77,5 +78,52 @@ fn a_live_agent_keeps_a_hook_past_the_sleep_and_hangs_up_on_nonsense_at_once() {
         // Longer than the filters give a frozen agent.
         std::thread::sleep(Duration::from_secs(7));
         assert_eq!(hook.release()["heldBy"], "request");
+    });
+}
+
+#[test]
+fn an_agent_that_wakes_as_the_kernel_gives_up_on_it_does_not_leave_the_hook_hanging() {
+    with_gates(&[("web", "sleep=30&timeout=40")], |lab, agent| {
+        let pod = lab.gated_pod("web");
+        let _unproved = pod.connect(Family::V4);
+        let hook = Hook::start(&pod);
+        agent.signal(Signal::SIGSTOP);
+        eventually("the last keepalive probe", || {
+            pod.netns.sh(format!("ss -tnoH state established sport {}", gate::PORT)).contains(",3)")
+        });
+        agent.signal(Signal::SIGCONT);
+        eventually("the hook to end", || hook.is_over());
+        let (is_answered, waited) = hook.join();
+        assert!(!is_answered && waited >= Duration::from_secs(20), "{waited:?}");
+    });
+}
+
+#[test]
+fn a_flood_of_calls_from_elsewhere_does_not_evict_kubelets() {
+    with_gates(&[("web", "sleep=50m")], |lab, agent| {
+        let pod = lab.gated_pod("web");
+        let (_unproved, address) =
+            (pod.connect(Family::V4), (pod.ip(Family::V4), gate::PORT).into());
+        let (hook, mut stranger) = (Hook::start(&pod), lab::dial(&lab.client, address));
+        agent.signal(Signal::SIGSTOP);
+        lab.client.enter(|| {
+            for port in 10_000..30_000 {
+                let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).unwrap();
+                socket.bind(&SocketAddr::from(([192, 0, 2, 2], port)).into()).unwrap();
+                let _ = socket.connect(&address.into());
+            }
+        });
+        drop(agent);
+        // The control: a call that can be evicted hears of the agent's end at once.
+        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
+        assert!(
+            stranger
+                .read(&mut [0])
+                .map_or_else(|error| error.kind() != ErrorKind::WouldBlock, |read| read == 0)
+        );
+        eventually("the FIN to be repeated", || {
+            pod.netns.sh("ss -tniH state fin-wait-1").contains("retrans:")
+        });
+        assert!(!hook.is_over());
     });
 }

@@ -122,6 +122,35 @@ fn pins_of_another_layout_are_replaced_and_rebuilt() {
 }
 
 #[test]
+fn a_map_of_another_version_or_size_is_replaced_alone() {
+    on_node(|lab| {
+        let ids = || {
+            let names = sh(format!("cd {PIN_DIR}; ls | grep -v -e link -e 'count$' -e 'shield$'"));
+            let id = |name| sh(format!("bpftool map show pinned {PIN_DIR}/{name} | cut -d: -f1"));
+            Vec::from_iter(names.lines().map(|name| (name.to_owned(), id(name))))
+        };
+        let mut running = Agent::start();
+        let pod = lab.pod("web");
+        let _flow = pod.connect(Family::V4);
+        let resized = "rm drain_ports; bpftool map create $PWD/drain_ports type hash key 4 value 4 entries 1 name old";
+        let counting = ["drain_counts", "drain_flows", "drain_watches"];
+        for (change, flag, replaced, correction) in [
+            ("mv drain_connections drain_connections_v9", None, &["drain_connections"][..], 0),
+            (resized, None, &["drain_ports"], 0),
+            ("", Some("--max-flows=1000"), &counting, 1),
+        ] {
+            let before = ids();
+            running.stop();
+            sh(format!("cd {PIN_DIR}; {change}"));
+            running = Agent::start_with(flag.as_slice());
+            let new = ids().into_iter().filter(|pin| !before.contains(pin));
+            assert_eq!(Vec::from_iter(new.map(|(name, _)| name)), replaced);
+            await_count(&pod, 1, correction);
+        }
+    });
+}
+
+#[test]
 fn a_second_agent_refuses_to_start() {
     with_agent(|_, _| {
         assert!(

@@ -74,6 +74,23 @@ fn a_peer_that_may_still_be_reading_is_spared_and_one_that_has_had_time_is_not()
 }
 
 #[test]
+fn it_is_still_spared_after_a_neighbour_has_closed_more_sockets_than_there_is_room_to_note() {
+    with_agent(|lab, _| {
+        let (pod, neighbour) = (lab.pod("web"), lab.pod("neighbour"));
+        let reading = unread(&pod, Family::V4, BODY.len());
+        await_fin_wait_2(&pod, 1);
+        let (listener, address) = neighbour.listen(Family::V4);
+        for _ in 0..20_000 {
+            let mut client = lab::dial(&lab.client, address);
+            listener.accept().unwrap().0.write_all(&BODY[..16 << 10]).unwrap();
+            std::io::copy(&mut client, &mut std::io::sink()).unwrap();
+        }
+        assert_eq!(pod.del().finish().number("flowsReset"), 0);
+        assert_eq!(reading.read(), Received::WHOLE);
+    });
+}
+
+#[test]
 fn with_no_agent_only_what_the_hold_saw_close_is_reset() {
     on_node(|lab| {
         let pod = lab.pod_with("web", json!({"deadline": 45, "silentAfter": 45}));

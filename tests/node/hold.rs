@@ -179,3 +179,28 @@ fn observing_records_the_cost_and_changes_nothing() {
         );
     });
 }
+
+#[test]
+fn a_link_that_has_a_carrier_and_is_not_marked_as_running_is_held() {
+    with_agent(|lab, _| {
+        let received = ["control", "web"].map(|name| {
+            let pod = lab.pod(name);
+            // For up to a second after ADD a link has these flags by itself.
+            pod.netns.sh("ip link set eth0 mode dormant state dormant");
+            assert!(
+                pod.netns
+                    .sh("ip link show eth0")
+                    .contains("NO-CARRIER,BROADCAST,MULTICAST,UP,LOWER_UP")
+            );
+            // It takes long enough for the hold to read the link again.
+            let reader = pod.download(Family::V4).read_in_background(1 << 20);
+            match name {
+                "control" => pod.del_stock(),
+                _ => assert_eq!(pod.del().finish().outcome(), "drained"),
+            }
+            reader.join()
+        });
+        received[0].assert_cut(End::Hung);
+        assert_eq!(received[1], Received::WHOLE);
+    });
+}

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     os::unix::{fs::MetadataExt, net::UnixStream},
     path::Path,
 };
@@ -10,12 +10,14 @@ use std::{
 use drain_tests::{
     agent::{self, RUN_DIR},
     cni::DelLog,
+    gate::{self, Hook},
+    http,
     lab::{Family, Spec},
     shell::{eventually, fail, sh, succeed},
 };
 use serde_json::json;
 
-use crate::{hold::assert_rescues, with_agent};
+use crate::{hold::assert_rescues, with_agent, with_gates};
 
 fn connect() -> UnixStream {
     UnixStream::connect(Path::new(RUN_DIR).join("agent.sock")).unwrap()
@@ -140,6 +142,23 @@ fn names_and_annotations_stay_plain_text() {
                     && !text.contains('\u{1b}'),
                 "{text}"
             );
+        }
+    });
+}
+
+#[test]
+fn silent_connections_keep_out_neither_a_probe_nor_a_hook() {
+    with_gates(&[("web", "")], |lab, _agent| {
+        let pod = lab.gated_pod("web");
+        let crowd_at = |address| Vec::from_iter((0..100).map(|_| http::connect(address).unwrap()));
+        let at_agent = crowd_at(([127, 0, 0, 1], 9754).into());
+        assert_eq!(agent::get("/healthz").unwrap().status, 200);
+        let at_gate = crowd_at((pod.ip(Family::V4), gate::PORT).into());
+        assert_eq!(Hook::call(&pod).gate()["outcome"], "drained");
+        // The control: each listener was full, and made room by dropping the oldest.
+        for mut oldest in [&at_agent[0], &at_gate[0]] {
+            oldest.set_nonblocking(true).unwrap();
+            assert_eq!(oldest.read(&mut [0]).unwrap(), 0);
         }
     });
 }

@@ -1,6 +1,7 @@
-//! What was written against the last release keeps working. Run with
+//! What was written against an earlier release keeps working. Run with
 //! `cargo xtask test --layer release`.
 
+mod maps;
 mod mixed;
 mod surface;
 mod upgrade;

@@ -177,6 +177,13 @@ pub fn signal(signal: Signal) {
     kill(pid(), signal).unwrap();
 }
 
+/// The line of one of `doctor`'s checks, whether or not they all pass.
+pub fn finding(args: &[&str], check: &str) -> String {
+    let report = shell::printed(&command(&["doctor"]).args(args).output().unwrap());
+    let line = report.lines().find(|line| line[6..].starts_with(&format!("{check}  ")));
+    line.unwrap_or_else(|| panic!("no {check} in {report}")).to_owned()
+}
+
 /// Makes it look as if the runtime finds these plugins in `BIN_DIR`.
 pub fn provide_plugins(names: &str) {
     shell::sh(format!("mkdir -p {BIN_DIR}; cd {BIN_DIR}; touch {names}"));

@@ -37,6 +37,13 @@ pub fn declare_with(name: &str, query: &str, more: Value) {
     fs::write(format!("{RUN_DIR}/pods/id-{name}@eth0.json"), pod.to_string()).unwrap();
 }
 
+/// Puts a filter that accepts every packet in front of the gate's own.
+pub fn bypass_filters(pod: &Pod) {
+    pod.netns.sh(
+        "tc filter add dev eth0 ingress priority 1 bpf bytecode '1,6 0 0 4294967295' flowid 1:1",
+    );
+}
+
 impl Lab {
     /// Makes a pod that was declared, and waits until its gate is ready.
     pub fn gated_pod(&self, name: &str) -> Pod {

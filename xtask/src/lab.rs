@@ -112,9 +112,8 @@ impl<'a> Lab<'a> {
         Ok(lab)
     }
 
-    pub fn with_release(mut self, release: PathBuf) -> Self {
-        self.variables.push(("CNI_DRAIN_RELEASE", release.into()));
-        self
+    pub fn provide(&mut self, variable: &'static str, path: PathBuf) {
+        self.variables.push((variable, path.into()));
     }
 
     fn use_programs_in(&mut self, root: &Path) {

@@ -10,7 +10,7 @@ use crate::{
     VERSION,
     arch::Arch,
     binaries::{self, KUBECTL_PLUGIN, PRODUCT},
-    dist, ebpf, image,
+    dist, ebpf, fuzz, image,
     lab::Lab,
     release,
     tools::{self, Unavailable},
@@ -33,7 +33,7 @@ pub enum Layer {
     Node,
     /// A real Kubernetes.
     Cluster,
-    /// The last release beside today's build: mixed versions, its stored data, and an upgrade.
+    /// Earlier releases beside today's build: mixed versions, their stored data, and an upgrade.
     Release,
     /// The core scenarios on Debian's kernels, under QEMU.
     Kernels,
@@ -83,7 +83,9 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
     }
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo check --locked --workspace").run()?;
-    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    fuzz::install_compiler(sh)?;
+    let all_code = ["--workspace", "--all-targets", "--features=drain-wire-fuzz/targets"];
+    cmd!(sh, "cargo clippy --locked {all_code...} -- --deny warnings").run()?;
     let options = [
         "--package=drain-api",
         "--package=drain-gate",
@@ -112,8 +114,11 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
             return Ok(lab.caveat);
         }
         Layer::Release => {
-            let release = release::build(sh)?;
-            Lab::cluster(sh)?.with_release(release).run_tests("release", filter)?;
+            let mut lab = Lab::cluster(sh)?;
+            for release in &release::RELEASES {
+                lab.provide(release.variable, release::build(sh, release)?);
+            }
+            lab.run_tests("release", filter)?;
         }
         Layer::Kernels => vm::test(sh)?,
         Layer::Packages => packages(sh)?,

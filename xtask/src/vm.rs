@@ -20,9 +20,11 @@ use crate::{
 
 const SERIES: [&str; 2] = ["6.1", "6.12"];
 
-const SCENARIOS: [&str; 16] = [
+const SCENARIOS: [&str; 18] = [
     "cost::",
     "connections::",
+    "filters::while_they_are_bypassed",
+    "monitoring::",
     "rewrite::",
     "fallback_sleep::a_hook_is_a_sleep",
     "count::flows_are_counted",
