@@ -1,15 +1,15 @@
 //! What a hook meets when no agent answers it.
 
 use std::{
-    io::{ErrorKind, Read, Write},
+    io::{Read, Write},
     net::{SocketAddr, TcpStream},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use drain_tests::{
     agent::{self, Agent},
     gate::{self, ENDLESS, Hook},
-    lab::{self, FAMILIES, Family},
+    lab::{FAMILIES, Family},
     shell::{PATIENCE, eventually},
 };
 use nix::sys::signal::Signal;
@@ -98,32 +98,25 @@ fn an_agent_that_wakes_as_the_kernel_gives_up_on_it_does_not_leave_the_hook_hang
     });
 }
 
+/// An evicted call's next SYN is taken for a new call, so under a flood its sleep never ends.
 #[test]
 fn a_flood_of_calls_from_elsewhere_does_not_evict_kubelets() {
-    with_gates(&[("web", "sleep=50m")], |lab, agent| {
+    with_gates(&[("web", "sleep=6")], |lab, agent| {
         let pod = lab.gated_pod("web");
-        let (_unproved, address) =
-            (pod.connect(Family::V4), (pod.ip(Family::V4), gate::PORT).into());
-        let (hook, mut stranger) = (Hook::start(&pod), lab::dial(&lab.client, address));
-        agent.signal(Signal::SIGSTOP);
+        drop(agent);
+        let (control, hook) = (lab.client.enter(|| Hook::call(&pod)), Hook::call(&pod));
+        let (gate, began) = (SocketAddr::from((pod.ip(Family::V4), gate::PORT)), Instant::now());
         lab.client.enter(|| {
-            for port in 10_000..30_000 {
+            for port in (10_000..30_000)
+                .cycle()
+                .take_while(|_| !hook.is_over() && began.elapsed() < PATIENCE)
+            {
                 let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).unwrap();
                 socket.bind(&SocketAddr::from(([192, 0, 2, 2], port)).into()).unwrap();
-                let _ = socket.connect(&address.into());
+                let _ = socket.connect(&gate.into());
             }
         });
-        drop(agent);
-        // The control: a call that can be evicted hears of the agent's end at once.
-        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
-        assert!(
-            stranger
-                .read(&mut [0])
-                .map_or_else(|error| error.kind() != ErrorKind::WouldBlock, |read| read == 0)
-        );
-        eventually("the FIN to be repeated", || {
-            pod.netns.sh("ss -tniH state fin-wait-1").contains("retrans:")
-        });
-        assert!(!hook.is_over());
+        assert!(hook.is_over() && !control.is_over());
+        assert!(hook.join().1 >= AT_LEAST);
     });
 }

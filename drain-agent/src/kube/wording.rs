@@ -184,6 +184,7 @@ fn remedies(run: &GateRun) -> Vec<String> {
         Unproved::Arrivals => Some(
             "leave out scrapes and health checks with ports, set sleep above the time that balancers take to hear of a deletion, and keep another replica ready",
         ),
+        Unproved::Unwatched => Some("`drain-agent doctor POD` on the node tests a pod's filters"),
         Unproved::Stream => Some("have the server end its streams at SIGTERM"),
         _ => None,
     });
