@@ -107,11 +107,12 @@ impl Line {
         (end > from && end == self.length()).then_some(number)
     }
 
-    /// The size that begins a chunk.
+    /// The size that begins a chunk. Servers differ on whether a bare line feed ends such a line.
     #[inline(always)]
     pub fn chunk_size(&self) -> Option<u64> {
         let (size, end) = self.number(0, 16);
-        (end > 0 && (end == self.length() || self.byte(end) == b';')).then_some(size)
+        let has_return = self.taken() != self.length();
+        (has_return && end > 0 && (end == self.length() || self.byte(end) == b';')).then_some(size)
     }
 
     /// Also gives the index after its last digit. It reads 15 at most, so that nothing overflows.
