@@ -25,6 +25,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
 ---
 # Source: cni-drain/templates/agent-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

@@ -63,6 +63,7 @@ pub enum Unproved {
     UnusedConnection,
     Unwatched,
     UnservedPorts,
+    NoClients,
     #[serde(other)]
     Other,
 }
@@ -81,6 +82,7 @@ impl fmt::Display for Unproved {
             Self::UnusedConnection => "a new connection had sent nothing yet",
             Self::Unwatched => "some of the pod's traffic could not be watched",
             Self::UnservedPorts => "nothing listens on the hook's ports",
+            Self::NoClients => "no steady traffic was seen to stop, so the pod keeps its sleep",
             Self::Other => "something that this version has no name for",
         })
     }

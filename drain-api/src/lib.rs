@@ -5,6 +5,7 @@
 
 pub mod flow;
 pub mod gate;
+pub mod label;
 pub mod record;
 pub mod report;
 pub mod settings;

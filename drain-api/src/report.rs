@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     gate::GateOutcome,
+    label::Label,
     record::Outcome,
     termination::{PreStop, Termination, Workload},
     time::seconds,
@@ -65,6 +66,14 @@ pub struct Row {
     pub advice: Option<String>,
 }
 
+/// What the cluster says of the label now.
+pub struct Labels {
+    /// The chart's `gate.inject`.
+    pub has_policy: bool,
+    /// Its value on each namespace that has it.
+    pub namespaces: BTreeMap<String, String>,
+}
+
 /// Its size follows the number of workloads, and not that of terminations.
 #[derive(Default)]
 pub struct Report(BTreeMap<(String, Workload), Evidence>);
@@ -101,11 +110,20 @@ impl Report {
 
     /// Worst first.
     pub fn rows(self) -> Vec<Row> {
-        let row = |((namespace, workload), evidence): (_, Evidence)| Row {
-            namespace,
-            workload,
-            totals: evidence.totals,
-            advice: evidence.advice(),
+        self.rows_with(&Labels { has_policy: true, namespaces: BTreeMap::new() })
+    }
+
+    /// The same, with advice that knows of the labels.
+    pub fn rows_with(self, labels: &Labels) -> Vec<Row> {
+        let row = |((namespace, workload), evidence): ((String, _), Evidence)| {
+            let advice =
+                evidence.advice_on_label(labels.namespaces.get(&namespace), labels.has_policy);
+            Row {
+                namespace,
+                workload,
+                totals: evidence.totals,
+                advice: advice.or_else(|| evidence.advice()),
+            }
         };
         let mut rows = Vec::from_iter(self.0.into_iter().map(row));
         rows.sort_by_key(|Row { totals, .. }| {
@@ -116,6 +134,19 @@ impl Report {
 }
 
 impl Evidence {
+    /// For a pod that has the label and no gate.
+    fn advice_on_label(&self, of_namespace: Option<&String>, has_policy: bool) -> Option<String> {
+        let [newest, failed, _] = &self.latest;
+        let newest = &newest.as_ref().filter(|one| one.cost.pre_stop != PreStop::Gate)?.cost;
+        let label = Label::of(newest.label.as_ref(), of_namespace)?;
+        // A script can call the gate with no policy.
+        let is_script = newest.pre_stop == PreStop::Script;
+        let was_passed_over = label.is_on() && failed.is_some() && !is_script;
+        label.mistake(has_policy || is_script).or(was_passed_over.then(|| {
+            "failed with no gate, despite the label: `drain-agent doctor POD` says why".to_owned()
+        }))
+    }
+
     fn advice(&self) -> Option<String> {
         let [newest, failed, lossy] = &self.latest;
         let newest = &newest.as_ref()?.cost;
@@ -155,7 +186,11 @@ mod tests {
 
     use super::*;
 
-    fn rows_of(terminations: &[Value]) -> Vec<Row> {
+    fn starts_with(found: Option<&str>, start: Option<&str>) -> bool {
+        start.map_or(found.is_none(), |start| found.is_some_and(|text| text.starts_with(start)))
+    }
+
+    fn report_of(terminations: &[Value]) -> Report {
         let mut report = Report::default();
         // Nodes answer in any order.
         for (index, fields) in terminations.iter().enumerate().rev() {
@@ -163,7 +198,7 @@ mod tests {
             all.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
             report.add(serde_json::from_value(all).unwrap());
         }
-        report.rows()
+        report
     }
 
     #[test]
@@ -189,23 +224,50 @@ mod tests {
             (vec![slept(9000)], None),
             (vec![slept(14_900)], Some("traffic outlasts its sleep")),
         ] {
-            let found = rows_of(&history).remove(0).advice;
-            let is_right = advice.map_or(found.is_none(), |start| {
-                found.as_ref().is_some_and(|text| text.starts_with(start))
-            });
-            assert!(is_right, "{history:?}: {found:?}");
+            let found = report_of(&history).rows().remove(0).advice;
+            assert!(starts_with(found.as_deref(), advice), "{history:?}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn a_label_that_gave_no_gate_is_named() {
+        for (fields, of_namespace, has_policy, expected) in [
+            (json!({}), "true", true, Some("its namespace's label cni-drain/gate is \"true\"")),
+            (json!({"label": "yes"}), "enabled", true, Some("its label cni-drain/gate is \"yes\"")),
+            (
+                json!({}),
+                "enabled",
+                false,
+                Some("its namespace's label cni-drain/gate does nothing"),
+            ),
+            (json!({"requestsCut": 1}), "enabled", true, Some("failed with no gate, despite")),
+            (json!({"requestsCut": 1}), "off", false, Some("add the gate")),
+            (
+                json!({"requestsCut": 1, "preStop": "script"}),
+                "enabled",
+                false,
+                Some("call the gate"),
+            ),
+            (json!({"preStop": "gate"}), "true", false, None),
+            (json!({}), "enabled", true, None),
+        ] {
+            let namespaces = [(String::new(), of_namespace.to_owned())].into();
+            let found =
+                report_of(&[fields]).rows_with(&Labels { has_policy, namespaces }).remove(0).advice;
+            assert!(starts_with(found.as_deref(), expected), "{found:?}");
         }
     }
 
     #[test]
     fn the_worst_comes_first_and_a_second_interface_is_no_second_termination() {
-        let rows = rows_of(&[
+        let rows = report_of(&[
             json!({"workload": "slow", "timeline": {"deletedAtMs": 0, "holdEndedAtMs": 9000}}),
             json!({"workload": "lossy", "bytesLost": 5, "partial": true}),
             json!({"workload": "lossy", "bytesLost": 5}),
             json!({"workload": "", "pod": "unknown"}),
             json!({"workload": "failing", "requestsCut": 1}),
-        ]);
+        ])
+        .rows();
         let names = Vec::from_iter(rows.iter().map(|row| row.workload.name.as_str()));
         assert_eq!(names, ["failing", "lossy", "slow", "unknown"]);
         assert_eq!((rows[1].totals.terminations, rows[1].totals.bytes_lost), (1, 10));

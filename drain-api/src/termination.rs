@@ -41,6 +41,8 @@ pub struct Cost {
     pub connections_refused: Option<u64>,
     pub timeline: Timeline,
     pub pre_stop: PreStop,
+    /// The value of the pod's own label `cni-drain/gate`.
+    pub label: Option<String>,
     pub sleep: Option<SleepUse>,
     pub gate: Option<GateUse>,
 }

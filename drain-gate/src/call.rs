@@ -28,5 +28,9 @@ pub struct HookFacts {
     pub is_forced: bool,
     pub has_filters: bool,
     pub grace_seconds: u64,
+    /// The shortest that a liveness or startup probe sets for a restart.
+    pub probe_grace_seconds: Option<u64>,
+    /// Another container's hook from the label has been answered, while this one ran.
+    pub has_twin_ended: bool,
     pub release: Option<String>,
 }

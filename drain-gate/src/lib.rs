@@ -1,9 +1,12 @@
-//! When a preStop hook is answered, and why. Pure: the caller reads the kernel and the clock.
+//! When a preStop hook is answered, and why, and what the label does to a pod. Pure:
+//! the caller reads the kernel and the clock.
 //!
 //! Each time it looks, the agent gives a [`Reading`] to the hook's [`Wait`]. `snapshot.rs` keeps what
 //! counts of that, and `safe.rs` or [`quiet`] judges it.
 
 mod call;
+#[cfg(feature = "label")]
+pub mod label;
 mod look;
 pub mod parameters;
 pub mod quiet;

@@ -21,7 +21,11 @@ pub struct Limits {
 
 impl Limits {
     pub fn new(parameters: &Parameters, facts: &HookFacts) -> Self {
-        let grace = Duration::from_secs(facts.grace_seconds);
+        let mut grace = Duration::from_secs(facts.grace_seconds);
+        if !facts.is_terminating {
+            let of_probe = facts.probe_grace_seconds.map(Duration::from_secs);
+            grace = parameters.grace_while_running(grace, of_probe);
+        }
         let mut timeout = parameters.timeout_within(grace);
         // It may be a restart of a server that hangs.
         if !facts.is_terminating {

@@ -26,6 +26,15 @@ pub enum KeepAlive {
     Leave,
 }
 
+/// What the pod had before the label gave it the hook. It must never be worse off than with that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Replaces {
+    /// No hook. The gate is for a deletion only, and takes only the time that was added for it.
+    Nothing,
+    /// A sleep of `sleep`, which may have a purpose that no traffic shows.
+    Sleep,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameters {
     /// The sleep that the gate replaces.
@@ -41,6 +50,10 @@ pub struct Parameters {
     pub ports: Vec<u16>,
     pub until: Until,
     pub keep_alive: KeepAlive,
+    /// `None` for a hook that was written by hand.
+    pub replaces: Option<Replaces>,
+    /// The part of the grace period that a default timeout leaves to the app.
+    pub reserve: Option<Duration>,
 }
 
 impl Default for Parameters {
@@ -55,6 +68,8 @@ impl Default for Parameters {
             ports: Vec::new(),
             until: Until::Safe,
             keep_alive: KeepAlive::Close,
+            replaces: None,
+            reserve: None,
         }
     }
 }
@@ -63,7 +78,8 @@ impl Parameters {
     /// These parameters, with those of `query` laid over them. A bad one changes nothing.
     pub fn with_query(&self, query: &str) -> (Self, Vec<Warning>) {
         let mut new = self.clone();
-        let (mut sleep, mut zero_timeout, mut warnings) = (None, None, Vec::new());
+        let (mut sleep, mut timeout, mut min, mut zero_timeout) = (None, None, None, None);
+        let mut warnings = Vec::new();
         for (key, text) in form_urlencoded::parse(query.trim().as_bytes()) {
             let duration = value::duration(&text);
             let read = match key.trim().to_lowercase().as_str() {
@@ -73,11 +89,13 @@ impl Parameters {
                     zero_timeout = Some(Warning::unreadable(&key, &text, NOT_ZERO));
                     Ok(())
                 }
-                "timeout" => duration.map(|limit| new.timeout = Some(limit)),
+                "timeout" => duration.map(|limit| timeout = Some(limit)),
                 "requesttimeout" if duration == Ok(Duration::ZERO) => Err(NOT_ZERO),
                 "requesttimeout" => duration
                     .map(|limit| (new.request_timeout, new.safe_request_timeout) = (limit, limit)),
-                "min" => duration.map(|limit| new.min = limit),
+                "min" => duration.map(|limit| min = Some(limit)),
+                "replaces" => replaces(&text).map(|before| new.replaces = Some(before)),
+                "reserve" => duration.map(|limit| new.reserve = Some(limit)),
                 "ports" => ports(&text).map(|ports| new.ports = ports),
                 "until" => until(&text).map(|until| new.until = until),
                 "keepalive" => keep_alive(&text).map(|choice| new.keep_alive = choice),
@@ -97,18 +115,37 @@ impl Parameters {
         new.sleep = sleep.unwrap_or(self.sleep.max(at_least));
         // With no sleep either, it can only mean not to wait.
         if zero_timeout.take_if(|_| new.sleep.is_zero()).is_some() {
-            new.timeout = Some(Duration::ZERO);
+            timeout = Some(Duration::ZERO);
         }
+        // Only the pod's owner may have the label's hook wait for longer than its sleep.
+        if new.replaces != self.replaces {
+            (new.timeout, new.min) = (None, new.min.min(new.sleep));
+        }
+        (new.timeout, new.min) = (timeout.or(new.timeout), min.unwrap_or(new.min));
         warnings.extend(zero_timeout);
         (new, warnings)
     }
 
-    /// The default leaves the server 5 s to stop, but takes at least half of a short grace period.
     pub fn timeout_within(&self, grace: Duration) -> Duration {
-        let default = grace.saturating_sub(Duration::from_secs(5)).max(grace / 2);
+        let unreserved = grace.saturating_sub(self.reserve.unwrap_or_default());
+        if self.timeout.is_none() && self.replaces.is_some() {
+            return self.sleep.max(self.min).min(unreserved);
+        }
+        // The default leaves the server 5 s to stop, but takes at least half of a short grace period.
+        let default = grace.saturating_sub(Duration::from_secs(5)).max(grace / 2).min(unreserved);
         let asked = self.timeout.unwrap_or(default).max(self.min);
         // kubelet would stop waiting, and leave the server no time at all.
         if asked < grace { asked } else { default }
+    }
+
+    /// The grace period of a pod that nobody deleted. Its stop may be a restart, for which a probe
+    /// can set another.
+    pub fn grace_while_running(&self, grace: Duration, of_probe: Option<Duration>) -> Duration {
+        match self.replaces {
+            // kubelet knows which of the two it is, and ends the hook as it did the sleep.
+            Some(Replaces::Sleep) => Duration::MAX,
+            Some(Replaces::Nothing) | None => of_probe.map_or(grace, |own| own.min(grace)),
+        }
     }
 
     pub fn sleep_within(&self, grace: Duration) -> Duration {
@@ -118,12 +155,22 @@ impl Parameters {
     /// How long kubelet is kept from hearing that no agent answers. It hears with TCP's next
     /// retransmission, which can take as long again.
     pub fn fallback_sleep_within(&self, grace: Duration) -> Duration {
-        (self.sleep_within(grace) / 3 * 2).min(self.timeout_within(grace) / 2)
+        // Half of a replaced sleep would often be too little for what that sleep was for.
+        let longest = match self.replaces {
+            Some(Replaces::Sleep) => grace,
+            Some(Replaces::Nothing) | None => self.timeout_within(grace),
+        };
+        (self.sleep_within(grace) / 3 * 2).min(longest / 2)
     }
 
     #[deprecated = "it is now called `fallback_sleep_within`"]
     pub fn stand_in_within(&self, grace: Duration) -> Duration {
         self.fallback_sleep_within(grace)
+    }
+
+    /// Whether the hook is answered at once for a pod that nobody deleted.
+    pub fn is_for_deletions_only(&self) -> bool {
+        self.until != Until::Safe || self.replaces == Some(Replaces::Nothing)
     }
 
     pub fn covers(&self, port: u16) -> bool {
@@ -149,6 +196,14 @@ fn until(text: &str) -> Result<Until, &'static str> {
         "quiet" => Ok(Until::Quiet),
         "idle" => Ok(Until::Idle),
         _ => Err("expected safe, quiet or idle"),
+    }
+}
+
+fn replaces(text: &str) -> Result<Replaces, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "nothing" => Ok(Replaces::Nothing),
+        "sleep" => Ok(Replaces::Sleep),
+        _ => Err("expected nothing or sleep"),
     }
 }
 

@@ -14,6 +14,7 @@ use drain_wire::http1::Stage;
 use crate::{
     Http,
     look::{Held, Judgement, Look},
+    parameters::Replaces,
     snapshot::Snapshot,
     traffic::MEMORY,
 };
@@ -190,7 +191,10 @@ fn why_more_may_arrive(look: &Look<'_>) -> Option<Unproved> {
         Some(Unproved::Arrivals)
     } else if now < look.since_start(snapshot.traffic.expected_until) {
         Some(Unproved::SparseArrivals)
+    } else if is_served && (misses_traffic || has_missed_pauses) {
+        Some(Unproved::Unwatched)
     } else {
-        (is_served && (misses_traffic || has_missed_pauses)).then_some(Unproved::Unwatched)
+        let is_replacement = parameters.replaces == Some(Replaces::Sleep);
+        (is_replacement && !snapshot.had_steady_clients).then_some(Unproved::NoClients)
     }
 }

@@ -13,7 +13,11 @@ use drain_wire::{
     pod::Tables,
 };
 
-use crate::{ArrivalSelector, Call, parameters::Until, traffic::Traffic};
+use crate::{
+    ArrivalSelector, Call,
+    parameters::Until,
+    traffic::{self, Traffic},
+};
 
 /// A pod's netns at one moment.
 pub struct Reading<'a> {
@@ -68,6 +72,8 @@ pub struct Snapshot {
     pub tcp_ports: BTreeSet<u16>,
     pub udp_ports: BTreeSet<u16>,
     pub traffic: Traffic,
+    /// As the hook began.
+    pub had_steady_clients: bool,
 }
 
 impl Snapshot {
@@ -89,7 +95,16 @@ impl Snapshot {
             .retain(|flow| selector.counts(Source::tcp(origin_of(flow.cookie), flow.local.port())));
         tcp_ports.retain(|&port| selector.counts(Source::tcp(0, port)));
         udp_ports.retain(|&port| selector.covers(port));
-        Self { inbound, http, tcp_ports, udp_ports, traffic: Traffic::of(tables, selector) }
+        let had_steady_clients =
+            traffic::was_steady_at(call.started, call.parameters.quiet, tables, selector);
+        Self {
+            inbound,
+            http,
+            tcp_ports,
+            udp_ports,
+            traffic: Traffic::of(tables, selector),
+            had_steady_clients,
+        }
     }
 
     pub fn serves(&self, port: u16) -> bool {

@@ -58,13 +58,39 @@ impl Traffic {
 
     fn expect_more(&mut self, last_ns: u64, pauses: &Pauses) {
         let Some(last) = time(last_ns) else { return };
-        let pause = Duration::from_millis(pauses.longest_ms(last_ns).into());
-        self.expected_until = self.expected_until.max(last + (pause * PAUSES).min(MEMORY));
+        self.expected_until = self.expected_until.max(last + longest_silence(last_ns, pauses));
     }
 
     pub fn accepted(&self) -> u64 {
         self.connections.saturating_sub(self.refused)
     }
+}
+
+/// Whether traffic had been coming to some port, and had not yet stopped. Only then does its end
+/// show that the balancers have heard.
+pub fn was_steady_at(
+    at: Uptime,
+    quiet: Duration,
+    tables: Tables<'_>,
+    selector: &ArrivalSelector,
+) -> bool {
+    /// One call's connection and request are closer together than this.
+    const LEAST_SPAN: Duration = Duration::from_millis(500);
+
+    let began = tables.clients.into_iter().flat_map(|clients| &clients.traffic_began_ns);
+    tables.arrivals.tallies.iter().zip(began).any(|(tally, began_ns)| {
+        let (last_ns, began) = (tally.last_ns.get(), time(began_ns.get()));
+        let (last, silence) =
+            (Uptime::from_nanos(last_ns), longest_silence(last_ns, &tally.pauses));
+        counts(tally, selector)
+            && began.is_some_and(|began| began < at && last.since(began) >= LEAST_SPAN)
+            && at < last + silence.max(quiet)
+    })
+}
+
+/// How long after an arrival another would be no surprise.
+fn longest_silence(last_ns: u64, pauses: &Pauses) -> Duration {
+    (Duration::from_millis(pauses.longest_ms(last_ns).into()) * PAUSES).min(MEMORY)
 }
 
 /// What a pod's clients met while it terminated.

@@ -11,7 +11,7 @@ use drain_wire::pod::Tables;
 use crate::{
     ArrivalSelector, Call, HookFacts, Reading,
     look::{Held, Judgement, Limits, Look},
-    parameters::{KeepAlive, Until},
+    parameters::{KeepAlive, Replaces, Until},
     quiet::Gate,
     safe::Safe,
     snapshot::Snapshot,
@@ -118,7 +118,13 @@ impl Wait {
             not_moved,
             ..run
         };
-        Answered { run, selector: self.selector.clone(), connections: self.traffic.connections }
+        let is_from_label = self.call.parameters.replaces.is_some();
+        Answered {
+            run,
+            is_from_label,
+            selector: self.selector.clone(),
+            connections: self.traffic.connections,
+        }
     }
 
     fn step(&mut self, snapshot: &Snapshot, facts: &HookFacts, now: Uptime) -> Next {
@@ -126,11 +132,14 @@ impl Wait {
         self.traffic = snapshot.traffic;
         self.first.get_or_insert((snapshot.traffic, snapshot.inbound.len() as u64));
         self.closing.clear();
-        if facts.is_opted_out {
-            self.judgement.outcome = Some(GateOutcome::OptedOut);
+        let (parameters, started) = (&call.parameters, call.started);
+        let is_needless = parameters.replaces == Some(Replaces::Nothing) && !facts.is_terminating;
+        if facts.is_opted_out || is_needless {
+            let outcome =
+                if is_needless { GateOutcome::NotDeleting } else { GateOutcome::OptedOut };
+            self.judgement.outcome = Some(outcome);
             return Next::Answer;
         }
-        let (parameters, started) = (&call.parameters, call.started);
         let limits = Limits::new(parameters, facts);
         let (now, are_filters_proved) = (now.since(started), call.was_seen_by_filters);
         let look = Look { parameters, limits, started, now, snapshot, facts, are_filters_proved };
@@ -138,6 +147,10 @@ impl Wait {
             Rule::Safe(safe) => safe.judge(&look),
             Rule::QuietOrIdle(gate) => gate.judge(&look),
         };
+        // Containers that stopped together before the label still do.
+        if facts.has_twin_ended && parameters.replaces.is_some() {
+            self.judgement.outcome.get_or_insert(GateOutcome::Busy);
+        }
         self.held = self.judgement.held.or(self.held);
         self.is_forced = facts.is_forced;
         self.sleep_left = limits.sleep.saturating_sub(look.now);
@@ -166,11 +179,20 @@ impl Wait {
 #[derive(Clone, Debug, Default)]
 pub struct Answered {
     pub run: GateRun,
+    is_from_label: bool,
     selector: ArrivalSelector,
     connections: u64,
 }
 
 impl Answered {
+    /// Whether the pod's other hooks from the label should be answered too. In a pod that nobody
+    /// deleted they may be for another container's restart, which has a sleep of its own.
+    pub fn ends_twins(&self, is_terminating: bool) -> bool {
+        let outcome = self.run.outcome;
+        self.is_from_label
+            && (outcome == GateOutcome::Drained || (is_terminating && outcome.ends_the_pod()))
+    }
+
     /// The run with its late connections filled in, if it had any.
     pub fn with_late(self, tables: Tables<'_>) -> Option<GateRun> {
         let all = Traffic::of(tables, &self.selector).connections;

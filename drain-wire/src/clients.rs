@@ -21,6 +21,8 @@ pub struct Clients {
     pub unwatched_until_ns: Shared<u64>,
     /// For each of the pod's tallies: whether it has counted a client's HTTP/1 request.
     pub has_had_requests: [Flag; TALLIES],
+    /// And its first arrival since the last silence of a minute.
+    pub traffic_began_ns: [Shared<u64>; TALLIES],
     /// Shared by the peers that found no room.
     pub(crate) other_returns: Returns,
     pub peers: [Peer; PEERS],
@@ -28,9 +30,10 @@ pub struct Clients {
 
 impl Default for Clients {
     fn default() -> Self {
-        let (unwatched_until_ns, has_had_requests, other_returns) = Default::default();
+        let (unwatched_until_ns, has_had_requests, traffic_began_ns, other_returns) =
+            Default::default();
         let peers = core::array::from_fn(|_| Peer::default());
-        Self { unwatched_until_ns, has_had_requests, other_returns, peers }
+        Self { unwatched_until_ns, has_had_requests, traffic_began_ns, other_returns, peers }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What each event at a pod does to its tables.
 
 use crate::{
-    arrivals::{Arrivals, Source, TALLIES, Tally},
+    arrivals::{Arrivals, MEMORY_NS, Source, TALLIES, Tally},
     clients::{Clients, Peer},
     http1::{Http1State, Patch, Received},
 };
@@ -22,6 +22,7 @@ struct Entries<'a> {
     number: usize,
     tally: &'a Tally,
     peer: Option<&'a Peer>,
+    clients: Option<&'a Clients>,
     now_ns: u64,
 }
 
@@ -102,13 +103,25 @@ impl<'a> Tables<'a> {
     fn entries(self, source: Source, address: &Address, now_ns: u64) -> Entries<'a> {
         let number = self.arrivals.claim(source);
         let peer = self.clients.and_then(|clients| clients.peer(number, source, address, now_ns));
-        Entries { number, tally: &self.arrivals.tallies[number % TALLIES], peer, now_ns }
+        Entries {
+            number,
+            tally: &self.arrivals.tallies[number % TALLIES],
+            peer,
+            clients: self.clients,
+            now_ns,
+        }
     }
 }
 
 impl Entries<'_> {
     #[inline(always)]
     fn note_arrival(&self) {
+        if let Some(clients) = self.clients {
+            let began_ns = &clients.traffic_began_ns[self.number % TALLIES];
+            if began_ns.get() == 0 || self.now_ns >= self.tally.last_ns.get() + MEMORY_NS {
+                began_ns.set(self.now_ns);
+            }
+        }
         self.tally.note(self.now_ns);
         if let Some(peer) = self.peer {
             peer.pauses.note(&peer.last_ns, self.now_ns);

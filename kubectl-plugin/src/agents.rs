@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use drain_api::{label, report::Labels};
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, Limited};
 use hyper::{Request, StatusCode, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use indicatif::{ProgressBar, ProgressStyle};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::{
     Api, Client, Config, ResourceExt,
     api::ListParams,
@@ -40,6 +41,8 @@ struct Agent {
     node: String,
     port: u16,
     is_running: bool,
+    /// The chart tells it that the policy is installed.
+    has_policy: bool,
 }
 
 /// A node whose answer is missing from a result.
@@ -131,6 +134,20 @@ impl Agents {
             .collect()
     }
 
+    /// It has no namespaces for a user who may not list them.
+    pub async fn labels(&self) -> Labels {
+        let (api, labelled) =
+            (Api::<Namespace>::all(self.client.clone()), ListParams::default().labels(label::KEY));
+        let listed = timeout(self.patience, api.list_metadata(&labelled)).await;
+        let namespaces = listed.into_iter().flatten().flatten();
+        Labels {
+            has_policy: self.found.iter().any(|agent| agent.has_policy),
+            namespaces: namespaces
+                .filter_map(|one| Some((one.name_any(), one.labels().get(label::KEY)?.clone())))
+                .collect(),
+        }
+    }
+
     async fn ask<T: DeserializeOwned>(&self, agent: &Agent, target: &str) -> anyhow::Result<T> {
         ensure!(agent.is_running, "its agent {} is not running", agent.pod);
         let mut forwarder =
@@ -156,10 +173,9 @@ impl Agents {
 impl Agent {
     fn of(pod: &Pod) -> Self {
         let spec = pod.spec.as_ref();
-        let mut ports = spec
-            .into_iter()
-            .flat_map(|spec| &spec.containers)
-            .flat_map(|container| container.ports.iter().flatten());
+        let containers = spec.into_iter().flat_map(|spec| &spec.containers);
+        let mut ports = containers.clone().flat_map(|container| container.ports.iter().flatten());
+        let mut variables = containers.flat_map(|container| container.env.iter().flatten());
         let port = ports.find(|port| port.name.as_deref() == Some("metrics"));
         Self {
             pod: pod.name_any(),
@@ -167,6 +183,7 @@ impl Agent {
             port: port.and_then(|port| port.container_port.try_into().ok()).unwrap_or(DEFAULT_PORT),
             is_running: pod.status.as_ref().and_then(|status| status.phase.as_deref())
                 == Some("Running"),
+            has_policy: variables.any(|variable| variable.name == "CNI_DRAIN_GATE_INJECT"),
         }
     }
 }

@@ -9,8 +9,9 @@ use std::{
 use anyhow::{Context, ensure};
 use clap::CommandFactory;
 use drain_api::{
+    label::Label,
     record::label,
-    report::{Report, Row},
+    report::{Labels, Report, Row},
     status::{NodeStatus, SandboxStatus},
     tables::{seconds, table, yes_no},
     termination::{Selection, Termination, Terminations},
@@ -87,7 +88,7 @@ impl View {
         ];
         self.show(
             "workloads",
-            &report.rows(),
+            &report.rows_with(&self.agents.labels().await),
             unanswered,
             &columns,
             |Row { namespace, workload, totals, advice }| {
@@ -204,6 +205,13 @@ impl View {
                 ]
             },
         )?;
+        let Labels { has_policy, namespaces } = self.agents.labels().await;
+        for (name, value) in namespaces {
+            let mistake = Label { value, is_the_pods: false }.mistake(has_policy);
+            mistake.inspect(|text| {
+                eprintln!("warning: a pod in {} gets no gate, as {}", Plain(name), Plain(text))
+            });
+        }
         let failed = nodes.iter().filter(|one| one.health == Level::Fail).count();
         ensure!(
             failed == 0,

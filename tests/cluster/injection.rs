@@ -21,20 +21,20 @@ const LOAD: Load = Load {
     keeps_alive: false,
 };
 
-fn web(name: &str) -> PodSpec {
+pub fn web(name: &str) -> PodSpec {
     PodSpec::new(name, "workload").container("ports", json!([{"containerPort": 8080}]))
 }
 
-fn with_pre_stop(pod: PodSpec, handler: Value) -> PodSpec {
+pub fn with_pre_stop(pod: PodSpec, handler: Value) -> PodSpec {
     pod.container("lifecycle", json!({"preStop": handler}))
 }
 
-fn exec(words: &[&str]) -> Value {
+pub fn exec(words: &[&str]) -> Value {
     json!({"exec": {"command": words}})
 }
 
 /// The path of the first container's hook, if the policy has changed the pod.
-fn injected(pod: &PodSpec) -> Option<String> {
+pub fn injected(pod: &PodSpec) -> Option<String> {
     let stored = cluster::dry_run(&pod.0);
     let hook = &stored["spec"]["containers"][0]["lifecycle"]["preStop"];
     if stored["metadata"]["annotations"][CHANGES].is_null() {
@@ -46,7 +46,7 @@ fn injected(pod: &PodSpec) -> Option<String> {
 }
 
 /// Labels the default namespace, and waits until the API server goes by that.
-fn label(mode: &str) {
+pub fn label(mode: &str) {
     kubectl(&format!("label namespace default --overwrite cni-drain/gate={mode}"));
     let wanted = [mode != "off", mode == "replace-sleep"];
     eventually("the policy", || {
@@ -54,7 +54,7 @@ fn label(mode: &str) {
     });
 }
 
-fn doctor(pod: &str) -> String {
+pub fn doctor(pod: &str) -> String {
     let text = printed(&cluster::exec_agent(&["doctor", pod]).output().unwrap());
     text.lines()
         .find(|line| line.contains(" hook  "))
@@ -85,14 +85,14 @@ fn only_a_hook_that_is_nothing_but_a_sleep_is_replaced() {
             (exec(&["python3", "-c", "sleep 5"]), None),
             (json!({"httpGet": {"path": "/quit", "port": 8080, "scheme": "HTTP"}}), None),
         ] {
-            let expected = seconds.map(|seconds| format!("/cni-drain?sleep={seconds}"));
+            let expected =
+                seconds.map(|seconds| format!("/cni-drain?sleep={seconds}&replaces=sleep"));
             assert_eq!(
                 injected(&with_pre_stop(web("web"), handler.clone())),
                 expected,
                 "{handler}"
             );
         }
-        assert_eq!(injected(&PodSpec::new("no-port", "workload").sleep(5)), None);
 
         for (typed, query) in [
             ("quiet=5s", "&quiet=5s"),
@@ -105,15 +105,16 @@ fn only_a_hook_that_is_nothing_but_a_sleep_is_replaced() {
             let pod = web("web")
                 .sleep(9)
                 .set(&["metadata", "annotations", "cni-drain/gate-parameters"], typed.into());
-            assert_eq!(injected(&pod), Some(format!("/cni-drain?sleep=9{query}")));
+            assert_eq!(injected(&pod), Some(format!("/cni-drain?sleep=9&replaces=sleep{query}")));
         }
 
         let start = exec(&["true"]);
-        let mut pod = web("web")
-            .sleep(5)
-            .sidecar(json!(["true"]))
-            .container("lifecycle", json!({"postStart": start}));
+        let mut pod = web("web").sleep(5).sidecar(json!(["true"])).container(
+            "lifecycle",
+            json!({"postStart": start, "preStop": exec(&["sleep", "5.0"])}),
+        );
         let mut native = pod.0["spec"]["containers"][1].clone();
+        native["lifecycle"] = json!({"postStart": start});
         (native["name"], native["restartPolicy"]) = ("native".into(), "Always".into());
         pod = pod
             .set(&["spec", "initContainers"], json!([native]))
@@ -121,7 +122,7 @@ fn only_a_hook_that_is_nothing_but_a_sleep_is_replaced() {
         let mut once = cluster::dry_run(&pod.0);
         assert_eq!(
             once["metadata"]["annotations"][CHANGES],
-            "replaced sleep 5 in main; added the hook to sidecar"
+            "replaced sleep 5 in main; replaced sleep 5.0 in sidecar"
         );
         assert_eq!(once["spec"]["containers"][1]["lifecycle"]["postStart"], start);
         assert_eq!(once["spec"]["initContainers"][0]["lifecycle"], json!({"postStart": start}));
@@ -133,7 +134,7 @@ fn only_a_hook_that_is_nothing_but_a_sleep_is_replaced() {
         );
 
         label("enabled");
-        assert_eq!(injected(&web("web")).unwrap(), "/cni-drain");
+        assert_eq!(injected(&web("web")).unwrap(), "/cni-drain?replaces=nothing&reserve=30");
         cluster::apply_chart(&["gate.inject=true", "nodeSelector.pool=web"]);
         let anywhere = web("web")
             .sleep(5)
@@ -181,6 +182,9 @@ fn pods_that_the_gate_cannot_serve_are_left_alone_and_doctor_says_why() {
             (labels("sidecar.istio.io/inject"), json!("true"), "mesh sidecar"),
             (labels("istio.io/rev"), json!("canary"), "mesh sidecar"),
             (annotations("linkerd.io/inject"), json!("enabled"), "mesh sidecar"),
+            (vec!["spec", "schedulerName"], json!("fargate-scheduler"), "Fargate"),
+            (vec!["spec", "terminationGracePeriodSeconds"], json!(0), "grace period is 0"),
+            (annotations("cni-drain/gate-containers"), json!("mian"), "not one of its containers"),
             (labels("app.kubernetes.io/name"), json!("cni-drain"), "cni-drain's own"),
         ];
         // With kubelet away, no pod runs and no mirror pod is taken back.

@@ -9,6 +9,8 @@ mod holds;
 mod injection;
 mod install;
 mod keep_alive;
+mod label;
+mod policy;
 mod readme;
 mod report;
 mod two_nodes;

@@ -9,9 +9,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [get{{ if $evacuates }}, list, watch{{ end }}]}
-  {{- if .Values.gate.inject }}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

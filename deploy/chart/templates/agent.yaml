@@ -63,6 +63,9 @@ spec:
             - {name: CNI_DRAIN_GATE_INJECT, value: "true"}
             - {name: CNI_DRAIN_GATE_PORT, value: {{ int .Values.gate.port | quote }}}
             - {name: CNI_DRAIN_GATE_RUNTIME_CLASSES, value: {{ join "," .Values.gate.runtimeClasses | quote }}}
+            {{- $nodes := dict }}
+            {{- range $key, $value := .Values.nodeSelector }}{{ $_ := set $nodes $key (toString $value) }}{{ end }}
+            - {name: CNI_DRAIN_NODE_SELECTOR, value: {{ toJson $nodes | quote }}}
             {{- end }}
             - {name: CNI_DRAIN_CGROUP, value: /host/cgroup}
             - {name: CNI_DRAIN_PIN_DIR, value: /host/bpf/cni-drain}

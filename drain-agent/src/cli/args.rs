@@ -1,7 +1,7 @@
 //! The command line. Directories can come from the environment too, so that in the agent's pod
 //! every subcommand finds them with no flags.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use drain_core::{
@@ -224,6 +224,9 @@ pub struct Policy {
         value_delimiter = ','
     )]
     pub gate_runtime_classes: Vec<String>,
+    /// The chart's nodeSelector, as a JSON object.
+    #[arg(long, env = "CNI_DRAIN_NODE_SELECTOR", value_name = "JSON", value_parser = labels)]
+    pub node_selector: Option<Labels>,
     /// The chart's gate.port.
     #[arg(long, env = "CNI_DRAIN_GATE_PORT", value_name = "PORT", default_value_t = 9755)]
     pub gate_port: u16,
@@ -295,6 +298,13 @@ impl From<EvacuateAfter> for kube::EvacuateAfter {
 fn object_name(text: &str) -> Result<ObjectName, &'static str> {
     let (namespace, name) = text.split_once('/').ok_or("expected NAMESPACE/NAME")?;
     Ok(ObjectName { namespace: namespace.to_owned(), name: name.to_owned() })
+}
+
+type Labels = BTreeMap<String, String>;
+
+fn labels(text: &str) -> Result<Labels, String> {
+    serde_json::from_str(text)
+        .map_err(|error| format!("expected a JSON object of strings: {error}"))
 }
 
 fn entry(text: &str) -> Result<Entry, String> {

@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, ensure};
 use drain_api::status::{FilterCheck, GateState, Info, SandboxStatus, SelectError, Status};
 use drain_core::protocol::Request;
+use drain_gate::label;
 
 use super::{
     args::{Cni, Kernel, Policy},
@@ -206,9 +207,15 @@ fn unseen(error: SelectError) -> String {
 
 /// Why the pod has the hook or not. `None` if the cluster knows no such pod.
 fn hook(pod: &str, policy: Policy) -> Option<(&'static str, Finding)> {
-    let Policy { node_name, gate_inject: is_on, gate_runtime_classes: runtime_classes, gate_port } =
-        policy;
-    let (node_name, settings) = (node_name?, Injection { is_on, runtime_classes, gate_port });
+    let (node_name, is_on) = (policy.node_name?, policy.gate_inject);
+    let policy = label::Policy {
+        gate_port: policy.gate_port,
+        // It changes how much is added, and not whether.
+        sleep_seconds: 0,
+        runtime_classes: policy.gate_runtime_classes,
+        node_selector: policy.node_selector.unwrap_or_default(),
+    };
+    let settings = Injection { is_on, policy };
     let explained = app::block_on(async {
         let answer = tokio::time::timeout(
             Duration::from_secs(5),

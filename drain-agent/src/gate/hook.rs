@@ -8,7 +8,7 @@ use drain_core::{
     protocol::Fault,
     time::{Uptime, millis, unix_millis},
 };
-use drain_gate::{Answered, Call, Next, Wait, parameters::Until};
+use drain_gate::{Answered, Call, Next, Wait};
 use tokio::{io::AsyncReadExt, net::TcpStream, sync::oneshot, time};
 
 use super::{
@@ -51,12 +51,12 @@ pub async fn run(
         hints: admitted.pod.hints.clone(),
         was_seen_by_filters,
     };
-    let until = call.parameters.until;
+    let is_for_deletions_only = call.parameters.is_for_deletions_only();
     let wait = Wait::new(call);
     let mut answered = wait.record(GateRun::new(&admitted.record));
 
     let waits = async {
-        if lives_on(admitted, until, context).await {
+        if lives_on(admitted, is_for_deletions_only, context).await {
             return Some((GateOutcome::NotDeleting, None));
         }
         let error = look_until_answer(wait, admitted, &mut answered, context).await.err()?;
@@ -131,14 +131,14 @@ async fn look_until_answer(
 ///
 /// kubelet can hear of a deletion before our watch does, so every hook has a "no" checked with the
 /// API server.
-async fn lives_on(admitted: &Admitted, until: Until, context: &Context) -> bool {
+async fn lives_on(admitted: &Admitted, is_for_deletions_only: bool, context: &Context) -> bool {
     let is_terminating = || admitted.facts.borrow().is_terminating;
     let Some(checks) = context.deletion_checks.as_ref().filter(|_| !is_terminating()) else {
         return false;
     };
     let (reply, refreshed) = oneshot::channel();
     let _ = checks.try_send(DeletionCheck { pod: admitted.pod.name.clone(), reply });
-    until != Until::Safe
+    is_for_deletions_only
         && time::timeout(API_PATIENCE, refreshed).await == Ok(Ok(()))
         && !is_terminating()
 }

@@ -6,14 +6,13 @@ use drain_core::{
     hook::{self, Parameters},
     value::is_word,
 };
+use drain_gate::label::{self, containers, owner_of_port};
 use k8s_openapi::{
     api::core::v1::{Container, HTTPGetAction, LifecycleHandler, PodSpec},
     apimachinery::pkg::util::intstr::IntOrString,
 };
 
 use crate::model::{Hook, Pod};
-
-const DEFAULT_GRACE_SECONDS: i64 = 30;
 
 /// Istio points a hook at its sidecar, and keeps what the hook was in this variable of the sidecar.
 const ISTIO_PROBERS: &str = "ISTIO_KUBE_APP_PROBERS";
@@ -32,7 +31,7 @@ pub fn read(spec: &PodSpec, gate_port: u16, defaults: &Parameters, pod: &mut Pod
                 complain(format!(
                     "gets no gate: Istio has rewritten it; annotate the pod with sidecar.istio.io/rewriteAppHTTPProbers: \"false\" and traffic.sidecar.istio.io/excludeInboundPorts: \"{gate_port}\""
                 ));
-            } else if calls_port(action, gate_port) && owner_of(spec, gate_port).is_none() {
+            } else if calls_port(action, gate_port) && owner_of_port(spec, gate_port).is_none() {
                 complain(format!(
                     "gets no gate: it calls the gate's port, but its path must be {}",
                     hook::PATH
@@ -60,6 +59,10 @@ pub fn read(spec: &PodSpec, gate_port: u16, defaults: &Parameters, pod: &mut Pod
             user_agent: user_agent.map(|header| header.value.clone()),
         });
     }
+}
+
+/// For a pod whose owner has not said which containers matter.
+pub fn warn_of_bare_containers(spec: &PodSpec, pod: &mut Pod) {
     // A native sidecar is stopped only after the containers.
     let bare = spec.containers.iter().filter(|container| pre_stop(container).is_none());
     pod.hook_problems.extend(bare.filter(|_| !pod.hooks.is_empty()).map(|container| {
@@ -80,11 +83,17 @@ pub fn is_meant_for_us(spec: &PodSpec, name: &str) -> bool {
 }
 
 pub fn grace_seconds(spec: &PodSpec) -> u64 {
-    spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS).try_into().unwrap_or(0)
+    label::grace_seconds(spec).try_into().unwrap_or(0)
 }
 
-pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
-    spec.containers.iter().chain(spec.init_containers.iter().flatten())
+/// The shortest that a probe sets for the restart of a container that has a hook.
+pub fn probe_grace_seconds(spec: &PodSpec) -> Option<u64> {
+    let hooked = containers(spec).filter(|container| pre_stop(container).is_some());
+    let probes = hooked.flat_map(|container| [&container.liveness_probe, &container.startup_probe]);
+    probes
+        .flatten()
+        .filter_map(|probe| probe.termination_grace_period_seconds?.try_into().ok())
+        .min()
 }
 
 pub fn pre_stop(container: &Container) -> Option<&LifecycleHandler> {
@@ -114,16 +123,6 @@ fn calls_port(action: &HTTPGetAction, number: u16) -> bool {
     }
 }
 
-/// The container that declares this TCP port.
-pub fn owner_of(spec: &PodSpec, number: u16) -> Option<&Container> {
-    containers(spec).find(|container| {
-        container.ports.iter().flatten().any(|port| {
-            port.container_port == i32::from(number)
-                && port.protocol.as_deref().is_none_or(|name| name == "TCP")
-        })
-    })
-}
-
 fn obstacle(spec: &PodSpec, action: &HTTPGetAction, gate_port: u16) -> Option<String> {
     if spec.host_network == Some(true) {
         Some("the pod is on the host's network".to_owned())
@@ -134,7 +133,7 @@ fn obstacle(spec: &PodSpec, action: &HTTPGetAction, gate_port: u16) -> Option<St
     } else if action.scheme.as_deref() == Some("HTTPS") {
         Some("its scheme must be HTTP".to_owned())
     } else {
-        owner_of(spec, gate_port)
+        owner_of_port(spec, gate_port)
             .map(|owner| format!("container {} declares port {gate_port}", owner.name))
     }
 }
@@ -150,7 +149,9 @@ mod tests {
             json!({"containers": [{"name": "web", "lifecycle": {"preStop": {"httpGet": action}}}]});
         spec.as_object_mut().unwrap().extend(more_spec.as_object().unwrap().clone());
         let mut pod = Pod::default();
-        read(&serde_json::from_value(spec).unwrap(), 9755, &Parameters::default(), &mut pod);
+        let spec = serde_json::from_value(spec).unwrap();
+        read(&spec, 9755, &Parameters::default(), &mut pod);
+        warn_of_bare_containers(&spec, &mut pod);
         pod
     }
 

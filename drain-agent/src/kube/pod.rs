@@ -1,6 +1,7 @@
 //! Reads from a Pod object the little that the node needs.
 
 use drain_core::{hook::Parameters, record::PodName, text::clip, time::unix_millis};
+use drain_gate::label;
 use k8s_openapi::api::core::v1::{Pod as PodObject, PodSpec};
 use kube::ResourceExt;
 
@@ -41,6 +42,7 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
         workload: workload::of(object),
         is_static: is_mirror(object),
         grace_seconds: grace,
+        probe_grace_seconds: hooks::probe_grace_seconds(spec),
         is_forced: grace < asked,
         ..Pod::default()
     };
@@ -54,6 +56,9 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
             status.pod_ips.iter().flatten().filter_map(|entry| entry.ip.parse().ok()).collect();
     }
     hooks::read(spec, gate_port, gate_defaults, &mut pod);
+    if label::named_containers(&object.metadata).is_empty() {
+        hooks::warn_of_bare_containers(spec, &mut pod);
+    }
     injection::read_own_settings(object, gate_port, &mut pod);
     pod.hints = ports::hints(spec, object.annotations());
     pod.scrape_path = object.annotations().get(SCRAPE_PATH_ANNOTATION).map(|path| clip(path));

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use drain_gate::PortHints;
+use drain_gate::{PortHints, label::containers};
 use k8s_openapi::api::core::v1::{ContainerPort, PodSpec};
-
-use super::hooks::containers;
 
 const SCRAPE_ANNOTATION: &str = "prometheus.io/port";
 

@@ -77,6 +77,7 @@ impl Model {
             connections_refused: counted.connections_refused.filter(|_| saw_refusals),
             timeline,
             pre_stop: if gate.is_some() { PreStop::Gate } else { pod.pre_stop },
+            label: pod.label.clone(),
             sleep,
             gate,
         };

@@ -29,6 +29,8 @@ impl Model {
         self.changes.netns.insert(cookie);
         // To a pod that lives on, no connection comes too late.
         let is_ending = self.pods.get(&netns.pod).is_some_and(|pod| pod.is_terminating);
+        netns.has_twin_ended |= answered.as_ref().is_some_and(|hook| hook.ends_twins(is_ending));
+        netns.has_twin_ended &= !netns.hooks.is_empty();
         netns.answered.extend(answered.filter(|hook| is_ending && hook.run.outcome.ends_the_pod()));
         // What a running pod asks of its own gate says nothing of how it stops.
         let run = run.filter(|run| is_ending || !run.is_from_pod);

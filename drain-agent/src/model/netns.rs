@@ -28,6 +28,8 @@ pub struct Netns {
     pub hooks: BTreeMap<HookId, Option<String>>,
     /// The hooks that were answered while the pod was being deleted.
     pub answered: Vec<Answered>,
+    /// A hook from the label has been answered, and others still run.
+    pub has_twin_ended: bool,
     /// The hooks that have ended while another still runs.
     pub unreported: Vec<GateRun>,
     /// Why a call that looked like kubelet's got no gate, if one did.

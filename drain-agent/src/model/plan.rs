@@ -73,8 +73,12 @@ impl Model {
             let has_port = netns.parts.get(&Part::Listener).and_then(Progress::problem).is_none();
             if has_port && !is_opted_out && pod.release.is_none() {
                 let grace = Duration::from_secs(pod.grace_seconds);
+                let of_probe = pod.probe_grace_seconds.filter(|_| !pod.is_terminating);
                 let of = |hook: &Hook| {
-                    self.setup.gate_defaults.with_query(&hook.query).0.fallback_sleep_within(grace)
+                    let parameters = self.setup.gate_defaults.with_query(&hook.query).0;
+                    let grace =
+                        parameters.grace_while_running(grace, of_probe.map(Duration::from_secs));
+                    parameters.fallback_sleep_within(grace)
                 };
                 plan.fallback_sleep = pod.hooks.iter().map(of).max();
             }
@@ -85,6 +89,8 @@ impl Model {
                 is_forced: pod.is_forced,
                 has_filters: netns.has_filters(),
                 grace_seconds: pod.grace_seconds,
+                probe_grace_seconds: pod.probe_grace_seconds,
+                has_twin_ended: netns.has_twin_ended,
                 release: release.clone().or_else(|| pod.release.clone()),
             };
             plan.hooks.extend(netns.hooks.iter().map(|(&id, release)| (id, facts(release))));

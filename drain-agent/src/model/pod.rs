@@ -23,6 +23,8 @@ pub struct Pod {
     /// kubelet runs it from a file. Its API object is only a mirror, and may go while it lives.
     pub is_static: bool,
     pub grace_seconds: u64,
+    /// The shortest that a probe of a container with a hook sets for a restart.
+    pub probe_grace_seconds: Option<u64>,
     /// Its deletion allows less than its spec's grace period.
     pub is_forced: bool,
     pub hooks: Vec<Hook>,
@@ -34,6 +36,8 @@ pub struct Pod {
     #[serde(flatten)]
     pub workload: Workload,
     pub pre_stop: PreStop,
+    /// The value of its own label.
+    pub label: Option<String>,
     /// The longest of its hooks that are only a sleep.
     pub sleep_ms: Option<u64>,
     /// In Unix time.

@@ -25,6 +25,8 @@ pub struct Exchange {
     /// When it was answered or failed.
     pub ended: Ms,
     pub failure: Option<Failure>,
+    /// When it had made a connection for this request, which the server then closed unused.
+    pub lost_connection: Option<Ms>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +54,7 @@ pub struct Caller<'a> {
     connection: Option<Connection>,
     /// The pieces that are done, while a request runs.
     pieces: Option<Ms>,
+    lost_connection: Option<Ms>,
     pub exchanges: Vec<Exchange>,
     /// When it connected to this pod, or tried to.
     pub dials: Vec<Ms>,
@@ -60,7 +63,16 @@ pub struct Caller<'a> {
 impl<'a> Caller<'a> {
     pub fn new(client: &'a Client, id: usize) -> Self {
         let (exchanges, dials) = Default::default();
-        Self { client, id, number: 0, connection: None, pieces: None, exchanges, dials }
+        Self {
+            client,
+            id,
+            number: 0,
+            connection: None,
+            pieces: None,
+            lost_connection: None,
+            exchanges,
+            dials,
+        }
     }
 
     /// When it next does something, which may be overdue.
@@ -89,6 +101,8 @@ impl<'a> Caller<'a> {
         kernel.close_by_server(self.id);
         if self.pieces.is_some() {
             self.finish(kernel.now, Some(Failure::Cut));
+        } else if let Some(Connection { made, first_used: None, .. }) = self.connection {
+            self.lost_connection = Some(made);
         }
         self.connection = None;
     }
@@ -183,7 +197,16 @@ impl<'a> Caller<'a> {
         let began = if connection.is_some() { self.client.schedule[number] } else { ended };
         let connected = connection.map_or(began, |connection| connection.made);
         let first_used = connection.and_then(|connection| connection.first_used).unwrap_or(began);
-        self.exchanges.push(Exchange { number, began, connected, first_used, ended, failure });
+        let lost_connection = self.lost_connection.take();
+        self.exchanges.push(Exchange {
+            number,
+            began,
+            connected,
+            first_used,
+            ended,
+            failure,
+            lost_connection,
+        });
         (self.number, self.pieces) = (number + 1, None);
     }
 

@@ -47,17 +47,15 @@ impl Dice {
 impl World {
     pub fn generate(seed: u64) -> Self {
         let dice = &mut Dice(Rng::with_seed(seed));
-        let server = Server {
-            is_graceful: dice.one_in(3),
-            needs_to_stop: dice.among(&[(0, 100), (0, 4 * SECOND), (0, 20 * SECOND)]),
-        };
+        let server = Server { is_graceful: dice.one_in(3) };
+        let needs_to_stop = dice.among(&[(0, 100), (0, 4 * SECOND), (0, 20 * SECOND)]);
         let sleep = dice.pick(&[15, 15, 15, 15, 5, 30, 90]) * SECOND;
         let spare = dice.pick(&[1, 10, 10, 90]) * SECOND;
-        let grace = ((sleep + server.needs_to_stop + spare) / SECOND + 1) * SECOND;
+        let grace = ((sleep + needs_to_stop + spare) / SECOND + 1) * SECOND;
         let hook = Hook {
             sleep,
             quiet: dice.pick(&[2, 2, 2, 1, 4]) * SECOND,
-            timeout: grace - server.needs_to_stop - SECOND / 2,
+            timeout: grace - needs_to_stop - SECOND / 2,
             request_timeout: dice.pick(&[60, 60, 60, 8]) * SECOND,
             moves_clients: !dice.one_in(8),
         };
@@ -84,10 +82,67 @@ impl World {
             _ => Cause::Deletion,
         };
         let uptime = dice.between(1000 * SECOND, 9_000_000 * SECOND);
-        let mut world =
-            Self { seed, uptime, cause, grace, hook, server, ports, filters, clients: Vec::new() };
+        let containers = vec![Container { hook: OwnHook::Sleep(sleep), needs_to_stop }];
+        let (own_grace, label, clients) = Default::default();
+        let mut world = Self {
+            seed,
+            uptime,
+            cause,
+            grace,
+            own_grace,
+            hook,
+            label,
+            containers,
+            server,
+            ports,
+            filters,
+            clients,
+        };
+        if dice.one_in(3) {
+            world.give_label(dice);
+        } else if cause == Cause::Restart && dice.one_in(4) {
+            // A hook that was written by hand then ends sooner than the sleep, so it has no clients.
+            world.own_grace = Some(dice.between(1, 20) * SECOND);
+            world.hook.quiet = 100 * SECOND;
+            return world;
+        }
         world.populate(dice);
         world
+    }
+
+    fn give_label(&mut self, dice: &mut Dice) {
+        use OwnHook::{None, Script, Sleep};
+
+        self.grace = dice.pick(&[30, 30, 30, 10, 60]) * SECOND;
+        let seconds = dice.pick(&[5, 10, 15, 15, 30]) * SECOND;
+        let (usual, any) = (
+            dice.pick(&[None, Sleep(seconds)]),
+            [None, Sleep(seconds), Sleep(2 * seconds), Script(3 * SECOND)],
+        );
+        self.containers = Vec::from_iter((0..dice.between(1, 3)).map(|_| {
+            let hook = if dice.one_in(6) { dice.pick(&any) } else { usual };
+            // Many need nearly all the time that they have, and some need more.
+            let has = (self.grace - hook.duration()).max(2 * SECOND);
+            Container {
+                hook,
+                needs_to_stop: dice.among(&[(0, 100), (has - SECOND, has), (0, 2 * has)]),
+            }
+        }));
+        self.label = Some(Label {
+            value: dice.pick(&["replace-sleep", "replace-sleep", "replace-sleep", "enabled"]),
+            is_the_pods: dice.one_in(4),
+            owner: dice.pick(&["ReplicaSet", "ReplicaSet", "ReplicaSet", "StatefulSet", "Job"]),
+            names_the_server: dice.one_in(8),
+        });
+        if self.cause != Cause::Eviction && dice.one_in(4) {
+            self.own_grace = Some(dice.between(1, 50) * SECOND);
+        }
+        let added = self.own_grace.map_or(SLEEP, |allowed| (allowed - self.grace).clamp(0, SLEEP));
+        let longest = match (self.containers[0].hook, self.cause) {
+            (None, Cause::Deletion) => added,
+            (hook, _) => hook.duration().min(self.own_grace.unwrap_or(self.grace)),
+        };
+        (self.hook.sleep, self.hook.timeout) = (longest, longest);
     }
 
     fn populate(&mut self, dice: &mut Dice) {
@@ -106,6 +161,7 @@ impl World {
             0 => self.add_flood(dice),
             1 | 2 => self.add_crowd(dice),
             3..8 => self.add_passers_by(dice),
+            8..12 => self.add_busy_and_sparse(dice),
             _ => {}
         }
     }
@@ -146,7 +202,7 @@ impl World {
         let thinking =
             dice.among(&[(1, 80), (1, 80), (1, 80), (500, 6 * SECOND), (6 * SECOND, 100 * SECOND)]);
         if user.protocol == Protocol::Udp {
-            user.work.gap = thinking.min(3 * SECOND);
+            user.work.gap = dice.among(&[(1, 80), (SECOND, 6 * SECOND)]);
             return user;
         }
         user.reuse = dice.pick(&[
@@ -262,10 +318,30 @@ impl World {
 
     /// So many clients that the table of them may be full before the others come.
     fn add_crowd(&mut self, dice: &mut Dice) {
-        let from = -dice.between(20 * SECOND, 130 * SECOND);
+        let (user, from) = (self.plain_user(dice), -dice.between(20 * SECOND, 90 * SECOND));
         for address in 100..100 + dice.between(40, 400) as u32 {
             let schedule = vec![from + dice.between(0, SECOND)];
-            self.clients.push(Client { address, schedule, ..self.plain_user(dice) });
+            self.clients.push(Client { address, schedule, ..user.clone() });
+        }
+        if dice.one_in(2) {
+            self.add_busy_and_sparse(dice);
+        }
+    }
+
+    /// Two clients of the main port, whose balancers hear at different times.
+    fn add_busy_and_sparse(&mut self, dice: &mut Dice) {
+        for (address, from, every) in
+            [(20, -100 * SECOND, 400), (21, -18 * SECOND, dice.between(SECOND, 8 * SECOND))]
+        {
+            let schedule = (from..self.hook.sleep).step_by(every as usize).collect();
+            let (port, protocol) = (self.ports[0], Protocol::Http1);
+            self.clients.push(Client {
+                address,
+                port,
+                protocol,
+                schedule,
+                ..self.plain_user(dice)
+            });
         }
     }
 

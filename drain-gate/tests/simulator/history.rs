@@ -17,13 +17,15 @@ pub const MEMORY: [Ms; 2] = [51 * SECOND, 69 * SECOND];
 pub struct History<'a> {
     pub world: &'a World,
     pub played: &'a Played,
+    pub sigterm_in_control: Ms,
     /// When, from which client. Oldest first.
     arrivals: Vec<(Ms, &'a Client)>,
 }
 
 impl<'a> History<'a> {
-    pub fn new(world: &'a World, played: &'a Played) -> Self {
-        let mut history = Self { world, played, arrivals: Vec::new() };
+    pub fn new(world: &'a World, played: &'a Played, control: &Played) -> Self {
+        let mut history =
+            Self { world, played, sigterm_in_control: control.sigterm, arrivals: Vec::new() };
         let mut all = Vec::new();
         for (id, client) in world.clients.iter().enumerate() {
             let readable = played.exchanges[id].iter().filter(|one| history.can_read(client, one));
@@ -114,6 +116,12 @@ impl<'a> History<'a> {
         let longest = recent.map(|pair| pair[1] - pair[0]).filter(|&pause| pause < MINUTE).max();
         let quiet = self.world.hook.quiet;
         (last + (3 * longest.unwrap_or(0)).clamp(quiet, MINUTE)).max(quiet)
+    }
+
+    /// Whether anything arrived in the minute before the hook, and there was more than one call.
+    pub fn had_clients(&self) -> bool {
+        let before = self.arrivals.iter().any(|&(at, _)| (-MINUTE..0).contains(&at));
+        before && self.arrivals.first().map(|one| one.0) != self.arrivals.last().map(|one| one.0)
     }
 
     /// The pairs of port and address that something has arrived from.

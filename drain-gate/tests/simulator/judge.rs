@@ -1,4 +1,4 @@
-//! Holds a world's gate to its promises, by what the clients saw with it and with the sleep.
+//! Holds a world's gate to its promises, by what the clients saw and the containers saw with it and without.
 
 use drain_api::gate::GateOutcome;
 
@@ -7,15 +7,23 @@ use crate::{
     history::{History, MEMORY},
     limits::Limit,
     play::{Played, TICK},
-    world::{Cause, Client, Filters, Ms, Protocol, Reuse, Role, SECOND, Shape, World},
+    world::{Cause, Client, Filters, Ms, OwnHook, Protocol, Reuse, Role, SECOND, Shape, World},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
-    /// No request that the sleep served is lost.
+    /// No request that the control served is lost.
     LosesNothing,
     /// No clean stop becomes a SIGKILL.
     StopsCleanly,
+    /// Containers get SIGTERM in the same order, unless the pod's owner has said that it does not matter.
+    KeepsOrder,
+    /// The label adds a wait only to a deletion, and only where that makes no outage longer.
+    AddsNoOtherDelay,
+    /// Under the label an idle pod keeps its sleep.
+    KeepsAnIdleSleep,
+    /// A restart's hook ends within the probe's own grace period.
+    BoundsRestarts,
     /// `drained` means that no client failed, and that nothing was unproved.
     DrainedIsTrue,
     /// A known request that ends within `timeout` is answered.
@@ -34,8 +42,10 @@ pub enum Rule {
 pub enum Finding {
     Broke(Rule),
     Excused(Limit),
+    LeftAlone,
     EndedEarly,
-    SavedWhatTheSleepLost,
+    ShortenedALabelledSleep,
+    SavedWhatTheControlLost,
 }
 
 impl Finding {
@@ -46,11 +56,24 @@ impl Finding {
 
 /// Each with the client that it is about, if it is about one.
 pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Option<usize>)> {
-    let history = &History::new(world, gate);
+    let history = &History::new(world, gate, control);
     let is_drained = gate.run.outcome == GateOutcome::Drained;
+    let was_shortened = world.has_a_sleep_under_the_label() && gate.sigterm < control.sigterm;
+    let is_restart_by_hand = world.cause == Cause::Restart && world.label.is_none();
     let of_pod = [
-        (Finding::Broke(Rule::StopsCleanly), gate.was_killed && !control.was_killed),
-        (Finding::Broke(Rule::DrainedIsTrue), is_drained != gate.run.unproved.is_empty()),
+        (Finding::Broke(Rule::StopsCleanly), kills(world, gate, control)),
+        (Finding::Broke(Rule::KeepsOrder), changes_order(world, gate, control)),
+        (
+            Finding::Broke(Rule::AddsNoOtherDelay),
+            world.label.is_some() && gate.sigterm > control.sigterm && !may_add_a_wait(world),
+        ),
+        (Finding::Broke(Rule::KeepsAnIdleSleep), was_shortened && !history.had_clients()),
+        (
+            Finding::Broke(Rule::BoundsRestarts),
+            is_restart_by_hand && world.own_grace.is_some_and(|grace| gate.sigterm >= grace),
+        ),
+        (Finding::ShortenedALabelledSleep, was_shortened),
+        (Finding::Broke(Rule::DrainedIsTrue), is_drained && !gate.run.unproved.is_empty()),
         (Finding::Broke(Rule::OutlastsOnlyForRequests), outlasts_needlessly(world, history)),
         (Finding::Broke(Rule::EndsPromptly), ends_late(world, history)),
         (Finding::Broke(Rule::CountsFailures), miscounts(history)),
@@ -68,7 +91,7 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
         };
         let was_saved = |one: &Exchange| !fails_in(exchanges, one.number);
         find(
-            Finding::SavedWhatTheSleepLost,
+            Finding::SavedWhatTheControlLost,
             of_control.iter().filter(has_failed).take(1).any(was_saved),
         );
         find(
@@ -88,6 +111,31 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
         }
     }
     findings
+}
+
+fn kills(world: &World, gate: &Played, control: &Played) -> bool {
+    // A deletion may allow more than the manifest asks for, and the label's gate may use the excess.
+    let may_lose_excess = may_add_a_wait(world) && world.own_grace.is_some();
+    let mut stops = gate.stops.iter().zip(&control.stops).zip(&world.containers);
+    stops.any(|((with_gate, in_control), container)| {
+        let needs_excess = may_lose_excess && container.needs_to_stop > world.grace;
+        with_gate.was_killed && !in_control.was_killed && !needs_excess
+    })
+}
+
+fn changes_order(world: &World, gate: &Played, control: &Played) -> bool {
+    let order = |played: &Played| {
+        let pairs =
+            played.stops.iter().flat_map(|one| played.stops.iter().map(move |other| (one, other)));
+        Vec::from_iter(pairs.map(|(one, other)| one.sigterm.cmp(&other.sigterm)))
+    };
+    order(gate) != order(control) && world.label.is_none_or(|label| !label.names_the_server)
+}
+
+fn may_add_a_wait(world: &World) -> bool {
+    world.cause == Cause::Deletion
+        && world.containers[0].hook == OwnHook::None
+        && world.label.is_some_and(|label| label.is_the_pods || label.owner == "ReplicaSet")
 }
 
 fn is_owed(world: &World, history: &History<'_>, client: &Client, failed: &Exchange) -> bool {
@@ -112,7 +160,15 @@ fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
             && !running.iter().all(|one| history.can_read(client, one));
         let more = if is_opaque { usize::MAX } else { 1 };
         let is_endless = client.work.shape == Shape::Paced { is_announced: false };
-        let is_last = |one: &&Exchange| one.ended >= sigterm - TICK && one.began <= sigterm;
+        let has_stalled = |one: &Exchange| {
+            let is_response =
+                matches!(client.work.shape, Shape::Paced { .. } | Shape::Backlog { .. });
+            let silence = (sigterm - one.began) % client.work.gap;
+            is_response && silence > (sleep * 2 / 3).max(2 * SECOND) + 2 * TICK
+        };
+        let is_last = |one: &&Exchange| {
+            one.ended >= sigterm - TICK && one.began <= sigterm && !has_stalled(one)
+        };
         let is_plain_monitor = !client.is_user()
             && client.protocol == Protocol::Http1
             && world.filters == Filters::FromStart;
@@ -125,30 +181,39 @@ fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
 }
 
 fn ends_late(world: &World, history: &History<'_>) -> bool {
-    let holds_nothing = |client: &Client| {
-        client.role == Role::Kubelet
-            || history.is_left_to_its_name(client.port)
-            || (client.role == Role::Monitor && client.protocol == Protocol::Http1)
-    };
-    let is_opaque =
-        |client: &Client| client.protocol == Protocol::Tls || client.connects_early_by > 0;
-    let is_plain = world.filters == Filters::FromStart
-        && !world.is_crowded()
-        && world.clients.iter().all(|client| !is_opaque(client) || holds_nothing(client));
-    if !is_plain {
+    if world.filters != Filters::FromStart
+        || world.is_crowded()
+        || world.has_a_sleep_under_the_label()
+    {
         return false;
     }
+    let (sigterm, hook) = (history.played.sigterm, world.hook);
     let sources =
         history.sources().into_iter().filter(|&(port, _)| !history.is_left_to_its_name(port));
     let series = sources.flat_map(|(port, address)| [(port, None), (port, Some(address))]);
     let expected = series.map(|(port, address)| history.expected_until(port, address, MEMORY[1]));
-    let sigterm = history.played.sigterm;
-    let running = history
-        .exchanges()
-        .filter(|(client, one)| client.role == Role::User && one.began <= sigterm);
-    let over: Ms =
-        expected.chain(running.map(|(_, one)| one.ended)).fold(world.hook.quiet, Ms::max);
-    sigterm > over + TICK
+
+    let holds = |client: &Client| {
+        let is_read_as_monitor = client.role != Role::User && client.protocol == Protocol::Http1;
+        client.role != Role::Kubelet
+            && !is_read_as_monitor
+            && !history.is_left_to_its_name(client.port)
+    };
+    let begun = history.exchanges().filter(|(client, one)| holds(client) && one.began <= sigterm);
+    let in_use = begun.map(|(client, one)| {
+        let stays_unreadable = client.protocol == Protocol::Tls
+            && matches!(client.reuse, Reuse::UntilTold | Reuse::IgnoresClose);
+        one.ended + if stays_unreadable { hook.request_timeout } else { 0 }
+    });
+    let early = world
+        .clients
+        .iter()
+        .zip(&history.played.dials)
+        .filter(|(client, _)| client.connects_early_by > 0);
+    let unused = early.flat_map(|(client, dials)| {
+        dials.iter().filter(|&&at| at <= sigterm).map(|at| at + client.connects_early_by)
+    });
+    sigterm > expected.chain(in_use).chain(unused).fold(hook.quiet, Ms::max) + TICK
 }
 
 fn stays_needlessly(

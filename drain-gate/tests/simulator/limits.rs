@@ -55,14 +55,16 @@ impl Limit {
         let applies = |limit: &Self| match limit {
             Self::Unexpected => {
                 let expected = |address| history.expected_until(client.port, address, MEMORY[0]);
-                !has_begun && exchange.began >= expected(None).max(expected(Some(client.address)))
+                !has_begun
+                    && exchange.lost_connection.is_none()
+                    && exchange.began >= expected(None).max(expected(Some(client.address)))
             }
             Self::SilentAndUnreadable => {
                 let last_byte = sigterm - (sigterm - exchange.began) % client.work.gap;
-                let dialled = client.schedule[exchange.number] - client.connects_early_by;
-                let is_unused = exchange.failure == Some(Failure::Refused);
                 (has_begun && !can_read && sigterm - last_byte >= hook.request_timeout)
-                    || (is_unused && sigterm - dialled >= hook.request_timeout)
+                    || exchange
+                        .lost_connection
+                        .is_some_and(|made| sigterm - made >= hook.request_timeout)
             }
             Self::SlowDatagram => {
                 client.protocol == Protocol::Udp && sigterm - exchange.began >= hook.quiet
@@ -71,8 +73,8 @@ impl Limit {
             Self::UnreadableOnAMonitoringPort => history.is_left_to_its_name(client.port),
             Self::NotMovedBySleep => {
                 let stays = !hook.moves_clients || client.reuse == Reuse::IgnoresClose;
-                sigterm > hook.sleep
-                    && exchange.began > hook.sleep
+                sigterm > history.sigterm_in_control
+                    && exchange.began > history.sigterm_in_control
                     && (stays || !history.can_be_awaited(client, exchange))
             }
         };

@@ -1,5 +1,5 @@
-//! Plays seeded worlds twice, with the gate and with the sleep that it replaces, and judges by what
-//! the clients saw. Their bytes go through the real `drain-wire`, on a virtual clock.
+//! Plays seeded worlds twice, with the gate and with what the pod had before, and judges by what
+//! the clients and the containers saw. Their bytes go through the real `drain-wire`, on a virtual clock.
 //!
 //! `CNI_DRAIN_WORLDS=1000000` plays more worlds, and `CNI_DRAIN_SEED=7` plays one and prints it.
 
@@ -9,6 +9,7 @@ mod history;
 mod judge;
 mod kernel;
 mod limits;
+mod manifest;
 mod play;
 mod timeline;
 mod world;
@@ -23,7 +24,8 @@ use std::{
 use crate::{
     judge::{Finding, Rule},
     limits::Limit,
-    play::{PreStop, play},
+    manifest::Stored,
+    play::play,
     world::World,
 };
 
@@ -34,7 +36,11 @@ fn number(variable: &str) -> Option<u64> {
 }
 
 fn findings(world: &World) -> Vec<(Finding, Option<usize>)> {
-    judge::judge(world, &play(world, PreStop::Gate), &play(world, PreStop::Sleep))
+    let gated = Stored::with_gate(world);
+    if gated.gates.iter().all(Option::is_none) && gated.grace == world.grace {
+        return vec![(Finding::LeftAlone, None)];
+    }
+    judge::judge(world, &play(world, &gated), &play(world, &Stored::control(world)))
 }
 
 /// The seeds of the worlds in which each thing was found.
@@ -62,7 +68,7 @@ fn broken_rules(findings: impl Iterator<Item = Finding>) -> Vec<Rule> {
 }
 
 #[test]
-fn no_world_is_worse_off_with_the_gate_than_with_its_sleep() {
+fn no_world_is_worse_off_with_the_gate_than_without_it() {
     if let Some(seed) = number("CNI_DRAIN_SEED") {
         let world = World::generate(seed);
         let found = findings(&world);
@@ -86,7 +92,8 @@ fn no_world_is_worse_off_with_the_gate_than_with_its_sleep() {
 
     // A gate that only slept, or worlds in which nothing is at stake, would pass too.
     let share = |finding| found.get(&finding).map_or(0, Vec::len) as u64 * 100 / worlds;
-    assert!(share(Finding::EndedEarly) >= 20 && share(Finding::SavedWhatTheSleepLost) >= 5);
+    assert!(share(Finding::EndedEarly) >= 15 && share(Finding::SavedWhatTheControlLost) >= 5);
+    assert!(found.contains_key(&Finding::ShortenedALabelledSleep));
     for limit in Limit::ALL {
         assert!(found.contains_key(&Finding::Excused(limit)), "no world needs {limit:?}");
     }

@@ -3,27 +3,32 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use drain_api::{gate::GateRun, time::millis};
-use drain_gate::{Call, Failures, HookFacts, Next, PortHints, Wait, parameters::Parameters};
+use drain_gate::{Call, Failures, HookFacts, Next, PortHints, Wait};
 
 use crate::{
     client::{Caller, Exchange},
     kernel::{KUBELET_CGROUP, Kernel},
-    world::{Cause, Filters, Hook, Ms, NEVER, SECOND, World},
+    manifest::Stored,
+    world::{Cause, Filters, Ms, NEVER, SECOND, World},
 };
 
 /// The agent looks at least this often.
 pub const TICK: Ms = 250;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum PreStop {
-    Gate,
-    Sleep,
+/// How one container ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Stop {
+    pub sigterm: Ms,
+    pub sigkill: Ms,
+    pub was_killed: bool,
 }
 
 /// What happened.
 pub struct Played {
+    /// The server's.
     pub sigterm: Ms,
-    pub was_killed: bool,
+    /// A restart stops only the first container.
+    pub stops: Vec<Stop>,
     /// For each client: its requests that came to this pod, and when it dialled.
     pub exchanges: Vec<Vec<Exchange>>,
     pub dials: Vec<Vec<Ms>>,
@@ -38,66 +43,101 @@ struct Stage<'a> {
     agenda: BinaryHeap<Reverse<(Ms, usize)>>,
 }
 
-pub fn play(world: &World, pre_stop: PreStop) -> Played {
+pub fn play(world: &World, pod: &Stored) -> Played {
     let callers = world.clients.iter().enumerate().map(|(id, client)| Caller::new(client, id));
     let mut stage =
         Stage { kernel: Kernel::new(world), callers: callers.collect(), agenda: BinaryHeap::new() };
     stage.kernel.now = -world.uptime;
     stage.plan_all();
     stage.run_until(0, true);
-    let (sigterm, run) = match pre_stop {
-        PreStop::Gate => stage.run_gate(world),
-        PreStop::Sleep => (world.hook.sleep, GateRun::default()),
-    };
+    let (answers, run) = stage.run_gates(world, pod);
+
+    // kubelet stops waiting for a hook at the end of the grace period, and then allows 2 s.
+    let grace = world.own_grace.unwrap_or(pod.grace);
+    let stops =
+        Vec::from_iter(answers.into_iter().zip(&world.containers).map(|(answer, container)| {
+            let sigterm = answer.unwrap_or(container.hook.duration()).min(grace);
+            let allowed = (grace - sigterm / SECOND * SECOND).max(2 * SECOND);
+            Stop {
+                sigterm,
+                sigkill: sigterm + allowed,
+                was_killed: container.needs_to_stop > allowed,
+            }
+        }));
+    let Stop { sigterm, sigkill, .. } = stops[0];
     stage.run_until(sigterm, true);
     stage.kernel.closing.clear();
-
-    let (stopped, sigkill) =
-        (sigterm + world.server.needs_to_stop, world.grace.max(sigterm + 2 * SECOND));
     stage.hang_up(world.server.is_graceful);
     // What comes next comes after SIGTERM, also if it was overdue.
     stage.kernel.now += 1;
-    stage.run_until(stopped.min(sigkill).max(sigterm + 1), false);
+    stage.run_until(
+        (sigterm + world.containers[0].needs_to_stop).clamp(sigterm + 1, sigkill),
+        false,
+    );
     stage.hang_up(false);
     stage.run_until(NEVER, false);
 
     let failures = Failures::of(stage.kernel.tables(), &hints(world), KUBELET_CGROUP, 0);
     let (exchanges, dials) =
         stage.callers.into_iter().map(|one| (one.exchanges, one.dials)).unzip();
-    Played { sigterm, was_killed: stopped > sigkill, exchanges, dials, run, failures }
+    Played { sigterm, stops, exchanges, dials, run, failures }
 }
 
 impl Stage<'_> {
-    fn run_gate(&mut self, world: &World) -> (Ms, GateRun) {
-        let started = self.kernel.uptime(0);
-        let mut wait = Wait::new(Call {
-            parameters: parameters(world.hook),
+    /// For each container that stops, when its gate answered. Also the record of the first that did.
+    fn run_gates(&mut self, world: &World, pod: &Stored) -> (Vec<Option<Ms>>, GateRun) {
+        let (started, is_terminating) = (self.kernel.uptime(0), world.cause == Cause::Deletion);
+        let gates = &pod.gates[..if world.cause == Cause::Restart { 1 } else { pod.gates.len() }];
+        let seconds = |grace: Ms| (grace / SECOND).cast_unsigned();
+        let mut facts = HookFacts {
+            is_terminating,
+            has_filters: world.filters != Filters::Missing,
+            grace_seconds: seconds(world.own_grace.filter(|_| is_terminating).unwrap_or(pod.grace)),
+            probe_grace_seconds: world.own_grace.filter(|_| !is_terminating).map(seconds),
+            ..HookFacts::default()
+        };
+        let call = Call {
             started,
             kubelet_cgroup: KUBELET_CGROUP,
             hints: hints(world),
             was_seen_by_filters: world.filters.see_packets_at(0),
             ..Call::default()
-        });
-        let facts = HookFacts {
-            is_terminating: world.cause == Cause::Deletion,
-            has_filters: world.filters != Filters::Missing,
-            grace_seconds: (world.grace / SECOND).cast_unsigned(),
-            ..HookFacts::default()
         };
-        loop {
-            let (now, uptime) = (self.kernel.now, self.kernel.uptime(self.kernel.now));
-            let Next::LookAgainBy(by) =
-                self.kernel.read(|reading| wait.look(reading, &facts, uptime))
-            else {
-                return (now, wait.record(GateRun::default()).run);
-            };
-            assert!(by > uptime, "the wait of world {} would spin", world.seed);
-            self.kernel.closing = wait.ports_to_close().iter().copied().collect();
-            self.run_until(
-                millis(by.since(started)).cast_signed().clamp(now + 1, now + TICK),
-                true,
-            );
+        // Each with the time of its next look.
+        let mut waits = Vec::from_iter(gates.iter().enumerate().filter_map(|(index, gate)| {
+            Some((0, index, Wait::new(Call { parameters: gate.clone()?, ..call.clone() })))
+        }));
+        let (mut answers, mut first) = (vec![None; gates.len()], None);
+        let grace = world.own_grace.unwrap_or(pod.grace);
+        while let Some(next) = (0..waits.len()).min_by_key(|&place| waits[place].0) {
+            let (now, index, mut wait) = waits.swap_remove(next);
+            // The server's clients are played on only for as long as it runs.
+            if answers[0].is_none() {
+                self.run_until(now.min(grace), true);
+            }
+            let uptime = self.kernel.uptime(now);
+            match self.kernel.read(|reading| wait.look(reading, &facts, uptime)) {
+                Next::LookAgainBy(_) if now >= grace => answers[index] = Some(now),
+                Next::LookAgainBy(by) => {
+                    assert!(by > uptime, "the wait of world {} would spin", world.seed);
+                    self.kernel.closing = wait.ports_to_close().iter().copied().collect();
+                    // The hooks of a pod do not look at the same moments.
+                    let tick = TICK - 7 * index as Ms;
+                    let due = millis(by.since(started)).cast_signed().clamp(now + 1, now + tick);
+                    waits.push((due.min(grace), index, wait));
+                }
+                Next::Answer => {
+                    let answered = wait.record(GateRun::default());
+                    if answered.ends_twins(is_terminating) {
+                        facts.has_twin_ended = true;
+                        waits.iter_mut().for_each(|(due, ..)| *due = now);
+                    }
+                    answers[index] = Some(now);
+                    first.get_or_insert(answered.run);
+                }
+            }
         }
+        (answers, first.unwrap_or_default())
     }
 
     fn run_until(&mut self, end: Ms, is_listening: bool) {
@@ -121,17 +161,6 @@ impl Stage<'_> {
         let due = |(id, caller): (usize, &Caller<'_>)| Some(Reverse((caller.next_step()?, id)));
         self.agenda = self.callers.iter().enumerate().filter_map(due).collect();
     }
-}
-
-fn parameters(hook: Hook) -> Parameters {
-    let Hook { sleep, quiet, timeout, request_timeout, moves_clients } = hook;
-    let keep_alive = if moves_clients { "close" } else { "leave" };
-    let query = format!(
-        "sleep={sleep}ms&quiet={quiet}ms&timeout={timeout}ms&requestTimeout={request_timeout}ms&keepAlive={keep_alive}"
-    );
-    let (parameters, warnings) = Parameters::default().with_query(&query);
-    assert_eq!(warnings, []);
-    parameters
 }
 
 fn hints(world: &World) -> PortHints {

@@ -3,7 +3,8 @@
 use crate::{
     client::Exchange,
     judge::Finding,
-    play::{PreStop, play},
+    manifest::Stored,
+    play::play,
     world::{Client, Ms, NEVER, Port, World},
 };
 
@@ -13,8 +14,21 @@ const MOST_CLIENTS: usize = 8;
 const AROUND_SIGTERM: (usize, usize) = (3, 1);
 
 pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
-    let World { seed, cause, grace, hook, server, ports, filters, .. } = world;
-    let (gate, control) = (play(world, PreStop::Gate), play(world, PreStop::Sleep));
+    let World {
+        seed,
+        cause,
+        grace,
+        own_grace,
+        hook,
+        label,
+        containers,
+        server,
+        ports,
+        filters,
+        ..
+    } = world;
+    let (gate, control) =
+        (play(world, &Stored::with_gate(world)), play(world, &Stored::control(world)));
     let port = |port: &Port| {
         let notes = [(port.is_udp, "/udp"), (port.is_named_for_monitoring, " (metrics)")];
         format!(
@@ -25,7 +39,8 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
     };
     let mut lines = vec![
         format!("CNI_DRAIN_SEED={seed}: {findings:?}"),
-        format!("{cause:?} with a grace period of {grace} ms; {hook:?}"),
+        format!("{cause:?} with a grace period of {grace} ms, or {own_grace:?}; {hook:?}"),
+        format!("label {label:?}; {containers:?}"),
         format!(
             "{server:?}; ports {}; filters {filters:?}",
             Vec::from_iter(ports.iter().map(port)).join(", ")
@@ -58,6 +73,7 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
     }
     events.sort();
     lines.extend(events.into_iter().map(|(at, event)| format!("{:>9}  {event}", seconds(at))));
+    lines.push(format!("stops: {:?}; in the control {:?}", gate.stops, control.stops));
     lines.push(format!("counted: {:?}", gate.failures));
     lines.join("\n")
 }

@@ -6,6 +6,9 @@ pub type Ms = i64;
 pub const SECOND: Ms = 1000;
 pub const NEVER: Ms = Ms::MAX / 2;
 
+/// The default `sleep`.
+pub const SLEEP: Ms = 15 * SECOND;
+
 /// What the pod's `prometheus.io/path` says.
 pub const SCRAPE_PATH: &str = "/stats/all";
 
@@ -15,8 +18,16 @@ pub struct World {
     /// The node's uptime at the start of the hook.
     pub uptime: Ms,
     pub cause: Cause,
+    /// As the pod's manifest has it.
     pub grace: Ms,
+    /// What the deletion or the liveness probe allows instead.
+    pub own_grace: Option<Ms>,
+    /// With the label, what the manual promises of the hook that it gives.
     pub hook: Hook,
+    /// `None` if the hook was written by hand, in place of a sleep.
+    pub label: Option<Label>,
+    /// The first is the server's.
+    pub containers: Vec<Container>,
     pub server: Server,
     pub ports: Vec<Port>,
     pub filters: Filters,
@@ -44,7 +55,29 @@ pub struct Hook {
 pub struct Server {
     /// After SIGTERM it goes on with the requests that it has, for as long as it needs to stop.
     pub is_graceful: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Label {
+    pub value: &'static str,
+    pub is_the_pods: bool,
+    pub owner: &'static str,
+    /// The pod's owner says that the other containers do not matter.
+    pub names_the_server: bool,
+}
+
+/// As it is in the control.
+#[derive(Clone, Copy, Debug)]
+pub struct Container {
+    pub hook: OwnHook,
     pub needs_to_stop: Ms,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OwnHook {
+    None,
+    Sleep(Ms),
+    Script(Ms),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,9 +168,22 @@ pub enum Shape {
 }
 
 impl World {
+    pub fn has_a_sleep_under_the_label(&self) -> bool {
+        self.label.is_some() && matches!(self.containers[0].hook, OwnHook::Sleep(_))
+    }
+
     /// Whether the table of clients may be full.
     pub fn is_crowded(&self) -> bool {
         self.clients.len() >= 60
+    }
+}
+
+impl OwnHook {
+    pub fn duration(self) -> Ms {
+        match self {
+            Self::None => 0,
+            Self::Sleep(duration) | Self::Script(duration) => duration,
+        }
     }
 }
 

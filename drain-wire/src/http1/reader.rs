@@ -3,7 +3,7 @@
 use super::line::Line;
 use crate::{
     payload::Payload,
-    shared::{Shared, TryLock},
+    shared::{Flag, Shared, TryLock},
 };
 
 /// Where in a message the next byte belongs. Not an enum, because its bytes come from the kernel.
@@ -58,7 +58,9 @@ pub struct Reader {
     pub lock: TryLock,
     phase: Shared<u8>,
     framing: Shared<u8>,
-    padding: [Shared<u8>; 2],
+    /// Set in the head of a GET, until that shows it to be a scrape or a health check.
+    pub may_be_monitoring: Flag,
+    padding: Shared<u8>,
 }
 
 impl Reader {

@@ -14,9 +14,6 @@ use crate::{
 /// A client that pipelines more requests than this is of unknown kind.
 const MOST_UNANSWERED: u32 = u64::BITS;
 
-/// NTLM takes three requests before a response can say `close`.
-const REQUESTS_WHILE_NEW: u32 = 3;
-
 /// A connection is spared for eight ticks of 134 ms.
 const TICK_BITS: u32 = 27;
 const SPARED_TICKS: u8 = 8;
@@ -61,8 +58,8 @@ pub struct Http1State {
     was_sent_close: Flag,
     /// The requests that were scrapes or health checks. It wraps.
     monitored: Shared<u8>,
-    /// Whether the request that is being read is a GET, and could still turn out to be one.
-    may_be_monitoring: Flag,
+    /// The responses that have had a line which could say `close`, up to 2.
+    chances: Shared<u8>,
     is_monitor: Flag,
     /// The tick until which it is not told to close, or 0 if it was never spared.
     spared_until: Shared<u8>,
@@ -161,7 +158,8 @@ impl Http1State {
             if self.begin_segment(seq, ack) {
                 read();
             }
-            self.line_to_rewrite(ack)
+            let count = |_: &Patch| self.chances.set(self.chances.get().min(1) + 1);
+            self.line_to_rewrite(ack).inspect(count)
         });
         if line.is_none() {
             // The peer gets this segment as it is, so its retransmission must not be taken for new.
@@ -214,10 +212,11 @@ impl Http1State {
         is_first
     }
 
-    /// Whether it may have been made because its client was told to close another.
+    /// Whether this is its first chance, so that it may have been made because its client was told
+    /// to close another.
     #[inline(always)]
     pub(crate) fn is_new(&self) -> bool {
-        self.asked() <= REQUESTS_WHILE_NEW && self.spared_until.get() == 0
+        self.chances.get() == 1
     }
 
     #[inline(always)]
@@ -363,7 +362,7 @@ impl Http1State {
         self.heads.set(self.heads.get() & !(1 << place) | u64::from(is_head) << place);
         self.asked.advance(1);
         self.requests.begin_head();
-        self.may_be_monitoring.set(is_get);
+        self.requests.may_be_monitoring.set(is_get);
         if is_get && monitoring::is_scrape(line, scrape_path) {
             self.note_monitoring();
         }
@@ -374,14 +373,14 @@ impl Http1State {
     fn read_request_header(&self) {
         let line = &self.requests.line;
         line.clear();
-        if self.may_be_monitoring.get() && monitoring::names_a_monitor(line) {
+        if self.requests.may_be_monitoring.get() && monitoring::names_a_monitor(line) {
             self.note_monitoring();
         }
     }
 
     #[inline(always)]
     fn note_monitoring(&self) {
-        self.may_be_monitoring.set(false);
+        self.requests.may_be_monitoring.set(false);
         self.monitored.set(self.monitored.get().wrapping_add(1));
     }
 

@@ -1,4 +1,4 @@
-//! Reads from the API server through `kubectl proxy`. Tests poll, and a kubectl for each look would
+//! Asks the API server through `kubectl proxy`. Tests poll, and a kubectl for each look would
 //! take a quarter of their CPU.
 
 use std::{
@@ -26,20 +26,35 @@ pub fn list(path: &str) -> Vec<Value> {
     serde_json::from_value(found["items"].take()).unwrap()
 }
 
+/// The pod as the API server would store it, with no kubectl to start.
+#[track_caller]
+pub fn dry_run_quickly(pod: &Value) -> Value {
+    let (namespace, body) = (pod["metadata"]["namespace"].as_str().unwrap(), pod.to_string());
+    let request = format!(
+        "POST /api/v1/namespaces/{namespace}/pods?dryRun=All HTTP/1.0\r\nHost: localhost\r\n\
+         Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    let response = exchange(&request).unwrap();
+    assert!(response.starts_with("HTTP/1.0 201 "), "{response}\n{pod}");
+    serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
+}
+
 pub fn is_serving() -> bool {
     fetch("/readyz").is_some()
 }
 
 fn fetch(path: &str) -> Option<String> {
-    let exchange = || {
-        let (mut stream, mut response) = (UnixStream::connect(SOCKET)?, String::new());
-        stream.set_read_timeout(Some(Duration::from_secs(5)))?;
-        // An answer to HTTP/1.0 has no chunks.
-        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())?;
-        stream.read_to_string(&mut response)?;
-        io::Result::Ok(response)
-    };
-    let response = exchange().ok()?;
+    let response = exchange(&format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n")).ok()?;
     let (head, body) = response.split_once("\r\n\r\n")?;
     head.starts_with("HTTP/1.0 200 ").then(|| body.to_owned())
+}
+
+/// An answer to HTTP/1.0 has no chunks.
+fn exchange(request: &str) -> io::Result<String> {
+    let (mut stream, mut response) = (UnixStream::connect(SOCKET)?, String::new());
+    stream.set_read_timeout(Some(Duration::from_secs(5)))?;
+    stream.write_all(request.as_bytes())?;
+    stream.read_to_string(&mut response)?;
+    Ok(response)
 }

@@ -12,7 +12,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-pub use api::{get, list};
+pub use api::{dry_run_quickly, get, list};
 pub use node::{ADMIN_CONFIG, CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
 pub use rollout::{await_routes, deploy, roll};

@@ -1,0 +1,59 @@
+//! The label by which a namespace or a pod asks for the gate.
+
+use std::fmt;
+
+use crate::value::is_word;
+
+pub const KEY: &str = "cni-drain/gate";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Off,
+    Enabled,
+    ReplaceSleep,
+}
+
+/// The one that counts for a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Label {
+    pub value: String,
+    /// Otherwise it is the namespace's.
+    pub is_the_pods: bool,
+}
+
+impl Label {
+    /// The pod's own wins.
+    pub fn of(pods: Option<&String>, namespaces: Option<&String>) -> Option<Self> {
+        Some(Self { value: pods.or(namespaces)?.clone(), is_the_pods: pods.is_some() })
+    }
+
+    /// `None` if it is mistyped.
+    pub fn mode(&self) -> Option<Mode> {
+        let all =
+            [("off", Mode::Off), ("enabled", Mode::Enabled), ("replace-sleep", Mode::ReplaceSleep)];
+        all.into_iter().find(|(word, _)| is_word(&self.value, word)).map(|(_, mode)| mode)
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.mode().is_some_and(|mode| mode != Mode::Off)
+    }
+
+    /// Why it does nothing, though someone meant it to. `has_policy` is the chart's `gate.inject`.
+    pub fn mistake(&self, has_policy: bool) -> Option<String> {
+        if self.mode().is_none() {
+            Some(format!("{self} is {:?}: expected enabled, replace-sleep or off", self.value))
+        } else {
+            (self.is_on() && !has_policy).then(|| {
+                format!(
+                    "{self} does nothing with no policy: set gate.inject, or write the hook by hand"
+                )
+            })
+        }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} label {KEY}", if self.is_the_pods { "its" } else { "its namespace's" })
+    }
+}
