@@ -16,6 +16,8 @@ use crate::{
     side_by_side,
 };
 
+type FromName = fn(&str) -> PodSpec;
+
 /// It stays in the API after it has ended, with its containers' exit codes.
 fn kept(pod: PodSpec) -> PodSpec {
     pod.set(&["metadata", "finalizers"], json!(["example.com/test"]))
@@ -28,10 +30,7 @@ fn stopping_with(name: &str, script: &str) -> PodSpec {
 }
 
 /// Starts each pod as `NAME-control`, labels the namespace, and starts each again as `NAME`.
-fn start_pairs<const N: usize>(
-    cluster: &Cluster,
-    specs: [(&str, fn(&str) -> PodSpec); N],
-) -> [[Pod; 2]; N] {
+fn start_pairs<const N: usize>(cluster: &Cluster, specs: [(&str, FromName); N]) -> [[Pod; 2]; N] {
     let controls = cluster.start_pods(specs.map(|(name, make)| make(&format!("{name}-control"))));
     label("replace-sleep");
     let labelled = cluster.start_pods(specs.map(|(name, make)| make(name)));

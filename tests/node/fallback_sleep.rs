@@ -10,7 +10,7 @@ use drain_tests::{
     agent::{self, Agent},
     gate::{self, ENDLESS, Hook},
     lab::{FAMILIES, Family},
-    shell::{PATIENCE, eventually},
+    shell::eventually,
 };
 use nix::sys::signal::Signal;
 use socket2::{Domain, Socket, Type};
@@ -101,6 +101,9 @@ fn an_agent_that_wakes_as_the_kernel_gives_up_on_it_does_not_leave_the_hook_hang
 /// An evicted call's next SYN is taken for a new call, so under a flood its sleep never ends.
 #[test]
 fn a_flood_of_calls_from_elsewhere_does_not_evict_kubelets() {
+    /// TCP's timers end the hook after 7 s at most.
+    const LONGEST_FLOOD: Duration = Duration::from_secs(15);
+
     with_gates(&[("web", "sleep=6")], |lab, agent| {
         let pod = lab.gated_pod("web");
         drop(agent);
@@ -109,7 +112,7 @@ fn a_flood_of_calls_from_elsewhere_does_not_evict_kubelets() {
         lab.client.enter(|| {
             for port in (10_000..30_000)
                 .cycle()
-                .take_while(|_| !hook.is_over() && began.elapsed() < PATIENCE)
+                .take_while(|_| !hook.is_over() && began.elapsed() < LONGEST_FLOOD)
             {
                 let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).unwrap();
                 socket.bind(&SocketAddr::from(([192, 0, 2, 2], port)).into()).unwrap();

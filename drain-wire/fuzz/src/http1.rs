@@ -45,9 +45,9 @@ fn follow(requests: &Stream<'_>, responses: &Stream<'_>, cuts: &[usize]) -> Opti
     for (end, segment) in requests.segments(FIRST[0], cuts) {
         state.receive(|| while state.read_request(&segment, || scrape_path.as_ref()) {});
         if state.is_http() && end <= reference::end_of(&requests.messages) {
-            let begun = requests.messages.iter().filter(|one| one.first_line_end <= end);
+            let mut begun = requests.messages.iter().filter(|one| one.first_line_end <= end);
             assert_eq!(state.asked() as usize, begun.clone().count(), "at {end}");
-            if let Some(last) = begun.last().filter(|last| end <= last.end) {
+            if let Some(last) = begun.next_back().filter(|last| end <= last.end) {
                 assert_eq!(state.is_between_requests(), end == last.end, "at {end}");
             }
         }
