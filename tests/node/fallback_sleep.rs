@@ -12,7 +12,11 @@ use drain_tests::{
     lab::{FAMILIES, Family},
     shell::eventually,
 };
-use nix::sys::signal::Signal;
+use nix::{
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    sys::signal::Signal,
+    unistd::Pid,
+};
 use socket2::{Domain, Socket, Type};
 
 use crate::with_gates;
@@ -110,13 +114,20 @@ fn a_flood_of_calls_from_elsewhere_does_not_evict_kubelets() {
         let (control, hook) = (lab.client.enter(|| Hook::call(&pod)), Hook::call(&pod));
         let (gate, began) = (SocketAddr::from((pod.ip(Family::V4), gate::PORT)), Instant::now());
         lab.client.enter(|| {
-            for port in (10_000..30_000)
-                .cycle()
-                .take_while(|_| !hook.is_over() && began.elapsed() < LONGEST_FLOOD)
-            {
-                let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).unwrap();
-                socket.bind(&SocketAddr::from(([192, 0, 2, 2], port)).into()).unwrap();
-                let _ = socket.connect(&gate.into());
+            let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
+            let cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu).unwrap());
+            let turns = (10_000..30_000).step_by(200).cycle().zip(cpus.cycle());
+            let goes_on = |_: &_| !hook.is_over() && began.elapsed() < LONGEST_FLOOD;
+            for (first, cpu) in turns.take_while(goes_on) {
+                // An LRU map keeps a CPU's newest entries until that CPU has added 128 more.
+                let mut one = CpuSet::new();
+                one.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &one)).unwrap();
+                for port in first..first + 200 {
+                    let socket =
+                        Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).unwrap();
+                    socket.bind(&SocketAddr::from(([192, 0, 2, 2], port)).into()).unwrap();
+                    let _ = socket.connect(&gate.into());
+                }
             }
         });
         assert!(hook.is_over() && !control.is_over());
