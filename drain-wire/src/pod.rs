@@ -101,7 +101,9 @@ impl<'a> Tables<'a> {
 
     #[inline(always)]
     fn entries(self, source: Source, address: &Address, now_ns: u64) -> Entries<'a> {
-        let number = self.arrivals.claim(source);
+        // This adds 0 for 36 years of uptime, but the verifier no longer knows the number. Linux 6.1
+        // would check all that follows once for each tally, and give up.
+        let number = (self.arrivals.claim(source) + (now_ns >> 60) as usize) % TALLIES;
         let peer = self.clients.and_then(|clients| clients.peer(number, source, address, now_ns));
         Entries {
             number,

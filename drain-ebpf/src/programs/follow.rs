@@ -1,6 +1,6 @@
 //! Feeds each connection's payload to its [`Http1State`].
 
-use core::{ffi::c_void, ptr};
+use core::{ffi::c_void, mem, ptr};
 
 use aya_ebpf::{
     Global,
@@ -16,8 +16,9 @@ use aya_ebpf::{
 use drain_ebpf::{Dial, Tuple};
 use drain_wire::{
     arrivals::Source,
-    http1::{Http1State, Patch},
+    http1::{Http1State, Patch, Received},
     payload::{Payload, WINDOW, Window},
+    pod::Address,
 };
 
 use crate::{
@@ -55,13 +56,34 @@ pub fn received(ctx: &TcContext, segment: &Segment) {
     }
     if let Some(state) = state_of_receiver(socket, segment)
         && let Some(received) = state.receive(|| read(ctx, segment, state, request_step))
-        && let Some(source) = Source::unpack(state.source.get())
-        && let Some(tables) = arrivals::tables(state.netns_cookie.get())
     {
-        tables.note_received(source, &segment.tuple.source, received, origin::now_ns());
+        // SAFETY: both types are sixteen bytes, of which any are valid.
+        let [first, second] = unsafe { mem::transmute::<Address, [u64; 2]>(segment.tuple.source) };
+        drain_note_received(state.netns_cookie.get(), state.source.get(), first, second, received);
     }
     // SAFETY: the lookup took this reference, and the socket is not used again.
     unsafe { bpf_sk_release(socket.cast()) };
+}
+
+/// The verifier checks a global function once, and not for each path that leads to it. Inlined, this
+/// is too much for Linux 6.1. Such a function takes only numbers, and must give one.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn drain_note_received(
+    netns_cookie: u64,
+    source: u64,
+    first_of_address: u64,
+    second_of_address: u64,
+    received: Received,
+) -> i32 {
+    // SAFETY: both types are sixteen bytes, of which any are valid.
+    let from =
+        unsafe { mem::transmute::<[u64; 2], Address>([first_of_address, second_of_address]) };
+    let Some((source, tables)) = Source::unpack(source).zip(arrivals::tables(netns_cookie)) else {
+        return 0;
+    };
+    tables.note_received(source, &from, received, origin::now_ns());
+    1
 }
 
 /// For a segment from the pod, with payload. Gives the line that could say `close`.

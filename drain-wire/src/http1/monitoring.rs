@@ -57,7 +57,7 @@ pub fn is_scrape<'a>(line: &Line, own_path: impl FnOnce() -> Option<&'a ScrapePa
 #[inline(always)]
 pub fn names_a_monitor(line: &Line) -> bool {
     macro_rules! any_of {
-        ($($text:literal),* $(,)?) => { false $(| line.starts_like($text))* };
+        ($($text:literal),* $(,)?) => { false $(|| line.starts_like($text))* };
     }
     line.starts_like(b"user-agent: ")
         && any_of![

@@ -78,6 +78,7 @@ pub enum Stage {
 
 /// What a segment from the peer has begun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Received {
     /// A client's, or one whose head has not yet shown otherwise.
     Request,
