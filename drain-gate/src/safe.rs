@@ -174,7 +174,7 @@ fn is_known_request(why: Unproved) -> bool {
     matches!(why, Unproved::Request | Unproved::Download)
 }
 
-fn why_more_may_arrive(look: &Look<'_>) -> Option<Unproved> {
+fn why_more_may_arrive(look: &Look<'_>) -> impl Iterator<Item = Unproved> {
     let Look { now, snapshot, parameters, .. } = *look;
     let is_served = !snapshot.serves_nothing();
     // With no filters every connection is still counted, and is of unknown kind.
@@ -185,16 +185,17 @@ fn why_more_may_arrive(look: &Look<'_>) -> Option<Unproved> {
     };
     let unwatched_until = snapshot.traffic.unwatched_until;
     let has_missed_pauses = unwatched_until.is_some_and(|at| now < look.since_start(at + MEMORY));
-    if !is_served && !parameters.ports.is_empty() {
+    let is_unwatched = is_served && (misses_traffic || has_missed_pauses);
+    let of_traffic = if !is_served && !parameters.ports.is_empty() {
         Some(Unproved::UnservedPorts)
     } else if now < look.quiet_at() || (is_served && now < parameters.quiet) {
         Some(Unproved::Arrivals)
     } else if now < look.since_start(snapshot.traffic.expected_until) {
         Some(Unproved::SparseArrivals)
-    } else if is_served && (misses_traffic || has_missed_pauses) {
-        Some(Unproved::Unwatched)
     } else {
         let is_replacement = parameters.replaces == Some(Replaces::Sleep);
-        (is_replacement && !snapshot.had_steady_clients).then_some(Unproved::NoClients)
-    }
+        (is_replacement && !snapshot.had_steady_clients && !is_unwatched)
+            .then_some(Unproved::NoClients)
+    };
+    of_traffic.into_iter().chain(is_unwatched.then_some(Unproved::Unwatched))
 }
