@@ -30,7 +30,12 @@ impl<'a> History<'a> {
         for (id, client) in world.clients.iter().enumerate() {
             let readable = played.exchanges[id].iter().filter(|one| history.can_read(client, one));
             all.extend(played.dials[id].iter().map(|&at| (at, id, false)));
-            all.extend(readable.map(|exchange| (exchange.began, id, true)));
+            // A client answers each challenge with a request of its own.
+            let work = client.work;
+            let requests = if matches!(work.shape, Shape::Challenge(_)) { work.pieces } else { 1 };
+            all.extend(readable.flat_map(|exchange| {
+                (0..requests).map(move |number| (exchange.began + number * work.gap, id, true))
+            }));
             // The first bytes of any connection show that it is a client's.
             let unreadable = played.exchanges[id].iter().filter(|one| {
                 one.began == one.first_used
