@@ -18,11 +18,13 @@ pub fn deploy(pod: PodSpec, replicas: u32, node_port: u16) -> SocketAddr {
     (NODE_IP, node_port).into()
 }
 
-/// Waits until kube-proxy sends the Service's connections to its pods, and to no others.
+/// Waits until kube-proxy sends the Service's connections to its pods, and to no others. One
+/// that is being deleted keeps its address, and for a while its rule, after its server has gone.
 pub fn await_routes(app: &str) {
     eventually("kube-proxy", || {
         let pods = pods_of(app);
-        let addresses = pods.iter().filter_map(|pod| pod["status"]["podIP"].as_str());
+        let staying = pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        let addresses = staying.filter_map(|pod| pod["status"]["podIP"].as_str());
         let (rules, comment) = (sh("iptables-save -t nat"), format!("default/{app} -> "));
         let targets =
             rules.lines().filter_map(|rule| rule.split_once(&comment)?.1.split(':').next());
