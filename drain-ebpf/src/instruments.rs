@@ -1,4 +1,4 @@
-//! `sock_ops` programs for tests and benchmarks. The product never loads them.
+//! Programs for tests and benchmarks. The product never loads them.
 
 #![no_std]
 #![no_main]
@@ -8,12 +8,12 @@ use aya_ebpf::{
     EbpfContext,
     bindings::{
         BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB_FLAG,
-        BPF_SOCK_OPS_TCP_CONNECT_CB,
+        BPF_SOCK_OPS_TCP_CONNECT_CB, TC_ACT_OK, TC_ACT_SHOT,
     },
-    btf_maps::{Array, PerCpuArray},
-    helpers::{bpf_get_netns_cookie, bpf_ktime_get_ns},
-    macros::{btf_map, sock_ops},
-    programs::SockOpsContext,
+    btf_maps::{Array, HashMap, PerCpuArray},
+    helpers::{bpf_get_netns_cookie, bpf_ktime_get_ns, bpf_redirect_peer},
+    macros::{btf_map, classifier, sock_ops},
+    programs::{SockOpsContext, TcContext},
 };
 use drain_ebpf::Stopwatch;
 
@@ -64,6 +64,32 @@ pub fn stopwatch_stop(ctx: SockOpsContext) -> u32 {
         unsafe { (*watch).total_ns += now.saturating_sub((*watch).started_ns) };
     }
     1
+}
+
+/// Keeps every packet from the programs behind it.
+#[classifier]
+pub fn accept_all(_: TcContext) -> i32 {
+    TC_ACT_OK
+}
+
+/// For each pod's IPv4 address: the index of the node's end of its veth.
+#[btf_map]
+static pod_links: HashMap<[u8; 4], u32, 64> = HashMap::new();
+
+/// Takes a packet from the node's uplink straight into its pod, past the node's own stack.
+#[classifier]
+pub fn redirect_to_pod(ctx: TcContext) -> i32 {
+    const IPV4: u16 = 0x0800;
+    const DESTINATION: usize = 14 + 16;
+
+    let address = ctx.load::<[u8; 4]>(DESTINATION).ok();
+    let address = address.filter(|_| ctx.skb.protocol() == IPV4.to_be().into());
+    // SAFETY: the value is copied at once.
+    let Some(index) = address.and_then(|to| unsafe { pod_links.get(to) }.copied()) else {
+        return TC_ACT_OK;
+    };
+    // SAFETY: the helper takes only numbers.
+    unsafe { bpf_redirect_peer(index, 0) }.try_into().unwrap_or(TC_ACT_SHOT)
 }
 
 #[inline(always)]

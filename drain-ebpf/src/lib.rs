@@ -84,6 +84,11 @@ pub struct Watch {
     pub shielded: u8,
 }
 
+impl Watch {
+    /// For `gating`: a proxy accepts every connection, so it is on `lo` that the app refuses one.
+    pub const GATING_ON_LOOPBACK: u8 = 2;
+}
+
 /// The key of `drain_origins`: a connection from this node to a gated sandbox.
 ///
 /// The source address is left out, because some meshes rewrite it.
@@ -100,6 +105,14 @@ impl Dial {
     pub fn of(tuple: &Tuple) -> Self {
         let [source_port, port] = tuple.ports.map(u16::from_be);
         Self { address: tuple.destination, port, source_port }
+    }
+
+    /// The key under which it is found after a REDIRECT, which changes the port. Both addresses
+    /// must fit then, so they are mixed into one.
+    #[inline(always)]
+    pub fn to_any_port(&self, source: &Address) -> Self {
+        let ([a, b, c, d], [e, f, g, h]) = (self.address, *source);
+        Self { address: [a ^ e, b ^ f, c ^ g, d ^ h], port: 0, source_port: self.source_port }
     }
 }
 
@@ -167,6 +180,15 @@ impl Event {
     pub const FLOW_ENDED: u32 = 0;
     /// Only a shield that version 0.1.0 attached sends this.
     pub const ARRIVAL: u32 = 1;
+    /// The node is connecting to the pod's gate.
+    pub const GATE_DIALLED: u32 = 2;
+    /// A socket in the pod asks for the gate's port.
+    pub const GATE_PORT_WANTED: u32 = 3;
+
+    #[inline(always)]
+    pub fn new(kind: u32, netns_cookie: u64) -> Self {
+        Self { netns_cookie, origin_cgroup: 0, kind, port: 0 }
+    }
 }
 
 /// The value of `drain_faults`: how often the programs could not do their job.

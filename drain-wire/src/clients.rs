@@ -2,6 +2,7 @@
 
 use crate::{
     arrivals::{MEMORY_NS, Pauses, Source, TALLIES},
+    inner::InnerConnections,
     pod::Address,
     shared::{Flag, Shared},
 };
@@ -25,6 +26,7 @@ pub struct Clients {
     pub traffic_began_ns: [Shared<u64>; TALLIES],
     /// Shared by the peers that found no room.
     pub(crate) other_returns: Returns,
+    pub inner: InnerConnections,
     pub peers: [Peer; PEERS],
 }
 
@@ -33,7 +35,8 @@ impl Default for Clients {
         let (unwatched_until_ns, has_had_requests, traffic_began_ns, other_returns) =
             Default::default();
         let peers = core::array::from_fn(|_| Peer::default());
-        Self { unwatched_until_ns, has_had_requests, traffic_began_ns, other_returns, peers }
+        let inner = InnerConnections::default();
+        Self { unwatched_until_ns, has_had_requests, traffic_began_ns, other_returns, inner, peers }
     }
 }
 

@@ -11,6 +11,7 @@
 pub mod arrivals;
 pub mod clients;
 pub mod http1;
+pub mod inner;
 pub mod payload;
 pub mod pod;
 pub mod shared;

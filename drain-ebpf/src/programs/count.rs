@@ -17,7 +17,9 @@ use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Tail
 use drain_wire::arrivals::Source;
 
 use crate::{
+    address::{V4_MAPPED, is_loopback, leaves_the_pod},
     arrivals, follow,
+    gate_port::GATE_PORT,
     kernel::TcpSock,
     maps::{
         add, atomic_add, drain_counts, drain_cuts, drain_flows, drain_tails, fault, send, watch,
@@ -38,7 +40,6 @@ static JIFFY_NS: Global<u64> = Global::new(0);
 
 const AF_INET: u32 = 2;
 const EEXIST: i32 = 17;
-pub const V4_MAPPED: u32 = 0xffff_u32.to_be();
 
 /// Reads a field of the context. The verifier accepts only plain loads at constant offsets,
 /// which a volatile read keeps the compiler from merging.
@@ -69,10 +70,15 @@ fn connected(ctx: &SockOpsContext) {
         if leaves_the_pod(&local, &remote) {
             enter(ctx, counts, Flow { netns_cookie, origin_cgroup: 0 });
         }
-    } else if netns_cookie == HOST_NETNS.load() && origin::gated_netns(&remote).is_some() {
+    } else if netns_cookie == HOST_NETNS.load()
+        && let Some(gated) = origin::gated_netns(&remote)
+    {
         let (source_port, port) = ports(ctx);
         let cgroup = tcp_sock(ctx).map_or(0, TcpSock::cgroup_id);
-        origin::note(&Dial { address: remote, port, source_port }, cgroup);
+        origin::note(&Dial { address: remote, port, source_port }, &local, cgroup);
+        if port == GATE_PORT.load() {
+            send(ctx, Event::new(Event::GATE_DIALLED, gated));
+        }
     }
 }
 
@@ -81,16 +87,21 @@ fn accepted(ctx: &SockOpsContext) {
     let netns_cookie = netns_cookie(ctx);
     let Some(counts) = drain_counts.get_ptr_mut(netns_cookie) else { return };
     let (local, remote) = addresses(ctx);
+    let (port, source_port) = ports(ctx);
     if !leaves_the_pod(&local, &remote) {
+        if let Some(clients) = arrivals::clients(netns_cookie).filter(|_| port != GATE_PORT.load())
+        {
+            clients.inner.note(port, is_loopback(&local));
+        }
         return;
     }
-    let (port, source_port) = ports(ctx);
     ports::note(&local, port);
     let mut origin_cgroup = 0;
     if let Some(watch) = watch(netns_cookie)
         && watch.has_gate != 0
     {
-        origin_cgroup = origin::cgroup_of(&Dial { address: local, port, source_port });
+        origin_cgroup =
+            origin::cgroup_of_accepted(&Dial { address: local, port, source_port }, &remote);
         if let Some(tables) = arrivals::tables(netns_cookie) {
             let source = Source::tcp(origin_cgroup, port);
             tables.note_connection(source, &remote, false, origin::now_ns());
@@ -139,7 +150,7 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
         note_tail(ctx);
     }
     if watch(netns_cookie).is_some_and(|watch| watch.held != 0) {
-        send(ctx, Event { netns_cookie, origin_cgroup: 0, kind: Event::FLOW_ENDED, port: 0 });
+        send(ctx, Event::new(Event::FLOW_ENDED, netns_cookie));
     }
 }
 
@@ -207,21 +218,6 @@ fn note_cut(ctx: &SockOpsContext, netns_cookie: u64, old_state: u32) {
         // SAFETY: `bytes` came from a map lookup.
         unsafe { atomic_add(bytes, u64::from(owed - fin)) };
     }
-}
-
-#[inline(always)]
-fn leaves_the_pod(local: &Address, remote: &Address) -> bool {
-    let difference = (local[0] ^ remote[0])
-        | (local[1] ^ remote[1])
-        | (local[2] ^ remote[2])
-        | (local[3] ^ remote[3]);
-    difference != 0 && !is_loopback(local) && !is_loopback(remote)
-}
-
-#[inline(always)]
-fn is_loopback(&[a, b, c, d]: &Address) -> bool {
-    a | b == 0
-        && ((c == V4_MAPPED && u32::from_be(d) >> 24 == 127) || (c == 0 && u32::from_be(d) == 1))
 }
 
 /// The local and the remote address.

@@ -2,7 +2,7 @@
 //!
 //! No timer is needed. TCP repeats what is dropped here, and the first late repeat gets through.
 
-use aya_ebpf::bindings::{BPF_ANY, TC_ACT_STOLEN};
+use aya_ebpf::{bindings::BPF_ANY, helpers::bpf_redirect};
 use drain_ebpf::{Address, Call, Dial, Tuple};
 
 use crate::{
@@ -12,8 +12,13 @@ use crate::{
     segment::{ACK, FIN, RST, SYN, Segment},
 };
 
-/// Drops the packet and tells TCP that it was sent. After errors TCP would soon give up.
-const LOSE: i32 = TC_ACT_STOLEN;
+/// Drops the packet and tells TCP that it was sent. After errors TCP would soon give up. tcx has no
+/// verdict for that, but a redirect to no interface has the same effect.
+#[inline(always)]
+fn lose() -> i32 {
+    // SAFETY: the helper takes only numbers.
+    unsafe { bpf_redirect(0, 0) as i32 }
+}
 
 /// A call from the node is noted in any case: that shows the agent that the filters see packets.
 #[inline(always)]
@@ -43,7 +48,7 @@ pub fn verdict(segment: &Segment) -> i32 {
     let is_answer = segment.payload_len > 0;
     if !is_answer && sleep_ns(&tuple.destination).is_some_and(|ns| is_lost(segment.flags, call, ns))
     {
-        return LOSE;
+        return lose();
     }
     if is_answer || segment.flags & (RST | FIN) != 0 {
         forget(&tuple);
@@ -73,10 +78,11 @@ fn sleep_ns(pod: &Address) -> Option<u64> {
     unsafe { drain_fallback_sleeps.get(gated_netns(pod)?) }.copied()
 }
 
+/// After a rollback, version 0.2.0 has filters of its own behind these, and renews only `drain_calls`.
 #[inline(always)]
 fn call(tuple: &Tuple) -> Option<Call> {
     // SAFETY: the value is copied at once.
-    unsafe { drain_node_calls.get(tuple).or_else(|| drain_calls.get(tuple)) }.copied()
+    unsafe { drain_calls.get(tuple).or_else(|| drain_node_calls.get(tuple)) }.copied()
 }
 
 #[inline(always)]

@@ -1,7 +1,6 @@
 //! The gate's two filters, on the interface of each pod that has a hook.
 
 use aya_ebpf::{
-    Global,
     bindings::BPF_TCP_ESTABLISHED,
     helpers::{bpf_sk_lookup_udp, bpf_sk_release},
     macros::classifier,
@@ -11,13 +10,13 @@ use drain_ebpf::Tuple;
 use drain_wire::arrivals::FIRST_EPHEMERAL_PORT;
 
 use crate::{
-    arrivals, close, fallback_sleep, follow, origin,
+    address::leaves_the_pod,
+    arrivals, close, fallback_sleep, follow,
+    gate_port::GATE_PORT,
+    origin,
     packet::{NEXT, Packet, UDP, find_socket},
     segment::Segment,
 };
-
-#[unsafe(no_mangle)]
-static GATE_PORT: Global<u16> = Global::new(0);
 
 const DNS: u16 = 53;
 
@@ -69,7 +68,7 @@ fn note_datagram(ctx: &TcContext, packet: &Packet) -> Option<()> {
     unsafe { bpf_sk_release(socket.cast()) };
     let [source_port, port] = ports.map(u16::from_be);
     let is_reply = port >= FIRST_EPHEMERAL_PORT && (is_connected || source_port == DNS);
-    if !is_reply {
+    if !is_reply && leaves_the_pod(&tuple.destination, &tuple.source) {
         arrivals::tables(netns_cookie)?.note_datagram(port, &tuple.source, origin::now_ns());
     }
     Some(())

@@ -22,6 +22,7 @@ use drain_wire::{
 };
 
 use crate::{
+    address::leaves_the_pod,
     arrivals,
     maps::{drain_connections, drain_early, drain_scrape_paths},
     origin,
@@ -159,7 +160,10 @@ fn early_state(tuple: &Tuple) -> Option<&'static Http1State> {
 
 #[inline(always)]
 fn begin(state: &Http1State, tuple: &Tuple, first_received: u32, first_sent: u32) {
-    let Some(netns_cookie) = origin::gated_netns(&tuple.destination) else { return };
+    // On `lo`, a proxy's hop keeps its client's address, and what the pod asks of itself does not.
+    let is_a_clients = leaves_the_pod(&tuple.destination, &tuple.source);
+    let gated = origin::gated_netns(&tuple.destination).filter(|_| is_a_clients);
+    let Some(netns_cookie) = gated else { return };
     let dial = Dial::of(tuple);
     state.netns_cookie.set(netns_cookie);
     state.source.set(Source::tcp(origin::cgroup_of(&dial), dial.port).pack());

@@ -6,12 +6,14 @@
 #![feature(core_intrinsics)]
 #![allow(internal_features)]
 
+mod address;
 mod arrivals;
 mod close;
 mod count;
 mod fallback_sleep;
 mod filters;
 mod follow;
+mod gate_port;
 mod kernel;
 mod maps;
 mod origin;

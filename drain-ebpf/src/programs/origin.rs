@@ -16,8 +16,16 @@ pub fn gated_netns(address: &Address) -> Option<u64> {
 }
 
 #[inline(always)]
-pub fn note(dial: &Dial, cgroup: u64) {
-    let _ = drain_origins.insert(dial, Origin { cgroup, dialled_ns: now_ns() }, BPF_ANY.into());
+pub fn note(dial: &Dial, source: &Address, cgroup: u64) {
+    let origin = Origin { cgroup, dialled_ns: now_ns() };
+    let _ = drain_origins.insert(dial, origin, BPF_ANY.into());
+    let _ = drain_origins.insert(dial.to_any_port(source), origin, BPF_ANY.into());
+}
+
+/// As [`cgroup_of`], for a connection that has been through the pod's own NAT.
+#[inline(always)]
+pub fn cgroup_of_accepted(dial: &Dial, source: &Address) -> u64 {
+    of(dial).or_else(|| of(&dial.to_any_port(source))).map_or(0, |origin| origin.cgroup)
 }
 
 /// The cgroup that is dialling, or 0 for a connection from elsewhere.

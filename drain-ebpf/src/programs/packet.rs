@@ -8,7 +8,7 @@ use aya_ebpf::{
 };
 use drain_ebpf::{Address, Tuple};
 
-use crate::count::V4_MAPPED;
+use crate::address::V4_MAPPED;
 
 /// Hands the packet to the next program, under both tcx and clsact.
 pub const NEXT: i32 = TC_ACT_UNSPEC;

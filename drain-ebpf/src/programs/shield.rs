@@ -11,10 +11,11 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use drain_ebpf::Dial;
+use drain_ebpf::{Dial, Watch};
 use drain_wire::arrivals::Source;
 
 use crate::{
+    address::leaves_the_pod,
     arrivals,
     kernel::TcpSock,
     maps::{add, drain_counts, drain_shielded, watch},
@@ -31,7 +32,7 @@ pub fn drain_shield(ctx: TcContext) -> i32 {
     };
     let mut socket = segment.lookup_socket(&ctx, segment.ports()[1]);
     if segment.flags & (SYN | ACK) == SYN && socket.is_null() {
-        report_refused(&segment);
+        report_refused(&ctx, &segment);
         return NEXT;
     }
     // SAFETY: the lookup took a reference to the socket.
@@ -141,10 +142,18 @@ fn count_once(socket: *mut bpf_sock, netns_cookie: u64) {
 
 /// Counts a connection that finds the server gone. `sock_ops` never sees those.
 #[inline(always)]
-fn report_refused(segment: &Segment) {
+fn report_refused(ctx: &TcContext, segment: &Segment) {
+    const LOOPBACK: u32 = 1;
+
+    // SAFETY: the kernel passes a valid context.
+    let is_on_loopback = unsafe { (*ctx.skb.skb).ifindex } == LOOPBACK;
+    let is_counted_here = |watch: &Watch| {
+        watch.gating != 0 && (watch.gating == Watch::GATING_ON_LOOPBACK) == is_on_loopback
+    };
     let dial = Dial::of(&segment.tuple);
     if let Some(netns_cookie) = origin::gated_netns(&dial.address)
-        && watch(netns_cookie).is_some_and(|watch| watch.gating != 0)
+        && watch(netns_cookie).is_some_and(is_counted_here)
+        && leaves_the_pod(&dial.address, &segment.tuple.source)
         && let Some(tables) = arrivals::tables(netns_cookie)
     {
         let source = Source::tcp(origin::cgroup_of(&dial), dial.port);
