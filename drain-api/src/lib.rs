@@ -6,6 +6,7 @@
 pub mod flow;
 pub mod gate;
 pub mod label;
+pub mod mesh;
 pub mod record;
 pub mod report;
 pub mod settings;

@@ -1,7 +1,7 @@
 //! One TCP socket, as a snapshot saw it. The hold and the gate both judge by this.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
 
@@ -62,8 +62,7 @@ impl Flow {
 
     /// Whether both ends are inside the pod.
     pub fn is_internal(&self) -> bool {
-        let (local, peer) = (self.local.ip(), self.peer.ip());
-        local.is_loopback() || peer.is_loopback() || local == peer
+        are_in_one_pod(self.local.ip(), self.peer.ip())
     }
 
     /// Payload that the peer has not acknowledged.
@@ -122,6 +121,15 @@ impl Flow {
             },
         }
     }
+}
+
+/// Whether a connection between these addresses never leaves its pod.
+pub fn are_in_one_pod(local: IpAddr, peer: IpAddr) -> bool {
+    /// Istio's sidecar puts this on `lo`, as its IPv6 twin of 127.0.0.6.
+    const ISTIOS: Ipv6Addr = Ipv6Addr::new(0, 0, 0, 0, 0, 0, 0, 6);
+
+    let ends = [local, peer].map(|end| end.to_canonical());
+    ends[0] == ends[1] || ends.iter().any(|&end| end.is_loopback() || end == ISTIOS)
 }
 
 /// The transmissions that a peer has left unanswered in a row.

@@ -9,6 +9,7 @@ pub mod diag;
 pub mod netlink;
 pub mod netns;
 pub mod protocol;
+pub mod relay;
 pub mod store;
 pub mod verdict;
 

@@ -1,5 +1,6 @@
 //! The one hold loop. eBPF and the kernel's notices of freed sockets wake it; a snapshot has the last word.
 
+mod relay;
 mod resets;
 
 use std::{io, os::fd::AsFd, thread::sleep, time::Duration};
@@ -91,6 +92,7 @@ impl<'a> HoldLoop<'a> {
         self.agent.await_first_directive();
         self.take_agents_settings();
         self.take_in(flows, false);
+        self.restore_loopback();
         let (end, limit) = loop {
             match self.decide() {
                 (None, limit) => self.wait(limit),
@@ -225,11 +227,16 @@ impl<'a> HoldLoop<'a> {
         let flows = (1..FIRST_TRIES).fold(attempt(), |result, _| result.or_else(|_| attempt()))?;
         let (live, not_live) = flows.into_iter().partition(|flow| flow.state.is_live());
         (self.not_live, self.first_snapshot_at) = (not_live, Uptime::now());
+        if let Err(error) = self.find_hops() {
+            self.agent.fault(Fault::Netns, format!("cannot read the hops to ztunnel: {error}"));
+        }
         Ok(live)
     }
 
     /// If the sockets cannot be read, what was last seen of them stands until the next try.
     fn look(&mut self, read_link: bool) {
+        // First, so that bytes which the relay takes from a hop meanwhile are seen in its tunnel.
+        self.look_at_hops();
         match self.snapshot(self.ledger.states_that_settle()) {
             Ok(flows) => self.take_in(flows, read_link),
             Err(error) if !std::mem::replace(&mut self.has_failed_to_read, true) => {

@@ -25,6 +25,9 @@ const KEEPALIVE_RETRY: Duration = Duration::from_millis(520);
 /// At 10% loss, this many go unanswered in a row about once in 7,000 times.
 const KEEPALIVES_TO_GIVE_UP: u32 = 4;
 
+/// Far more than a ping and its answer take, even under TLS.
+const HEARTBEAT_BYTES: u64 = 512;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     Open(Verdict),
@@ -47,6 +50,8 @@ pub struct Account {
     pub flow: Flow,
     pub fate: Fate,
     written: u64,
+    /// The bytes that it had carried, both ways, when it was last seen to be idle.
+    carried_when_idle: Option<u64>,
     first_seen: Uptime,
     last_ack: Uptime,
     last_sent: Uptime,
@@ -60,6 +65,7 @@ impl Account {
         Self {
             fate: Fate::Open(Verdict::Idle),
             written: flow.written(),
+            carried_when_idle: None,
             first_seen: now,
             last_ack: now - flow.info.since_ack,
             last_sent: now,
@@ -99,7 +105,21 @@ impl Account {
             flow.written()
         };
         let verdict = judge(&flow, attachment, self.silence(&flow, settings, now), settings);
+        let verdict = self.despite_heartbeats(&flow, verdict);
         (self.flow, self.fate) = (flow, Fate::Open(verdict));
+        verdict
+    }
+
+    /// Of many tunnels that only ping, one would always be active.
+    fn despite_heartbeats(&mut self, flow: &Flow, verdict: Verdict) -> Verdict {
+        let carried = flow.written() + flow.info.bytes_received;
+        match (verdict, self.carried_when_idle) {
+            (Verdict::Active, Some(before)) if carried < before + HEARTBEAT_BYTES => {
+                return Verdict::Idle;
+            }
+            (Verdict::Idle, _) => self.carried_when_idle = Some(carried),
+            _ => {}
+        }
         verdict
     }
 

@@ -1,6 +1,7 @@
 //! What became of each flow during a hold. Pure: the hold loop feeds it snapshots and the time.
 
 mod account;
+mod relay;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,6 +14,7 @@ use drain_core::{
 };
 
 use self::account::{Account, Fate};
+pub use self::relay::Relay;
 
 /// About as many as can be sent in the 100 ms for which a hold may be deaf.
 const MOST_KEEPALIVES: usize = 4000;
@@ -39,6 +41,8 @@ pub struct LedgerTotals {
 #[derive(Default)]
 pub struct Ledger {
     accounts: BTreeMap<u64, Account>,
+    /// Only a pod in Istio's ambient mode has one. Its hops have no accounts.
+    pub relay: Option<Relay>,
     owed_at_start: Option<Owed>,
     /// The accounts that DEL is waiting for. It is asked for at each wake-up, so it is kept count of.
     awaited: usize,
@@ -53,12 +57,15 @@ pub struct Ledger {
 impl Ledger {
     pub fn update(
         &mut self,
-        flows: Vec<Flow>,
+        mut flows: Vec<Flow>,
         attachment: &Attachment,
         settings: &Settings,
         now: Uptime,
     ) {
         (self.now, self.bystanders) = (now, 0);
+        let for_tunnels = self.relay.as_ref().map(|relay| relay.for_tunnels(settings));
+        let settings = for_tunnels.as_ref().unwrap_or(settings);
+        flows.retain(|flow| !self.relay.as_ref().is_some_and(|relay| relay.has(flow)));
         let mut unseen = std::mem::take(&mut self.accounts);
         for flow in flows {
             // A long dump can list a socket twice.
@@ -90,11 +97,13 @@ impl Ledger {
         if let Some(Account { fate: Fate::Open(verdict), flow, .. }) = holder {
             self.held_by = Some((*verdict, flow.connection()));
         }
+        self.held_by = self.relay.as_ref().and_then(Relay::held_by).or(self.held_by);
         if self.owed_at_start.is_none() {
             let queues = accounts().map(|account| account.flow.queued_bytes());
+            let relayed = self.relayed();
             self.owed_at_start = Some(Owed {
-                bytes: queues.clone().sum(),
-                flows: queues.filter(|&bytes| bytes > 0).count(),
+                bytes: queues.clone().sum::<u64>() + relayed.bytes,
+                flows: queues.filter(|&bytes| bytes > 0).count() + relayed.flows,
             });
         }
     }
@@ -118,7 +127,7 @@ impl Ledger {
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.awaited > 0
+        self.awaited > 0 || self.relay.as_ref().is_some_and(Relay::is_waiting)
     }
 
     /// The number of flows that DEL is waiting for.
@@ -227,12 +236,18 @@ impl Ledger {
             Fate::Open(verdict) => !verdict.is_ours() && account.flow.queued_bytes() > 0,
             _ => false,
         };
+        let relay_has = |fault: fn(&Relay) -> bool| self.relay.as_ref().is_some_and(fault);
+        let of_relay = (!relay_has(|relay| relay.has_lost_track)).then(|| self.relayed().bytes);
         LedgerTotals {
             flows: self.accounts.len(),
-            bytes_lost: self.accounts.values().map(lost).sum(),
+            bytes_lost: self.accounts.values().map(lost).chain([of_relay]).sum(),
             was_reset: self.accounts.values().any(was_reset),
-            was_silent: self.accounts.values().any(was_silent),
+            was_silent: self.accounts.values().any(was_silent) || relay_has(|relay| relay.is_stuck),
         }
+    }
+
+    fn relayed(&self) -> Owed {
+        self.relay.as_ref().map(Relay::owed).unwrap_or_default()
     }
 
     fn change(&mut self, cookie: u64, change: impl FnOnce(&mut Account)) {
@@ -317,6 +332,17 @@ mod tests {
             if second > 0 {
                 ledger.note_keepalives(&[paused.cookie]);
             }
+        }
+    }
+
+    #[test]
+    fn a_flow_that_was_idle_holds_again_for_data_but_not_for_a_ping() {
+        for (bytes, holds) in [(40, false), (4000, true)] {
+            let (mut ledger, mut tunnel) = (Ledger::default(), Flow::example());
+            see(&mut ledger, 0, &[tunnel.clone()]);
+            (tunnel.info.bytes_received, tunnel.info.since_data_received) = (bytes, Duration::ZERO);
+            see(&mut ledger, 1, &[tunnel]);
+            assert_eq!(ledger.is_waiting(), holds);
         }
     }
 

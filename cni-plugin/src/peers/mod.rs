@@ -15,7 +15,7 @@ use drain_core::{flow::Flow, netns::Netns, time::Uptime};
 
 use self::wire::{BATCH, Poke, Wire};
 pub use self::{
-    link::drop_new_connections,
+    link::{drop_new_connections, set_loopback_up},
     reset::{Tally, reset},
 };
 

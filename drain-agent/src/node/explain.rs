@@ -5,10 +5,12 @@ use drain_api::status::{FlowStatus, Flows};
 use drain_core::{
     attachment::Attachment,
     diag::Diag,
+    flow::State,
     netns::{self, Netns},
     record::Sandbox,
+    relay::Hops,
     settings::{Policy, Settings},
-    verdict::{Silence, judge},
+    verdict::{Silence, Verdict, judge},
 };
 
 pub fn flows(sandboxes: &[(Sandbox, Settings, Policy)]) -> anyhow::Result<Flows> {
@@ -28,10 +30,14 @@ fn explain(
 ) -> Result<Vec<FlowStatus>, netns::Error> {
     let ifname = &record.key.ifname;
     let netns = Netns::reopen(&record.netns, record.netns_cookie)?;
-    let (flows, attachment) =
-        netns.enter(|| Ok((Diag::open()?.snapshot(&[])?, Attachment::read(ifname)?)))?;
-    let explained = flows.iter().map(|flow| {
-        let why = judge(flow, &attachment, Silence::passive(flow), settings);
+    let (flows, attachment) = netns
+        .enter(|| Ok((Diag::open()?.snapshot(&[State::Listen])?, Attachment::read(ifname)?)))?;
+    let hops = Hops::has_relay(&flows).then(|| Hops::among(&flows, &attachment));
+    let explained = flows.iter().filter(|flow| flow.state.is_live()).map(|flow| {
+        let why = match hops.as_ref().filter(|hops| hops.has(flow)) {
+            Some(hops) => hops.owed_by(flow).map_or(Verdict::Internal, |(why, _)| why),
+            None => judge(flow, &attachment, Silence::passive(flow), settings),
+        };
         FlowStatus {
             ifname: ifname.clone(),
             local: flow.local,
