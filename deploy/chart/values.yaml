@@ -35,7 +35,8 @@ gate:
   # Give the hook to new pods that have the label cni-drain/gate, or whose namespace has it.
   # It takes Kubernetes 1.36, or a feature gate. See docs/injection.md.
   inject: false
-  # Pods with a runtimeClassName get the hook only if it is listed here.
+  # Pods with a runtimeClassName get the hook only if it is listed here. Before Linux 6.6, the same
+  # goes for the filters that move their clients.
   runtimeClasses: []
   port: 9755
   # The rest are the defaults of a hook's parameters, which docs/gate.md explains.

@@ -48,6 +48,19 @@ pub enum HeldBy {
     Other,
 }
 
+/// How a hook got to the gate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Route {
+    /// Through a sidecar, or from any other caller that cannot be told from a stranger.
+    Proxied,
+    /// It never arrived. The agent found it waiting on the node, and ended it there.
+    Dropped,
+    #[default]
+    #[serde(other)]
+    Direct,
+}
+
 /// Why a gate could not be sure that SIGTERM would fail no client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -64,6 +77,7 @@ pub enum Unproved {
     Unwatched,
     UnservedPorts,
     NoClients,
+    Proxied,
     #[serde(other)]
     Other,
 }
@@ -83,6 +97,7 @@ impl fmt::Display for Unproved {
             Self::Unwatched => "some of the pod's traffic could not be watched",
             Self::UnservedPorts => "nothing listens on the hook's ports",
             Self::NoClients => "no steady traffic was seen to stop, so the pod keeps its sleep",
+            Self::Proxied => "the hook came through a proxy, so it is a sleep",
             Self::Other => "something that this version has no name for",
         })
     }
@@ -129,12 +144,17 @@ pub struct GateRun {
     /// A container's own hook called it, and not kubelet.
     #[serde(default, rename = "fromPod")]
     pub is_from_pod: bool,
+    #[serde(default)]
+    pub route: Route,
     /// Empty for a gate that ended early.
     #[serde(default)]
     pub unproved: Vec<Unproved>,
     /// Those of the hook's `ports` that the pod does not serve.
     #[serde(default)]
     pub unserved_ports: Vec<u16>,
+    /// Those of them to which something in the pod may pass requests on. All ports count then.
+    #[serde(default)]
+    pub forwarded_ports: Vec<u16>,
     /// The deletion allowed less time than the pod's spec asks for.
     #[serde(default)]
     pub was_forced: bool,
@@ -166,6 +186,7 @@ impl GateRun {
         use GateOutcome::{Drained, NotDeleting, OptedOut, Slept};
         !matches!(self.outcome, Drained | Slept | OptedOut | NotDeleting)
             || !self.unserved_ports.is_empty()
+            || self.route == Route::Dropped
     }
 
     pub fn set_busy(&mut self, mut connections: impl Iterator<Item = Connection>) {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     flow::{State, Verdict},
     gate::GateRun,
+    mesh::Mesh,
     record::{Drain, Key, PodName},
     termination::Workload,
 };
@@ -89,12 +90,37 @@ pub enum GateState {
 #[serde(rename_all = "kebab-case")]
 pub enum FilterCheck {
     Working,
-    /// They work now, but something had removed them.
+    /// They work now, but something had removed or bypassed them.
     PutBack,
     /// They are attached, and did not see the call.
     Bypassed,
     /// The call could not be made.
     Unreachable,
+}
+
+/// What lies between a pod and the node, for `doctor`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NetworkCheck {
+    pub mesh: Option<Mesh>,
+    /// `None` for a pod in which no gate listens.
+    pub reach: Option<Reach>,
+    pub gate_port: u16,
+    /// Its spec sets `terminationGracePeriodSeconds: 0`.
+    pub has_no_grace: bool,
+}
+
+/// What became of a call from the node to a pod's gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reach {
+    Reached,
+    /// Something accepted it, and passed it on.
+    Proxied,
+    /// Something accepted it, and did not.
+    Intercepted,
+    Refused,
+    Dropped,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -58,6 +58,10 @@ pub enum Request {
     CheckFilters {
         pod: String,
     },
+    /// Calls the pod's gate from the node, and looks for a mesh.
+    CheckNetwork {
+        pod: String,
+    },
     /// `None` releases every pod.
     Release {
         pod: Option<String>,

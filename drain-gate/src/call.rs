@@ -1,6 +1,6 @@
 //! What the agent says of a hook and its pod.
 
-use drain_api::time::Uptime;
+use drain_api::{gate::Route, time::Uptime};
 
 use crate::{PortHints, parameters::Parameters};
 
@@ -12,6 +12,7 @@ pub struct Call {
     pub started: Uptime,
     /// A container's own hook is calling, and not kubelet.
     pub is_from_pod: bool,
+    pub route: Route,
     /// 0 if the kernel cannot tell.
     pub kubelet_cgroup: u64,
     pub gate_port: u16,

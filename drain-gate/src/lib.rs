@@ -9,6 +9,7 @@ mod call;
 pub mod label;
 mod look;
 pub mod parameters;
+mod proxy;
 pub mod quiet;
 mod safe;
 mod selector;

@@ -47,7 +47,8 @@ pub struct Look<'a> {
     pub now: Duration,
     pub snapshot: &'a Snapshot,
     pub facts: &'a HookFacts,
-    pub are_filters_proved: bool,
+    /// Whether the filters saw the hook's SYN. `None` if there are none, or it never came their way.
+    pub filters_saw_hook: Option<bool>,
 }
 
 impl Look<'_> {
@@ -83,6 +84,12 @@ pub struct Judgement {
 }
 
 impl Judgement {
+    /// For a hook that can prove nothing.
+    pub fn of_sleep(look: &Look<'_>, why: Unproved) -> Self {
+        let outcome = (look.now >= look.limits.sleep).then_some(GateOutcome::Slept);
+        Self { outcome, unproved: vec![why], ..Self::default() }
+    }
+
     pub fn with_busy<'a>(flows: impl Iterator<Item = &'a Flow>) -> Self {
         let mut connections = flows.map(Flow::connection);
         let busy = Vec::from_iter(connections.by_ref().take(Connection::LISTED));

@@ -178,11 +178,7 @@ fn why_more_may_arrive(look: &Look<'_>) -> impl Iterator<Item = Unproved> {
     let Look { now, snapshot, parameters, .. } = *look;
     let is_served = !snapshot.serves_nothing();
     // With no filters every connection is still counted, and is of unknown kind.
-    let misses_traffic = if look.facts.has_filters {
-        !look.are_filters_proved
-    } else {
-        !snapshot.udp_ports.is_empty()
-    };
+    let misses_traffic = look.filters_saw_hook.map_or(!snapshot.udp_ports.is_empty(), |saw| !saw);
     let unwatched_until = snapshot.traffic.unwatched_until;
     let has_missed_pauses = unwatched_until.is_some_and(|at| now < look.since_start(at + MEMORY));
     let is_unwatched = is_served && (misses_traffic || has_missed_pauses);

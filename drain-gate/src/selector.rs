@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use drain_api::mesh::AMBIENT_PORTS;
 use drain_wire::{
     arrivals::{FIRST_EPHEMERAL_PORT, Source},
     pod::Tables,
@@ -13,10 +14,12 @@ pub struct ArrivalSelector {
     /// The cgroup that the hook came from, or 0 if the kernel cannot tell.
     pub kubelet_cgroup: u64,
     pub gate_port: u16,
-    /// The hook's own. Empty means all.
+    /// The hook's own, unless a proxy in the pod serves them. Empty means all.
     pub ports: Vec<u16>,
     /// Those that nothing but a name tells the use of. See [`PortHints::left_out`].
     pub left_out: Vec<u16>,
+    /// Each client is counted where ztunnel connects to the app, so ztunnel's own ports are not.
+    pub is_ambient: bool,
 }
 
 impl ArrivalSelector {
@@ -26,7 +29,8 @@ impl ArrivalSelector {
             let is_meant = |&named: &u16| named.min(FIRST_EPHEMERAL_PORT) == port;
             return self.ports.is_empty() || self.ports.iter().any(is_meant);
         }
-        let is_left_out = port == self.gate_port || self.left_out.contains(&port);
+        let is_ztunnels = self.is_ambient && AMBIENT_PORTS.contains(&port);
+        let is_left_out = port == self.gate_port || self.left_out.contains(&port) || is_ztunnels;
         !self.is_kubelets(source) && !is_left_out && self.covers(port)
     }
 
@@ -58,6 +62,8 @@ pub struct PortHints {
     pub scraped_port: Option<u16>,
     /// Whether it declares any that is not one of the first.
     pub has_other_port: bool,
+    /// Istio has enrolled it in ambient mode.
+    pub is_ambient: bool,
 }
 
 impl PortHints {

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use drain_api::{flow::State, gate::NotMoved, tcp::Flow};
+use drain_api::{flow::State, gate::NotMoved, mesh::AMBIENT_PORTS, tcp::Flow};
 use drain_wire::{
     arrivals::Source,
     http1::{Http1State, Stage},
@@ -16,6 +16,7 @@ use drain_wire::{
 use crate::{
     ArrivalSelector, Call,
     parameters::Until,
+    proxy::Proxy,
     traffic::{self, Traffic},
 };
 
@@ -74,17 +75,25 @@ pub struct Snapshot {
     pub traffic: Traffic,
     /// As the hook began.
     pub had_steady_clients: bool,
+    pub forwarded_ports: Vec<u16>,
 }
 
 impl Snapshot {
     /// It first brings the ports that the selector leaves out up to date.
     pub fn new(reading: Reading<'_>, selector: &mut ArrivalSelector, call: &Call) -> Self {
         let Reading { sockets, http, origin_of, mut udp_ports, client_ports, tables } = reading;
+        let proxy = Proxy::new(&sockets, tables, selector.gate_port);
+        let forwarded_ports = proxy.forwarded_ports(&call.parameters);
+        if !forwarded_ports.is_empty() {
+            selector.ports.clear();
+        }
+        selector.is_ambient = proxy.is_ambient();
         let (mut inbound, mut tcp_ports) = served(sockets, &client_ports, tables);
         tcp_ports.remove(&selector.gate_port);
+        tcp_ports.retain(|port| !selector.is_ambient || !AMBIENT_PORTS.contains(port));
         if call.parameters.until == Until::Safe {
             inbound.retain(|flow| !http.get(&flow.cookie).is_some_and(|http| http.is_monitor));
-            if selector.ports.is_empty() {
+            if call.parameters.ports.is_empty() {
                 let of_udp = udp_ports.iter().filter(|port| !client_ports.contains(port));
                 let served = tcp_ports.iter().chain(of_udp).copied();
                 let with_requests = selector.ports_with_requests(tables);
@@ -104,6 +113,7 @@ impl Snapshot {
             udp_ports,
             traffic: Traffic::of(tables, selector),
             had_steady_clients,
+            forwarded_ports,
         }
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use drain_api::time::Uptime;
 use drain_wire::{
-    arrivals::{MEMORY_NS, Pauses, Tally},
+    arrivals::{MEMORY_NS, Pauses, Source, Tally},
     pod::Tables,
 };
 
@@ -105,12 +105,16 @@ pub struct Failures {
 impl Failures {
     /// `kubelet_cgroup` is 0 if it is not known.
     pub fn of(tables: Tables<'_>, hints: &PortHints, kubelet_cgroup: u64, gate_port: u16) -> Self {
-        let selector = &mut ArrivalSelector { kubelet_cgroup, gate_port, ..Default::default() };
+        let is_ambient = hints.is_ambient;
+        let selector =
+            &mut ArrivalSelector { kubelet_cgroup, gate_port, is_ambient, ..Default::default() };
         // The listeners have gone by now. Any port that has had traffic, or is declared, was served.
-        let served = tables.arrivals.tcp_ports().filter(|&port| port != gate_port);
+        let served =
+            tables.arrivals.tcp_ports().filter(|&port| selector.counts(Source::tcp(0, port)));
         let served = served.chain(hints.has_other_port.then_some(0));
         let by_name = PortHints { scraped_port: None, ..hints.clone() };
-        selector.left_out = by_name.left_out(served, selector.ports_with_requests(tables).as_ref());
+        let left_out = by_name.left_out(served, selector.ports_with_requests(tables).as_ref());
+        selector.left_out = left_out;
         // If kubelet's cgroup is not known, anything from the node may be a probe.
         let may_be_probes = |tally: &Tally| {
             selector.kubelet_cgroup == 0 && tally.source().is_some_and(|source| source.cgroup != 0)

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use drain_api::{
-    gate::{GateOutcome, GateRun, NotMoved},
+    gate::{GateOutcome, GateRun, NotMoved, Route, Unproved},
     time::{Uptime, millis},
 };
 use drain_wire::pod::Tables;
@@ -38,6 +38,7 @@ pub struct Wait {
     release: Option<String>,
     is_forced: bool,
     unserved_ports: Vec<u16>,
+    forwarded_ports: Vec<u16>,
     sleep_left: Duration,
     /// `None` unless clients are being moved.
     not_moved: Option<NotMoved>,
@@ -55,7 +56,7 @@ impl Wait {
         let ports = parameters.ports.clone();
         Self {
             call,
-            selector: ArrivalSelector { kubelet_cgroup, gate_port, ports, left_out: Vec::new() },
+            selector: ArrivalSelector { kubelet_cgroup, gate_port, ports, ..Default::default() },
             rule: match parameters.until {
                 Until::Safe => Rule::Safe(Safe::default()),
                 Until::Quiet | Until::Idle => Rule::QuietOrIdle(Gate::new(parameters)),
@@ -67,6 +68,7 @@ impl Wait {
             release: None,
             is_forced: false,
             unserved_ports: Vec::new(),
+            forwarded_ports: Vec::new(),
             sleep_left: Duration::ZERO,
             not_moved: None,
             closing: BTreeSet::new(),
@@ -76,6 +78,12 @@ impl Wait {
     pub fn look(&mut self, reading: Reading<'_>, facts: &HookFacts, now: Uptime) -> Next {
         let snapshot = Snapshot::new(reading, &mut self.selector, &self.call);
         self.step(&snapshot, facts, now)
+    }
+
+    /// In place of [`Self::look`], for a proxied call. It may be a stranger's, so it gets a sleep,
+    /// which reads nothing and changes nothing.
+    pub fn sleep(&mut self, facts: &HookFacts, now: Uptime) -> Next {
+        self.step(&Snapshot::default(), facts, now)
     }
 
     /// For a netns that could not be read. That proves nothing, so the hook is a sleep.
@@ -106,7 +114,9 @@ impl Wait {
             busy_connections,
             busy,
             is_from_pod: self.call.is_from_pod,
+            route: self.call.route,
             unproved,
+            forwarded_ports: self.forwarded_ports.clone(),
             unserved_ports: self.unserved_ports.clone(),
             was_forced: self.is_forced,
             connections_served: open + self.traffic.accepted().saturating_sub(before.accepted()),
@@ -141,9 +151,18 @@ impl Wait {
             return Next::Answer;
         }
         let limits = Limits::new(parameters, facts);
-        let (now, are_filters_proved) = (now.since(started), call.was_seen_by_filters);
-        let look = Look { parameters, limits, started, now, snapshot, facts, are_filters_proved };
+        let (now, is_proxied) = (now.since(started), call.route == Route::Proxied);
+        let is_dropped = call.route == Route::Dropped;
+        let was_dropped_outside = is_dropped && facts.has_filters && !call.was_seen_by_filters;
+        let filters_saw_hook =
+            (facts.has_filters && !was_dropped_outside).then_some(call.was_seen_by_filters);
+        let look = Look { parameters, limits, started, now, snapshot, facts, filters_saw_hook };
         self.judgement = match rule {
+            _ if is_proxied => Judgement::of_sleep(&look, Unproved::Proxied),
+            // Its packets may all be taken to a kernel of its own, as under Kata.
+            _ if is_dropped && !was_dropped_outside && snapshot.serves_nothing() => {
+                Judgement::of_sleep(&look, Unproved::Unwatched)
+            }
             Rule::Safe(safe) => safe.judge(&look),
             Rule::QuietOrIdle(gate) => gate.judge(&look),
         };
@@ -155,13 +174,16 @@ impl Wait {
         self.is_forced = facts.is_forced;
         self.sleep_left = limits.sleep.saturating_sub(look.now);
         self.unserved_ports.clone_from(&parameters.ports);
-        self.unserved_ports.retain(|&port| !snapshot.serves(port));
+        self.forwarded_ports.clone_from(&snapshot.forwarded_ports);
+        let is_served =
+            |port| is_proxied || snapshot.serves(port) || snapshot.forwarded_ports.contains(&port);
+        self.unserved_ports.retain(|&port| !is_served(port));
         if facts.release.is_some() {
             self.release.clone_from(&facts.release);
             self.judgement.outcome = Some(GateOutcome::Released);
         }
         // A pod that lives on could otherwise keep it up for ever, by calling again and again.
-        let may_move = facts.is_terminating || !call.is_from_pod;
+        let may_move = (facts.is_terminating || !call.is_from_pod) && !is_proxied;
         self.not_moved = (parameters.keep_alive == KeepAlive::Close && may_move)
             .then(|| snapshot.not_moved(look.now));
         if self.judgement.outcome.is_some() {
@@ -193,11 +215,13 @@ impl Answered {
             && (outcome == GateOutcome::Drained || (is_terminating && outcome.ends_the_pod()))
     }
 
-    /// The run with its late connections filled in, if it had any.
+    /// The run with its late connections filled in, if it had any. A proxied call has counted none
+    /// to compare with.
     pub fn with_late(self, tables: Tables<'_>) -> Option<GateRun> {
         let all = Traffic::of(tables, &self.selector).connections;
         let late_connections = all.saturating_sub(self.connections);
-        (late_connections > 0).then_some(GateRun { late_connections, ..self.run })
+        (late_connections > 0 && self.run.route != Route::Proxied)
+            .then_some(GateRun { late_connections, ..self.run })
     }
 }
 

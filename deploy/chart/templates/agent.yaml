@@ -59,10 +59,12 @@ spec:
             - {name: CNI_DRAIN_CNI_BIN_DIR, value: {{ quote .Values.cni.binDir }}}
             - {name: CNI_DRAIN_TRUST_BIN_DIR, value: {{ .Values.cni.trustBinDir | default false | quote }}}
             - {name: CNI_DRAIN_CONVERT_SINGLE_CONFIG, value: {{ .Values.cni.convertSingleConfig | default false | quote }}}
+            {{- with .Values.gate.runtimeClasses }}
+            - {name: CNI_DRAIN_GATE_RUNTIME_CLASSES, value: {{ join "," . | quote }}}
+            {{- end }}
             {{- if .Values.gate.inject }}
             - {name: CNI_DRAIN_GATE_INJECT, value: "true"}
             - {name: CNI_DRAIN_GATE_PORT, value: {{ int .Values.gate.port | quote }}}
-            - {name: CNI_DRAIN_GATE_RUNTIME_CLASSES, value: {{ join "," .Values.gate.runtimeClasses | quote }}}
             {{- $nodes := dict }}
             {{- range $key, $value := .Values.nodeSelector }}{{ $_ := set $nodes $key (toString $value) }}{{ end }}
             - {name: CNI_DRAIN_NODE_SELECTOR, value: {{ toJson $nodes | quote }}}

@@ -39,6 +39,7 @@ pub struct Options {
     pub netns_dir: PathBuf,
     pub gate_port: u16,
     pub gate_defaults: String,
+    pub runtime_classes: Vec<String>,
     pub cluster: Option<Cluster>,
 }
 
@@ -114,6 +115,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
         entry: installer.entry.clone(),
         gate_port: *gate_port,
         gate_defaults: gate_defaults.clone(),
+        runtime_classes: options.runtime_classes.clone(),
         notices: cluster.is_some().then(|| notices.clone()),
         deletion_checks: cluster.is_some().then_some(checks),
     };

@@ -198,6 +198,14 @@ pub struct Cluster {
     /// Defaults for every gate, written like a hook's query: quiet=3s&min=5s
     #[arg(long, value_name = "QUERY", default_value = "", hide_default_value = true)]
     pub gate_defaults: String,
+    /// The runtime classes whose pods are ordinary containers, and not as Kata's are.
+    #[arg(
+        long,
+        env = "CNI_DRAIN_GATE_RUNTIME_CLASSES",
+        value_name = "NAMES",
+        value_delimiter = ','
+    )]
+    pub gate_runtime_classes: Vec<String>,
     /// Stop waiting for labelled pods when this node has a NoExecute taint.
     #[arg(long, value_name = "WHEN", ignore_case = true, requires = "node_name")]
     pub evacuate_after: Option<EvacuateAfter>,

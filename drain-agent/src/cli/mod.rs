@@ -68,6 +68,7 @@ fn run_agent(args: Run) -> anyhow::Result<()> {
         cgroup: args.kernel.cgroup,
         max_flows: args.max_flows,
         listen: args.listen,
+        runtime_classes: args.cluster.gate_runtime_classes,
         runtime: args.runtime,
         netns_dir: args.cluster.netns_dir,
         gate_port: args.cluster.gate_port,

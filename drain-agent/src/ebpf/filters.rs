@@ -1,106 +1,123 @@
 //! Attaches the gate's filters to a pod's interface.
 //!
-//! They are clsact filters, which need no pin: they outlive the agent and an uninstall, and go with
-//! the pod. Each agent swaps in its own programs in one step.
+//! They need no pin: they outlive the agent and an uninstall, and go with the pod. Each agent swaps
+//! in its own programs in one step.
 
-use anyhow::ensure;
-use aya::programs::{
-    SchedClassifier, TcAttachType,
-    tc::{self, NlOptions, SchedClassifierLink, SchedClassifierLinkId, TcAttachOptions, TcHandle},
-};
+use anyhow::{bail, ensure};
+use aya::programs::{SchedClassifier, TcAttachType};
 use drain_core::netns::Netns;
-use nix::{ifaddrs::getifaddrs, libc::ARPHRD_ETHER};
+use nix::{
+    ifaddrs::getifaddrs,
+    libc::{ARPHRD_ETHER, ARPHRD_LOOPBACK},
+};
 
-/// Near the front, because a filter that accepts a packet hides it from those behind it.
-const PRIORITY: u16 = 7;
+use super::{
+    clsact::{self, Clsact, Qdisc},
+    tcx::Tcx,
+};
+
+pub const EGRESS_PROGRAM: &str = "drain_gate_out";
+pub const INGRESS_PROGRAM: &str = "drain_gate_in";
 
 pub struct Filters {
-    pub ingress: SchedClassifier,
-    pub egress: SchedClassifier,
+    both: [Filter; 2],
+    has_tcx: bool,
 }
 
-/// Whether a pod had both filters before they were attached.
+struct Filter {
+    name: &'static str,
+    direction: TcAttachType,
+    program: SchedClassifier,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Job {
+    /// Adds them, or swaps this agent's in.
+    Attach,
+    /// Adds those that something has removed. It costs little where nothing has.
+    PutBack,
+    /// The same, for filters that have missed a packet. Where it can, it moves them to the front.
+    PutFirst,
+}
+
+/// Whether a pod had both filters in their place before the job.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Found {
     Attached,
     Missing,
 }
 
 impl Filters {
-    pub fn attach(&mut self, netns: &Netns, ifname: &str) -> anyhow::Result<Found> {
-        netns.enter(|| Ok(self.attach_here(ifname)))?
+    pub fn new(ingress: SchedClassifier, egress: SchedClassifier) -> Self {
+        let both = [
+            Filter { name: EGRESS_PROGRAM, direction: TcAttachType::Egress, program: egress },
+            Filter { name: INGRESS_PROGRAM, direction: TcAttachType::Ingress, program: ingress },
+        ];
+        Self { both, has_tcx: Tcx::is_supported() }
     }
 
-    /// Adds those that something has removed. It costs little where nothing has.
-    pub fn put_back(&mut self, netns: &Netns, ifname: &str) -> anyhow::Result<Found> {
-        let added = netns.enter(|| Ok(self.each(ifname).map(|mut filter| filter.add().is_ok())))?;
-        Ok(if added.contains(&true) { Found::Missing } else { Found::Attached })
+    /// `qdisc_user` is what may want to add a qdisc of its own to the interface.
+    pub fn run(
+        &mut self,
+        job: Job,
+        netns: &Netns,
+        ifname: &str,
+        qdisc_user: Option<&str>,
+    ) -> anyhow::Result<Found> {
+        netns.enter(|| Ok(self.run_here(job, ifname, qdisc_user)))?
     }
 
-    fn attach_here(&mut self, ifname: &str) -> anyhow::Result<Found> {
-        let entries = getifaddrs()?.filter(|entry| entry.interface_name == ifname);
-        let mut kinds = entries.filter_map(|entry| Some(entry.address?.as_link_addr()?.hatype()));
-        ensure!(kinds.all(|kind| kind == ARPHRD_ETHER), "it does not carry Ethernet frames");
-        let mut found = Found::Attached;
-        for mut filter in self.each(ifname) {
-            match filter.add() {
-                Ok(()) => found = Found::Missing,
-                Err(error) => filter.replace().map_err(|_| error)?,
+    fn run_here(
+        &mut self,
+        job: Job,
+        ifname: &str,
+        qdisc_user: Option<&str>,
+    ) -> anyhow::Result<Found> {
+        ensure!(job != Job::Attach || is_ethernet(ifname)?, "it does not carry Ethernet frames");
+        let (qdisc, mut found) = (clsact::qdisc(ifname)?, Found::Attached);
+        for filter in &mut self.both {
+            let place = Clsact { ifname, direction: filter.direction };
+            let tcx = self.has_tcx.then(|| Tcx::read(ifname, filter.direction)).transpose()?;
+            let is_on_qdisc = qdisc.is_some() && place.is_taken()?;
+            // One that an earlier agent left there stays, because no move could be made in one step.
+            let may_stay = |tcx: &Tcx| tcx.find(filter.name).is_none() && job != Job::PutFirst;
+            if is_on_qdisc && qdisc == Some(Qdisc::Clsact) && tcx.as_ref().is_none_or(may_stay) {
+                if job == Job::Attach {
+                    place.replace(&mut filter.program)?;
+                }
+                continue;
             }
+            if is_on_qdisc {
+                place.remove()?;
+            }
+            found = found.max(match (tcx, qdisc, qdisc_user) {
+                (Some(tcx), ..) => filter.attach_by_tcx(&tcx, job)?,
+                (None, Some(Qdisc::Ingress), _) => {
+                    bail!("it has an ingress qdisc, beside which they can run only from Linux 6.6")
+                }
+                (None, _, Some(user)) => {
+                    bail!("before Linux 6.6 they need a qdisc, which could be in the way of {user}")
+                }
+                (None, _, None) => place.add(&mut filter.program).map(|()| Found::Missing)?,
+            });
         }
         Ok(found)
     }
+}
 
-    /// It first adds their qdisc, which may be there already.
-    fn each<'a>(&'a mut self, ifname: &'a str) -> [Filter<'a>; 2] {
-        let _ = tc::qdisc_add_clsact(ifname);
-        let filter = |program, direction, minor| Filter {
-            program,
-            ifname,
-            direction,
-            handle: TcHandle::new(0, minor),
-        };
-        [
-            filter(&mut self.egress, TcAttachType::Egress, 9755),
-            filter(&mut self.ingress, TcAttachType::Ingress, 9754),
-        ]
+impl Filter {
+    fn attach_by_tcx(&self, tcx: &Tcx, job: Job) -> anyhow::Result<Found> {
+        match tcx.find(self.name) {
+            Some(old) if job == Job::PutFirst => tcx.detach(old)?,
+            Some(old) => return tcx.replace(old, &self.program).map(|()| Found::Attached),
+            None => {}
+        }
+        tcx.attach_first(&self.program).map(|()| Found::Missing)
     }
 }
 
-struct Filter<'a> {
-    program: &'a mut SchedClassifier,
-    ifname: &'a str,
-    direction: TcAttachType,
-    handle: TcHandle,
-}
-
-impl Filter<'_> {
-    /// It fails if there is one already.
-    fn add(&mut self) -> anyhow::Result<()> {
-        let options = TcAttachOptions::Netlink(NlOptions {
-            priority: PRIORITY,
-            handle: self.handle,
-            classid: None,
-        });
-        let id = self.program.attach_with_options(self.ifname, self.direction, options)?;
-        self.keep(id)
-    }
-
-    fn replace(&mut self) -> anyhow::Result<()> {
-        let earlier = SchedClassifierLink::attached(
-            self.ifname,
-            self.direction,
-            PRIORITY,
-            self.handle,
-            None,
-        )?;
-        let id = self.program.attach_to_link(earlier)?;
-        self.keep(id)
-    }
-
-    /// Dropping the link would detach the filter.
-    fn keep(&mut self, id: SchedClassifierLinkId) -> anyhow::Result<()> {
-        std::mem::forget(self.program.take_link(id)?);
-        Ok(())
-    }
+fn is_ethernet(ifname: &str) -> nix::Result<bool> {
+    let entries = getifaddrs()?.filter(|entry| entry.interface_name == ifname);
+    let mut kinds = entries.filter_map(|entry| Some(entry.address?.as_link_addr()?.hatype()));
+    Ok(kinds.all(|kind| matches!(kind, ARPHRD_ETHER | ARPHRD_LOOPBACK)))
 }

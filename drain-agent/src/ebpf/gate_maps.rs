@@ -73,6 +73,11 @@ impl GateMaps {
         self.clients.insert(netns, no_clients(has_had_traffic), BPF_NOEXIST)
     }
 
+    /// The netns that has this address, if it has a gate or is terminating.
+    pub fn netns_at(&self, ip: IpAddr) -> Option<u64> {
+        self.gated.get(&address(ip), 0).ok()
+    }
+
     pub fn has_clients(&self, netns: u64) -> bool {
         self.clients.get(&netns, 0).is_ok()
     }

@@ -13,7 +13,9 @@ use anyhow::{Context, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Map, MapData, RingBuf},
-    programs::{CgroupAttachMode, ProgramType, SchedClassifier, SockOps, links::FdLink},
+    programs::{
+        CgroupAttachMode, CgroupSockAddr, ProgramType, SchedClassifier, SockOps, links::FdLink,
+    },
     sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
@@ -22,12 +24,17 @@ use drain_ebpf::{KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT, PINNED_MAPS};
 use tracing::warn;
 
 use super::{
-    Filters, GateMaps, Maps, Pins, Shield, kernel_offsets,
+    Filters, GateMaps, Maps, Pins, Shield,
+    filters::{EGRESS_PROGRAM, INGRESS_PROGRAM},
+    kernel_offsets,
     link::PinnedLink,
     maps::jiffy,
     pins::{COUNT_LINK, COUNT_PROGRAM, SHIELD_PROGRAM},
 };
 use crate::heap;
+
+/// A link always lives beside other programs, and takes no flag to say so.
+const MODE: CgroupAttachMode = CgroupAttachMode::Single;
 
 pub struct Loaded {
     pub programs: Programs,
@@ -105,6 +112,9 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
     // Only now has the earlier program stopped adding to them.
     first_tails.iter().try_for_each(|old| maps.migrate_tails(old))?;
 
+    if let Err(error) = watch_gate_port(ebpf, &cgroup) {
+        warn!("an app that wants the gate's port will get no Event: {error:#}");
+    }
     let events =
         ebpf.take_map("drain_events").context("the object has no event ring")?.try_into()?;
     let logger = EbpfLogger::init(ebpf)?;
@@ -160,9 +170,6 @@ fn load_counter(setup: Setup<'_>, offsets: &[u32]) -> anyhow::Result<Ebpf> {
 }
 
 fn attach_counter(counter: &mut SockOps, pins: Option<&Pins>, cgroup: &File) -> anyhow::Result<()> {
-    // A link always lives beside other programs, and takes no flag to say so.
-    const MODE: CgroupAttachMode = CgroupAttachMode::Single;
-
     let Some(pins) = pins else { return Ok(counter.attach(cgroup, MODE).map(drop)?) };
     let program = counter.fd()?.as_fd();
     if PinnedLink::open(&pins.path(COUNT_LINK))
@@ -175,6 +182,16 @@ fn attach_counter(counter: &mut SockOps, pins: Option<&Pins>, cgroup: &File) -> 
     }
     pins.remove(COUNT_PROGRAM)?;
     Ok(counter.pin(pins.path(COUNT_PROGRAM))?)
+}
+
+/// These are never pinned: with no agent, nothing of ours has the port.
+fn watch_gate_port(ebpf: &mut Ebpf, cgroup: &File) -> anyhow::Result<()> {
+    for name in ["drain_bind4", "drain_bind6"] {
+        let watcher: &mut CgroupSockAddr = program(ebpf, name)?;
+        watcher.load()?;
+        watcher.attach(cgroup, MODE)?;
+    }
+    Ok(())
 }
 
 fn load_shield(ebpf: &mut Ebpf, pins: Option<&Pins>) -> anyhow::Result<Shield> {
@@ -195,7 +212,7 @@ fn load_filters(ebpf: &mut Ebpf) -> anyhow::Result<Filters> {
         filter.load()?;
         anyhow::Ok(SchedClassifier::from_program_info(filter.info()?, name.into())?)
     };
-    Ok(Filters { ingress: load("drain_gate_in")?, egress: load("drain_gate_out")? })
+    Ok(Filters::new(load(INGRESS_PROGRAM)?, load(EGRESS_PROGRAM)?))
 }
 
 fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>

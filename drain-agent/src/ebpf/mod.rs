@@ -1,6 +1,7 @@
 //! The user side of `drain-ebpf`. Where there is a bpffs it is pinned, and counts on while the agent restarts.
 
 mod btf;
+mod clsact;
 mod filters;
 mod gate_maps;
 mod link;
@@ -8,9 +9,11 @@ mod load;
 mod maps;
 mod pins;
 mod shield;
+mod syscall;
+mod tcx;
 
 pub use btf::kernel_offsets;
-pub use filters::{Filters, Found};
+pub use filters::{Filters, Found, Job};
 pub use gate_maps::GateMaps;
 pub use load::{Loaded, Programs, Setup, load};
 pub use maps::Maps;

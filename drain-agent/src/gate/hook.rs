@@ -2,19 +2,19 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use drain_api::gate::{GateOutcome, GateRun};
+use drain_api::gate::{GateOutcome, GateRun, Route};
 use drain_core::{
     diag,
     protocol::Fault,
     time::{Uptime, millis, unix_millis},
 };
 use drain_gate::{Answered, Call, Next, Wait};
-use tokio::{io::AsyncReadExt, net::TcpStream, sync::oneshot, time};
+use tokio::{sync::oneshot, time};
 
 use super::{
-    Admitted, Context, DeletionCheck, LEASE,
+    Admitted, Context, DeletionCheck, LEASE, Message,
     closing::Closing,
-    filters::{self, filters_see_a_call},
+    dial::filters_see_a_call,
     listener::{Caller, Place},
     sockets,
 };
@@ -22,40 +22,53 @@ use crate::{journal::metrics::METRICS, model::Target};
 
 const API_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Returns when the hook should be answered.
+/// Returns when the hook should be answered, or its caller has `hung_up`.
 pub async fn run(
     admitted: &Admitted,
     caller: Caller,
-    stream: &mut TcpStream,
+    hung_up: impl Future<Output = ()>,
     context: &Arc<Context>,
 ) -> Answered {
-    // The time that kubelet has waited for an agent counts.
-    let began = context.maps().call_began(caller.local, caller.peer);
-    let started = began.unwrap_or_else(Uptime::now);
-    let was_seen_by_filters = match caller.place {
-        // It has not crossed the pod's interface, so another call must.
-        Place::Pod => filters_see_a_call(caller.site, context).await == Some(true),
-        Place::Node { .. } | Place::Elsewhere => {
-            filters::report(began.is_some(), caller.site, context)
-        }
+    let (route, began) = (admitted.route, context.maps().call_began(caller.local, caller.peer));
+    let dialled = || {
+        let origin = context.maps().origin(caller.local, caller.peer);
+        origin.filter(|_| route == Route::Dropped).map(|it| Uptime::from_nanos(it.dialled_ns))
     };
+    // The time that kubelet has waited for an agent counts.
+    let started = began.or_else(dialled).unwrap_or_else(Uptime::now);
+    let filters_saw_it = match (route, caller.place) {
+        // It has not crossed the pod's interface, so another call must.
+        (Route::Direct, Place::Pod) => filters_see_a_call(caller.site.address, context).await,
+        (Route::Direct, _) => Some(began.is_some()),
+        (Route::Dropped, _) => began.map(|_| true),
+        (Route::Proxied, _) => None,
+    };
+    if filters_saw_it == Some(false) {
+        let _ = context.messages.send(Message::FiltersMissedCall { cookie: caller.site.cookie });
+    }
     let call = Call {
         parameters: context.defaults.with_query(&admitted.hook.query).0,
         started,
-        is_from_pod: caller.place == Place::Pod,
+        is_from_pod: route == Route::Direct && caller.place == Place::Pod,
+        route,
         kubelet_cgroup: match caller.place {
             Place::Node { cgroup } => cgroup,
-            Place::Pod | Place::Elsewhere => context.kubelet.cgroup(),
+            Place::Pod | Place::Sidecar | Place::Elsewhere => context.kubelet.cgroup(),
         },
         gate_port: context.port,
         hints: admitted.pod.hints.clone(),
-        was_seen_by_filters,
+        was_seen_by_filters: filters_saw_it == Some(true),
     };
     let is_for_deletions_only = call.parameters.is_for_deletions_only();
     let wait = Wait::new(call);
     let mut answered = wait.record(GateRun::new(&admitted.record));
 
     let waits = async {
+        // First, so that no stranger can have the agent ask the API server.
+        if route == Route::Proxied {
+            sleep_until_answer(wait, admitted, &mut answered).await;
+            return None;
+        }
         if lives_on(admitted, is_for_deletions_only, context).await {
             return Some((GateOutcome::NotDeleting, None));
         }
@@ -64,8 +77,6 @@ pub async fn run(
         METRICS.fault(Fault::Gate, format_args!("{}: {problem}", admitted.record.name));
         Some((GateOutcome::Unknown, Some(problem)))
     };
-    let hung_up =
-        async { while stream.read(&mut [0; 256]).await.is_ok_and(|length| length > 0) {} };
     let keeps_caller = async {
         loop {
             context.maps().keep_call(caller.local, caller.peer, Uptime::now() + LEASE);
@@ -84,6 +95,19 @@ pub async fn run(
     (run.waited_ms, run.ended_at_ms, run.ended) =
         (millis(started.elapsed()), unix_millis(), Uptime::now());
     answered
+}
+
+async fn sleep_until_answer(mut wait: Wait, admitted: &Admitted, answered: &mut Answered) {
+    let mut facts = admitted.facts.clone();
+    loop {
+        let next = wait.sleep(&facts.borrow_and_update(), Uptime::now());
+        *answered = wait.record(GateRun::new(&admitted.record));
+        let Next::LookAgainBy(at) = next else { return };
+        tokio::select! {
+            () = time::sleep(at.remaining()) => {}
+            Ok(()) = facts.changed() => {}
+        }
+    }
 }
 
 /// `answered` is kept up to date, because kubelet may hang up at any moment.

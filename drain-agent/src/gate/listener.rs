@@ -7,12 +7,13 @@ use std::{
     time::Duration,
 };
 
+use drain_api::tcp::are_in_one_pod;
 use drain_core::{attachment, netns::Netns, time::Uptime};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
-    sync::{Notify, Semaphore, oneshot},
+    sync::{Semaphore, oneshot},
     task::{AbortHandle, JoinSet},
 };
 
@@ -27,10 +28,11 @@ use crate::{
 /// that are being answered, and of those that have not spoken yet.
 const MAX_FROM_NODE: usize = 64;
 const MAX_FROM_POD: usize = 8;
+const MAX_FROM_SIDECAR: usize = 64;
 const MAX_FROM_ELSEWHERE: usize = 8;
 
-/// A call from inside the pod keeps its slot for this long, so that a loop of them costs little.
-const PAUSE_FOR_POD: Duration = Duration::from_secs(1);
+/// A call that is not the node's keeps its slot for this long, so that a loop of them costs little.
+const PAUSE_AFTER_CALL: Duration = Duration::from_secs(1);
 
 /// An older note of a dial is about an earlier use of the source port.
 const DIAL_LIFETIME: Duration = Duration::from_secs(30);
@@ -42,7 +44,8 @@ const ANSWER: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: clos
 pub struct Listener {
     pub site: Site,
     task: AbortHandle,
-    close: Arc<Notify>,
+    /// Dropping this closes the listening socket.
+    close: Option<oneshot::Sender<()>>,
 }
 
 /// Where a listener is.
@@ -70,6 +73,8 @@ pub enum Place {
     },
     /// The pod's own loopback.
     Pod,
+    /// Inside the pod too, but to the pod's address, which is where a sidecar passes calls on to.
+    Sidecar,
     Elsewhere,
 }
 
@@ -77,6 +82,9 @@ impl Caller {
     fn new(site: Site, local: SocketAddr, peer: SocketAddr, context: &Context) -> Self {
         if [local, peer].iter().all(|end| end.ip().to_canonical().is_loopback()) {
             return Self { site, local, peer, place: Place::Pod };
+        }
+        if are_in_one_pod(local.ip(), peer.ip()) {
+            return Self { site, local, peer, place: Place::Sidecar };
         }
         let origin = context.maps().origin(local, peer);
         let noted =
@@ -94,14 +102,18 @@ impl Caller {
 
 impl Listener {
     pub fn serve(socket: net::TcpListener, site: Site, context: Arc<Context>) -> io::Result<Self> {
-        let close = Arc::new(Notify::new());
-        let accept = accept(TcpListener::from_std(socket)?, site, context, close.clone());
-        Ok(Self { site, task: tokio::spawn(accept).abort_handle(), close })
+        let (close, closed) = oneshot::channel();
+        let accept = accept(TcpListener::from_std(socket)?, site, context, closed);
+        Ok(Self { site, task: tokio::spawn(accept).abort_handle(), close: Some(close) })
     }
 
     /// Frees the port for the next agent. The calls that have come go on.
-    pub fn stop_accepting(&self) {
-        self.close.notify_one();
+    pub fn stop_accepting(&mut self) {
+        self.close = None;
+    }
+
+    pub fn is_accepting(&self) -> bool {
+        self.close.is_some()
     }
 }
 
@@ -124,16 +136,21 @@ pub fn bind(netns: &Netns, port: u16) -> io::Result<(net::TcpListener, Vec<IpAdd
     })
 }
 
-async fn accept(listener: TcpListener, site: Site, context: Arc<Context>, close: Arc<Notify>) {
-    let [mut from_node, mut from_pod, mut from_elsewhere] =
-        [MAX_FROM_NODE, MAX_FROM_POD, MAX_FROM_ELSEWHERE]
+async fn accept(
+    listener: TcpListener,
+    site: Site,
+    context: Arc<Context>,
+    mut closed: oneshot::Receiver<()>,
+) {
+    let [mut from_node, mut from_pod, mut from_sidecar, mut from_elsewhere] =
+        [MAX_FROM_NODE, MAX_FROM_POD, MAX_FROM_SIDECAR, MAX_FROM_ELSEWHERE]
             .map(|limit| (Backlog::new(limit), Arc::new(Semaphore::new(limit))));
     let mut connections = JoinSet::new();
     loop {
         let accepted = tokio::select! {
             biased;
             accepted = listener.accept() => accepted,
-            () = close.notified() => break,
+            _ = &mut closed => break,
         };
         let Ok((local, (mut stream, peer))) =
             accepted.and_then(|new| Ok((new.0.local_addr()?, new)))
@@ -146,6 +163,7 @@ async fn accept(listener: TcpListener, site: Site, context: Arc<Context>, close:
         let (backlog, slots) = match caller.place {
             Place::Node { .. } => &mut from_node,
             Place::Pod => &mut from_pod,
+            Place::Sidecar => &mut from_sidecar,
             Place::Elsewhere => &mut from_elsewhere,
         };
         let (ticket, slots, context) = (backlog.admit().await, slots.clone(), context.clone());
@@ -155,8 +173,8 @@ async fn accept(listener: TcpListener, site: Site, context: Arc<Context>, close:
                 return context.maps().forget_call(local, peer);
             };
             answer(stream, request, caller, &context).await;
-            if caller.place == Place::Pod {
-                tokio::time::sleep(PAUSE_FOR_POD).await;
+            if !matches!(caller.place, Place::Node { .. }) {
+                tokio::time::sleep(PAUSE_AFTER_CALL).await;
             }
         });
     }
@@ -166,10 +184,17 @@ async fn accept(listener: TcpListener, site: Site, context: Arc<Context>, close:
 
 async fn answer(mut stream: TcpStream, request: Request, caller: Caller, context: &Arc<Context>) {
     let (cookie, (reply, admission)) = (caller.site.cookie, oneshot::channel());
-    let _ = context.messages.send(Message::Called { cookie, request, place: caller.place, reply });
+    if context.own_calls.arrive(request.target(), caller.place) {
+        drop(reply);
+    } else {
+        let place = caller.place;
+        let _ = context.messages.send(Message::Called { cookie, request, place, reply });
+    }
     let mut running = admission.await.ok();
     if let Some(admitted) = &mut running {
-        admitted.answered = Some(hook::run(admitted, caller, &mut stream, context).await);
+        let hung_up =
+            async { while stream.read(&mut [0; 256]).await.is_ok_and(|length| length > 0) {} };
+        admitted.answered = Some(hook::run(admitted, caller, hung_up, context).await);
     }
     let _ = stream.write_all(ANSWER).await;
     // Only now: an agent that is stopping exits when its last hook ends.

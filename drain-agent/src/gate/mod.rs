@@ -2,11 +2,12 @@
 //! clients have moved on. `drain-gate` decides when. Whoever opens a listener serves its [`Message`]s.
 
 mod closing;
-mod filters;
+mod dial;
 mod hook;
 mod listener;
 mod request;
 mod sockets;
+pub mod stranded;
 
 use std::{
     os::fd::OwnedFd,
@@ -14,6 +15,7 @@ use std::{
     time::Duration,
 };
 
+use drain_api::gate::Route;
 use drain_core::{
     hook::Parameters,
     record::{PodName, Sandbox},
@@ -22,7 +24,7 @@ use drain_gate::{Answered, HookFacts};
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
-    filters::filters_see_a_call,
+    dial::{OwnCalls, filters_see_a_call, reach},
     listener::{Listener, Place, Site, bind},
     request::Request,
 };
@@ -47,6 +49,7 @@ pub struct Context {
     /// The map that holds each socket's HTTP/1 state.
     pub connections: OwnedFd,
     pub looks: Share,
+    pub own_calls: OwnCalls,
     pub messages: mpsc::UnboundedSender<Message>,
     /// `None` when the agent runs with no cluster.
     pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
@@ -82,6 +85,7 @@ pub struct Admitted {
     pub record: Sandbox,
     pub pod: Pod,
     pub hook: Hook,
+    pub route: Route,
     pub facts: watch::Receiver<HookFacts>,
     pub answered: Option<Answered>,
     pub messages: mpsc::UnboundedSender<Message>,

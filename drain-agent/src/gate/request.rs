@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use drain_api::gate::Route;
 use drain_core::hook;
 use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -46,45 +47,44 @@ impl Request {
         })
     }
 
-    /// The hook whose parameters the call gets, if it gets a gate.
-    pub fn admitted_as<'a>(&self, place: Place, pod: &'a Pod) -> Option<&'a Hook> {
-        match place {
-            Place::Node { .. } => self.hook(&pod.hooks),
-            Place::Pod => hook::query_of(&self.target).and(pod.inner_hook.as_ref()),
-            Place::Elsewhere => None,
-        }
+    pub fn target(&self) -> &str {
+        &self.target
     }
 
-    /// Why the call gets no gate, if it may well be a hook all the same.
+    /// The hook whose parameters the call gets. `None` if it is answered at once.
+    ///
+    /// A hook that a proxy has passed on cannot be told from a stranger's call, so both get a sleep.
+    pub fn admitted_as<'a>(&self, place: Place, pod: &'a Pod) -> Option<(&'a Hook, Route)> {
+        hook::query_of(&self.target)?;
+        let kubelets = self.hook(&pod.hooks);
+        let direct = match place {
+            Place::Node { .. } => kubelets,
+            Place::Pod => pod.inner_hook.as_ref().filter(|_| kubelets.is_none()),
+            Place::Sidecar | Place::Elsewhere => None,
+        };
+        let proxied = || Some((kubelets.or_else(|| self.pick(pod.hooks.iter()))?, Route::Proxied));
+        direct.map(|hook| (hook, Route::Direct)).or_else(proxied)
+    }
+
+    /// Why the call is answered at once, if it may well be meant as a hook.
     pub fn why_unrecognised(&self, place: Place, pod: &Pod) -> Option<&'static str> {
-        let is_for_us = hook::query_of(&self.target).is_some();
-        match place {
-            Place::Node { .. } => (is_for_us && pod.is_terminating).then_some(
-                "a call from the node was not one of the pod's hooks with kubelet's user agent, and was answered at once: let nothing rewrite or proxy the hook",
-            ),
-            Place::Pod if !is_for_us => pod.is_terminating.then_some(
-                "a call from inside the pod was answered at once: its path must be /cni-drain",
-            ),
-            Place::Pod => Some(
-                "a call from inside the pod was answered at once: give the pod the label cni-drain/gate",
-            ),
-            Place::Elsewhere => self.hook(&pod.hooks).map(|_| {
-                "a call with kubelet's user agent was not seen to come from the node, and was answered at once: keep the gate's port out of any mesh sidecar"
-            }),
-        }
+        (place == Place::Pod && pod.is_terminating).then_some(
+            "a call from inside the pod was answered at once: its path must be /cni-drain",
+        )
     }
 
-    /// Which of the pod's hooks this is. The request only picks one; it never gives a parameter.
+    /// Which of the pod's hooks this is, if it has kubelet's user agent.
     fn hook<'a>(&self, hooks: &'a [Hook]) -> Option<&'a Hook> {
-        let query = unescaped(hook::query_of(&self.target)?);
-        let mut from_kubelet = hooks.iter().filter(|hook| match &hook.user_agent {
+        self.pick(hooks.iter().filter(|hook| match &hook.user_agent {
             Some(agent) => self.user_agent == agent.trim(),
             None => self.user_agent.starts_with(KUBELETS_AGENT),
-        });
-        from_kubelet
-            .clone()
-            .find(|hook| unescaped(&hook.query) == query)
-            .or_else(|| from_kubelet.next())
+        }))
+    }
+
+    /// The request only picks a hook; it never gives a parameter.
+    fn pick<'a>(&self, mut hooks: impl Iterator<Item = &'a Hook> + Clone) -> Option<&'a Hook> {
+        let query = unescaped(hook::query_of(&self.target)?);
+        hooks.clone().find(|hook| unescaped(&hook.query) == query).or_else(|| hooks.next())
     }
 }
 
@@ -120,6 +120,26 @@ mod tests {
         }
         assert_eq!(picked("/other", "kube-lifecycle/1.34"), None);
         assert_eq!(picked("/cni-drain", "curl/8"), None);
+    }
+
+    #[test]
+    fn only_kubelet_and_the_pods_own_script_get_more_than_a_sleep() {
+        let hook = Hook { query: String::new(), user_agent: None };
+        let pod = Pod { hooks: vec![hook.clone()], inner_hook: Some(hook), ..Pod::default() };
+        let (node, kubelet) = (Place::Node { cgroup: 1 }, "kube-lifecycle/1.34");
+        for (place, target, user_agent, expected) in [
+            (node, "/cni-drain", kubelet, Some(Route::Direct)),
+            (node, "/cni-drain", "curl", Some(Route::Proxied)),
+            (Place::Pod, "/cni-drain", "curl", Some(Route::Direct)),
+            (Place::Pod, "/cni-drain", kubelet, Some(Route::Proxied)),
+            (Place::Sidecar, "/cni-drain", "curl", Some(Route::Proxied)),
+            (Place::Elsewhere, "/cni-drain", kubelet, Some(Route::Proxied)),
+            (Place::Sidecar, "/", kubelet, None),
+        ] {
+            let request = Request { target: target.to_owned(), user_agent: user_agent.to_owned() };
+            let route = request.admitted_as(place, &pod).map(|(_, route)| route);
+            assert_eq!(route, expected, "{request:?}");
+        }
     }
 
     #[tokio::test(start_paused = true)]

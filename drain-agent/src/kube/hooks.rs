@@ -1,6 +1,6 @@
 //! Finds our preStop hooks in a pod's spec, and the mistakes in them.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use drain_core::{
     hook::{self, Parameters},
@@ -21,17 +21,15 @@ const ISTIO_PROBERS: &str = "ISTIO_KUBE_APP_PROBERS";
 pub fn read(spec: &PodSpec, gate_port: u16, defaults: &Parameters, pod: &mut Pod) {
     let grace = Duration::from_secs(grace_seconds(spec));
     for container in containers(spec) {
-        let Some(action) = http_hook(container) else { continue };
+        let Some(written) = http_hook(container) else { continue };
+        let original = before_istio(spec, written);
+        let action = original.as_ref().unwrap_or(written);
         let mut complain = |problem: String| {
             pod.hook_problems
                 .push(format!("the preStop hook of container {} {problem}", container.name));
         };
         let Some(query) = action.path.as_deref().and_then(hook::query_of) else {
-            if was_rewritten_by_istio(spec, action) {
-                complain(format!(
-                    "gets no gate: Istio has rewritten it; annotate the pod with sidecar.istio.io/rewriteAppHTTPProbers: \"false\" and traffic.sidecar.istio.io/excludeInboundPorts: \"{gate_port}\""
-                ));
-            } else if calls_port(action, gate_port) && owner_of_port(spec, gate_port).is_none() {
+            if calls_port(action, gate_port) && owner_of_port(spec, gate_port).is_none() {
                 complain(format!(
                     "gets no gate: it calls the gate's port, but its path must be {}",
                     hook::PATH
@@ -54,6 +52,7 @@ pub fn read(spec: &PodSpec, gate_port: u16, defaults: &Parameters, pod: &mut Pod
         }
         let mut headers = action.http_headers.iter().flatten();
         let user_agent = headers.find(|header| is_word(&header.name, "user-agent"));
+        pod.has_rewritten_hooks |= original.is_some();
         pod.hooks.push(Hook {
             query: query.to_owned(),
             user_agent: user_agent.map(|header| header.value.clone()),
@@ -77,8 +76,8 @@ pub fn warn_of_bare_containers(spec: &PodSpec, pod: &mut Pod) {
 pub fn is_meant_for_us(spec: &PodSpec, name: &str) -> bool {
     let action = containers(spec).find(|container| container.name == name).and_then(http_hook);
     action.is_some_and(|action| {
-        action.path.as_deref().and_then(hook::query_of).is_some()
-            || was_rewritten_by_istio(spec, action)
+        let original = before_istio(spec, action);
+        original.as_ref().unwrap_or(action).path.as_deref().and_then(hook::query_of).is_some()
     })
 }
 
@@ -104,15 +103,13 @@ fn http_hook(container: &Container) -> Option<&HTTPGetAction> {
     pre_stop(container)?.http_get.as_ref()
 }
 
-fn was_rewritten_by_istio(spec: &PodSpec, action: &HTTPGetAction) -> bool {
+/// The hook as it was written, if Istio has pointed it at its sidecar.
+fn before_istio(spec: &PodSpec, action: &HTTPGetAction) -> Option<HTTPGetAction> {
     let variables = containers(spec).flat_map(|container| container.env.iter().flatten());
-    let mut tables =
-        variables.filter(|variable| variable.name == ISTIO_PROBERS).filter_map(|variable| {
-            serde_json::from_str::<serde_json::Value>(variable.value.as_deref()?).ok()
-        });
-    tables.any(|table| {
-        let original = &table[action.path.as_deref().unwrap_or_default()]["httpGet"]["path"];
-        original.as_str().and_then(hook::query_of).is_some()
+    variables.filter(|variable| variable.name == ISTIO_PROBERS).find_map(|variable| {
+        let mut originals: BTreeMap<String, LifecycleHandler> =
+            serde_json::from_str(variable.value.as_deref()?).ok()?;
+        originals.remove(action.path.as_ref()?)?.http_get
     })
 }
 
@@ -166,6 +163,20 @@ mod tests {
     }
 
     #[test]
+    fn a_hook_that_istio_has_rewritten_is_read_as_it_was_written() {
+        let rewritten = json!({"path": "/app-lifecycle/web/prestopz", "port": 15020});
+        let original = json!({"path": "/cni-drain?sleep=20", "port": 9755, "scheme": "HTTP"});
+        let probers = json!({
+            "/app-health/web/readyz": {"tcpSocket": {"port": 80}, "timeoutSeconds": 1},
+            "/app-lifecycle/web/prestopz": {"httpGet": original},
+        });
+        let env = json!([{"name": ISTIO_PROBERS, "value": probers.to_string()}]);
+        let pod = hooks_of(rewritten, json!({"initContainers": [{"name": "proxy", "env": env}]}));
+        assert_eq!(pod.hooks, [Hook { query: "sleep=20".to_owned(), user_agent: None }]);
+        assert!(pod.has_rewritten_hooks && pod.hook_problems.is_empty(), "{pod:?}");
+    }
+
+    #[test]
     fn a_hook_that_works_only_in_part_gets_its_gate_and_a_warning() {
         let hook = |query| json!({"path": format!("/cni-drain?{query}"), "port": 9755});
         let two = json!({"containers": [{"name": "web", "lifecycle": {"preStop": {"httpGet": hook("")}}}, {"name": "app"}]});
@@ -184,14 +195,7 @@ mod tests {
         let good = json!({"path": "/cni-drain", "port": 9755});
         let sidecar =
             json!({"initContainers": [{"name": "mesh", "ports": [{"containerPort": 9755}]}]});
-        let probers = json!({"/app-lifecycle/web/prestopz": {"httpGet": good}}).to_string();
-        let istio = json!({"initContainers": [{"name": "istio-proxy", "env": [{"name": ISTIO_PROBERS, "value": probers}]}]});
         for (action, spec, reason) in [
-            (
-                json!({"path": "/app-lifecycle/web/prestopz", "port": 15020}),
-                istio,
-                "Istio has rewritten",
-            ),
             (json!({"path": "/cni_drain", "port": 9755}), json!({}), "path must be /cni-drain"),
             (good.clone(), json!({"hostNetwork": true}), "host's network"),
             (good, sidecar, "container mesh declares port 9755"),

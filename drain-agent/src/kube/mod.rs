@@ -8,6 +8,7 @@ mod follow;
 mod hooks;
 pub mod injection;
 mod installation;
+mod network;
 mod pod;
 mod ports;
 mod rate;

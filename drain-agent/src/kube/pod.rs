@@ -5,7 +5,7 @@ use drain_gate::label;
 use k8s_openapi::api::core::v1::{Pod as PodObject, PodSpec};
 use kube::ResourceExt;
 
-use super::{hooks, injection, ports, stop, workload};
+use super::{hooks, injection, network, ports, stop, workload};
 use crate::model::Pod;
 
 /// On a static pod's mirror, the UID by which kubelet and the runtime know the pod.
@@ -61,6 +61,8 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
     }
     injection::read_own_settings(object, gate_port, &mut pod);
     pod.hints = ports::hints(spec, object.annotations());
+    network::read(object, spec, &mut pod);
+    pod.has_crashed = stop::has_crashed(object);
     pod.scrape_path = object.annotations().get(SCRAPE_PATH_ANNOTATION).map(|path| clip(path));
     (pod.pre_stop, pod.sleep_ms) = stop::pre_stop(spec);
     if pod.is_terminating {

@@ -34,6 +34,7 @@ pub fn hints(spec: &PodSpec, annotations: &BTreeMap<String, String>) -> PortHint
         has_other_port: declared.len() > side_ports.len(),
         side_ports,
         scraped_port: scraped,
+        ..PortHints::default()
     }
 }
 

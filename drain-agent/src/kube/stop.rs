@@ -61,6 +61,13 @@ pub fn was_killed(object: &PodObject) -> Option<bool> {
     Some(ends?.iter().any(|end| end.exit_code == KILLED && end.reason.as_deref() == Some("Error")))
 }
 
+pub fn has_crashed(object: &PodObject) -> bool {
+    let Some(status) = &object.status else { return false };
+    let all = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    let mut states = all.flat_map(|status| [&status.state, &status.last_state]).flatten();
+    states.any(|state| state.terminated.as_ref().is_some_and(|end| end.exit_code != 0))
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

@@ -2,7 +2,7 @@
 
 use drain_api::{
     flow::Verdict,
-    gate::{GateOutcome, GateRun, Unproved},
+    gate::{GateOutcome, GateRun, Route, Unproved},
     termination::PreStop,
 };
 use drain_core::{
@@ -113,9 +113,7 @@ fn gate_opened(run: GateRun) -> Option<PodEvent> {
                 format!("outcome missed: {why}; `drain-agent doctor` on the node says more");
             return Some(PodEvent::warning(run.name, "GateMissed", message));
         }
-        GateOutcome::Drained | GateOutcome::Slept if !run.unserved_ports.is_empty() => {
-            "GateMisconfigured"
-        }
+        GateOutcome::Drained | GateOutcome::Slept if run.is_warning() => "GateMisconfigured",
         GateOutcome::Drained => "GateOpened",
         GateOutcome::Slept => "GateSlept",
         GateOutcome::Busy => "GateOpenedBusy",
@@ -148,11 +146,13 @@ fn gate_opened(run: GateRun) -> Option<PodEvent> {
 fn remedies(run: &GateRun) -> Vec<String> {
     let mut remedies = Vec::new();
     if !run.unserved_ports.is_empty() {
-        let ports: Vec<_> = run.unserved_ports.iter().map(u16::to_string).collect();
         remedies.push(format!(
             "nothing listens on port {}: name the container's port in ports, not the Service's",
-            ports.join(", ")
+            listed(&run.unserved_ports)
         ));
+    }
+    if run.route == Route::Dropped {
+        remedies.push("the hook never reached the gate, so the agent ended it on the node, and kubelet reports it as failed: have the pod's firewall or security group let the node reach the hook's port".to_owned());
     }
     if matches!(run.outcome, GateOutcome::Drained | GateOutcome::Released) {
         return remedies;
@@ -160,6 +160,12 @@ fn remedies(run: &GateRun) -> Vec<String> {
     if run.was_forced {
         remedies.push("the deletion cut the pod's grace period short".to_owned());
         return remedies;
+    }
+    if !run.forwarded_ports.is_empty() {
+        remedies.push(format!(
+            "all ports counted, because a proxy in the pod may serve the clients of port {}",
+            listed(&run.forwarded_ports)
+        ));
     }
     let is_late = run.outcome == GateOutcome::Deadline;
     let not_moved = run.not_moved;
@@ -181,6 +187,7 @@ fn remedies(run: &GateRun) -> Vec<String> {
     let of_unproved = run.unproved.iter().filter_map(|unproved| match unproved {
         Unproved::Request if is_late => Some("raise timeout and terminationGracePeriodSeconds"),
         Unproved::Download if is_late => Some("if that response ends by itself, it needs a longer grace period"),
+        Unproved::Arrivals if !run.forwarded_ports.is_empty() => None,
         Unproved::Arrivals => Some(
             "leave out scrapes and health checks with ports, set sleep above the time that balancers take to hear of a deletion, and keep another replica ready",
         ),
@@ -190,6 +197,10 @@ fn remedies(run: &GateRun) -> Vec<String> {
     });
     remedies.extend(of_unproved.map(str::to_owned));
     remedies
+}
+
+fn listed(ports: &[u16]) -> String {
+    Vec::from_iter(ports.iter().map(u16::to_string)).join(", ")
 }
 
 #[cfg(test)]

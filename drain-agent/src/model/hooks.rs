@@ -11,6 +11,22 @@ impl Model {
         self.change(cookie, |netns| drop(netns.hooks.insert(id, None)));
     }
 
+    pub(super) fn begin_proxied_call(&mut self, id: HookId, cookie: Cookie) {
+        self.change(cookie, |netns| drop(netns.proxied_calls.insert(id, None)));
+    }
+
+    /// A proxied call is taken for the pod's hook if it is the first while the pod terminates, and
+    /// kubelet has made none of its own.
+    fn end_proxied_call(&mut self, id: HookId, cookie: Cookie) -> bool {
+        let Some(netns) = self.netns.get_mut(&cookie) else { return false };
+        netns.proxied_calls.remove(&id);
+        self.changes.netns.insert(cookie);
+        let is_ending = self.pods.get(&netns.pod).is_some_and(|pod| pod.is_terminating);
+        let is_the_hook = is_ending && netns.hooks.is_empty() && netns.answered.is_empty();
+        netns.hooks.extend(is_the_hook.then_some((id, None)));
+        is_the_hook
+    }
+
     pub(super) fn end_hook(
         &mut self,
         id: HookId,
@@ -18,6 +34,11 @@ impl Model {
         answered: Option<Answered>,
         now: Uptime,
     ) {
+        let is_proxied =
+            self.netns.get(&cookie).is_some_and(|netns| netns.proxied_calls.contains_key(&id));
+        if is_proxied && !self.end_proxied_call(id, cookie) {
+            return;
+        }
         let run = answered.as_ref().map(|answered| answered.run.clone());
         if let Some(run) = &run {
             self.emit(Effect::GateOpened(run.clone()));
@@ -47,7 +68,8 @@ impl Model {
 
     pub(super) fn release_hooks(&mut self, cookie: Cookie, reason: &str) {
         self.change(cookie, |netns| {
-            netns.hooks.values_mut().for_each(|release| *release = Some(reason.to_owned()));
+            let all = netns.hooks.values_mut().chain(netns.proxied_calls.values_mut());
+            all.for_each(|release| *release = Some(reason.to_owned()));
         });
     }
 
@@ -57,8 +79,21 @@ impl Model {
         if netns.hooks.is_empty() && netns.unrecognised.is_none() {
             netns.unrecognised = Some(problem.clone());
             let pod = self.pods.get(&netns.pod).map_or(&netns.name, |pod| &pod.name).clone();
-            self.emit(Effect::Unrecognised { pod, problem });
+            self.emit(Effect::Misconfigured { pod, problem });
         }
+    }
+
+    pub(super) fn note_port_wanted(&mut self, cookie: Cookie) {
+        let netns = self.netns.get_mut(&cookie).filter(|netns| netns.port_conflict.is_none());
+        let Some(netns) = netns else { return };
+        let port = self.setup.gate_port;
+        let problem = format!(
+            "a process in the pod was refused port {port}, because cni-drain's gate listens there; if its container fails, the gate gives the port up and the hook no longer waits: declare port {port} in that container's ports and do without the gate, or set the chart's gate.port to one that no app uses"
+        );
+        netns.port_conflict = Some(problem.clone());
+        let pod = self.pods.get(&netns.pod).map_or(&netns.name, |pod| &pod.name).clone();
+        self.changes.netns.insert(cookie);
+        self.emit(Effect::Misconfigured { pod, problem });
     }
 
     /// Records a hook that kubelet must have called before this DEL, and that no agent answered.

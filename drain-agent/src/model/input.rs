@@ -86,6 +86,11 @@ pub enum Input {
         id: HookId,
         cookie: Cookie,
     },
+    /// It ends as a hook does.
+    ProxiedCallBegan {
+        id: HookId,
+        cookie: Cookie,
+    },
     /// `None` if it was cut off before it had an outcome.
     HookEnded {
         id: HookId,
@@ -93,10 +98,15 @@ pub enum Input {
         answered: Option<Box<Answered>>,
     },
 
-    /// A call that looked like kubelet's was answered with no gate.
+    /// A call that may be meant as a hook was answered at once.
     HookUnrecognised {
         cookie: Cookie,
         problem: String,
+    },
+
+    /// Something in the pod was refused the port on which its gate listens.
+    GatePortWanted {
+        cookie: Cookie,
     },
 
     /// Ends the holds that are running in one netns, or in all.
@@ -154,7 +164,7 @@ pub enum Effect {
     GateOpened(GateRun),
     /// The last of a pod's hooks that ran together has ended. Each was a `GateOpened` too.
     HooksEnded(Vec<GateRun>),
-    Unrecognised {
+    Misconfigured {
         pod: PodName,
         problem: String,
     },

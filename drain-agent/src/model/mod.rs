@@ -44,6 +44,9 @@ pub struct Setup {
     /// The plugin's keys, if the agent was given them. They are newer than those in a record.
     pub entry: Option<Entry>,
     pub gate_defaults: Parameters,
+    pub gate_port: u16,
+    /// The runtime classes whose pods are ordinary containers.
+    pub runtime_classes: Vec<String>,
     /// What the kernel has loaded.
     pub has_shield: bool,
     pub has_filters: bool,
@@ -85,6 +88,8 @@ impl Model {
             Input::PodsListed { uids } => self.keep_listed(&uids),
             Input::PodDue { uid, reason } => self.change_pod(&uid, |pod| pod.release = reason),
             Input::HookBegan { id, cookie } => self.begin_hook(id, cookie),
+            Input::ProxiedCallBegan { id, cookie } => self.begin_proxied_call(id, cookie),
+            Input::GatePortWanted { cookie } => self.note_port_wanted(cookie),
             Input::HookEnded { id, cookie, answered } => {
                 self.end_hook(id, cookie, answered.map(|boxed| *boxed), now)
             }

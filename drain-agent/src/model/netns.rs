@@ -26,14 +26,18 @@ pub struct Netns {
     pub attachments: BTreeMap<String, Attachment>,
     /// The hooks that are running, each with why it was released, if it was.
     pub hooks: BTreeMap<HookId, Option<String>>,
+    /// The same for proxied calls. They may be a stranger's, and so have no effect on those.
+    pub proxied_calls: BTreeMap<HookId, Option<String>>,
     /// The hooks that were answered while the pod was being deleted.
     pub answered: Vec<Answered>,
     /// A hook from the label has been answered, and others still run.
     pub has_twin_ended: bool,
     /// The hooks that have ended while another still runs.
     pub unreported: Vec<GateRun>,
-    /// Why a call that looked like kubelet's got no gate, if one did.
+    /// Why a call that may have been meant as a hook was answered at once, if one was.
     pub unrecognised: Option<String>,
+    /// What is said of it, if something in the pod has been refused the gate's port.
+    pub port_conflict: Option<String>,
     pub parts: BTreeMap<Part, Progress>,
 }
 
@@ -81,13 +85,14 @@ impl Netns {
         self.attachments.values().any(Attachment::is_held)
     }
 
-    /// Why its listener, and then its filters, could not be set up.
+    /// What is wrong with its port, its listener and its filters.
     pub fn gate_problems(&self) -> impl Iterator<Item = String> {
         let of_gate = self
             .parts
             .iter()
             .filter(|(part, _)| matches!(part, Part::Listener | Part::Filters { .. }));
-        of_gate.filter_map(|(_, progress)| Some(progress.problem()?.to_owned()))
+        let of_parts = of_gate.filter_map(|(_, progress)| Some(progress.problem()?.to_owned()));
+        self.port_conflict.clone().into_iter().chain(of_parts)
     }
 
     /// Whether the gate's filters are on every interface.

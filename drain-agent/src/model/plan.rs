@@ -26,6 +26,8 @@ pub struct Plan {
     /// Whether eBPF should say when a flow ends.
     pub wakes_holds: bool,
     pub is_shielded: bool,
+    /// A proxy accepts every client, and passes it on to the app over `lo`.
+    pub is_ambient: bool,
     /// For how long the filters should keep a hook waiting when no agent answers it.
     pub fallback_sleep: Option<Duration>,
     pub scrape_path: Option<ScrapePath>,
@@ -47,13 +49,17 @@ impl Model {
         let pod = self.pods.get(&netns.pod);
         let mut plan =
             Plan { parts: [Part::Access].into(), wakes_holds: netns.is_held(), ..Plan::default() };
-        let has_gate = pod.is_some_and(Pod::has_gate);
+        let has_given_up_port = |pod: &Pod| netns.port_conflict.is_some() && pod.has_crashed;
+        let has_gate = pod.is_some_and(|pod| pod.has_gate() && !has_given_up_port(pod));
+        plan.is_ambient = pod.is_some_and(|pod| pod.hints.is_ambient);
         if has_gate {
             plan.parts.insert(Part::Listener);
         }
         for (ifname, attachment) in &netns.attachments {
+            let ifnames =
+                [ifname.clone()].into_iter().chain(plan.is_ambient.then(|| "lo".to_owned()));
             if has_gate && self.setup.has_filters {
-                plan.parts.insert(Part::Filters { ifname: ifname.clone() });
+                plan.parts.extend(ifnames.clone().map(|ifname| Part::Filters { ifname }));
             }
             let is_metered = pod.is_some_and(|pod| pod.is_terminating)
                 && self.policy(&attachment.record, pod) != Policy::OptedOut;
@@ -61,7 +67,7 @@ impl Model {
             let is_shielded = self.wants_shield(attachment, pod);
             plan.is_shielded |= is_shielded;
             if is_shielded || (is_metered && self.setup.has_shield) {
-                plan.parts.insert(Part::Shield { ifname: ifname.clone() });
+                plan.parts.extend(ifnames.map(|ifname| Part::Shield { ifname }));
             }
             let Some(hold) = attachment.hold() else { continue };
             plan.directives
@@ -94,6 +100,9 @@ impl Model {
                 release: release.clone().or_else(|| pod.release.clone()),
             };
             plan.hooks.extend(netns.hooks.iter().map(|(&id, release)| (id, facts(release))));
+            let alone = |release| HookFacts { has_twin_ended: false, ..facts(release) };
+            plan.hooks
+                .extend(netns.proxied_calls.iter().map(|(&id, release)| (id, alone(release))));
         }
         Some(plan)
     }

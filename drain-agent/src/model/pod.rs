@@ -28,6 +28,15 @@ pub struct Pod {
     /// Its deletion allows less than its spec's grace period.
     pub is_forced: bool,
     pub hooks: Vec<Hook>,
+    /// Istio has pointed them at its sidecar, which passes them on.
+    pub has_rewritten_hooks: bool,
+    /// It has a mesh's sidecar, or asks for one.
+    pub has_sidecar: bool,
+    /// Whether a container has what it takes to add a qdisc.
+    pub may_add_qdisc: bool,
+    pub runtime_class: Option<String>,
+    /// Whether a container has ever failed.
+    pub has_crashed: bool,
     /// What a call from inside the pod gets, if the pod allows such calls.
     pub inner_hook: Option<Hook>,
     /// It cannot end without kubelet calling a hook that is meant for us.

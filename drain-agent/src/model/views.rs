@@ -113,8 +113,29 @@ impl Model {
         parts.filter_map(ifname).collect()
     }
 
+    /// What may add a qdisc to the pod's interface, and would fail if ours were there.
+    pub fn qdisc_user(&self, cookie: Cookie) -> Option<&'static str> {
+        let pod = self.pod_in(cookie)?.1;
+        let class = pod.runtime_class.as_ref();
+        if class.is_some_and(|class| !self.setup.runtime_classes.contains(class)) {
+            return Some("the pod's runtime, whose class is not in gate.runtimeClasses");
+        }
+        pod.may_add_qdisc.then_some("a container that has NET_ADMIN")
+    }
+
+    pub fn has_running_hook(&self, cookie: Cookie) -> bool {
+        self.netns.get(&cookie).is_some_and(|netns| !netns.hooks.is_empty())
+    }
+
     pub fn running_hooks(&self) -> usize {
-        self.netns.values().map(|netns| netns.hooks.len()).sum()
+        self.netns.values().map(|netns| self.hooks_in(netns)).sum()
+    }
+
+    /// A proxied call is likely a hook only where one is due, or has no other way to come.
+    fn hooks_in(&self, netns: &Netns) -> usize {
+        let pod = self.pods.get(&netns.pod);
+        let may_be_hooks = pod.is_some_and(|pod| pod.is_terminating || pod.has_sidecar);
+        netns.hooks.len() + if may_be_hooks { netns.proxied_calls.len() } else { 0 }
     }
 
     fn gate_status(&self, netns: &Netns) -> (GateState, Vec<String>) {
@@ -122,7 +143,7 @@ impl Model {
         let listener = netns.parts.get(&Part::Listener);
         problems.extend(netns.gate_problems());
         let state = match listener {
-            Some(Progress::Done) if netns.hooks.is_empty() => GateState::Listening,
+            Some(Progress::Done) if self.hooks_in(netns) == 0 => GateState::Listening,
             Some(Progress::Done) => GateState::Holding,
             Some(Progress::Trying(None)) => GateState::None,
             None if problems.is_empty() => GateState::None,

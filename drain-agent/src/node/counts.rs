@@ -60,7 +60,10 @@ impl Counts {
             evicted: known.unwrap_or_else(|| self.maps.watch(cookie)).evicted,
             held: plan.wakes_holds.into(),
             has_gate: plan.counts_arrivals().into(),
-            gating: plan.parts.contains(&Part::Meter).into(),
+            gating: match plan.parts.contains(&Part::Meter) {
+                true if plan.is_ambient => Watch::GATING_ON_LOOPBACK,
+                is_metered => is_metered.into(),
+            },
             shielded: plan.is_shielded.into(),
         };
         if known != Some(watch) {

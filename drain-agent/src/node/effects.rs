@@ -1,8 +1,11 @@
 //! Carries out the model's effects. Slow ones go to a worker, which sends the result back.
 
-use std::net::{IpAddr, TcpListener};
+use std::{
+    io,
+    net::{IpAddr, TcpListener},
+};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use drain_core::{netns::Netns, protocol::Fault, record::PodName, time::unix_millis};
 use drain_gate::Answered;
 
@@ -51,7 +54,7 @@ impl Node {
             }
             Effect::GateOpened(run) => self.journal.record_gate(run),
             Effect::HooksEnded(runs) => self.journal.record_hooks_ended(runs),
-            Effect::Unrecognised { pod, problem } => {
+            Effect::Misconfigured { pod, problem } => {
                 METRICS.fault(Fault::Gate, format_args!("{pod}: {problem}"));
                 self.journal.notify(Notice::BadHooks { pod, problems: vec![problem] });
             }
@@ -93,7 +96,12 @@ impl Node {
     fn listen(&self, target: Target) {
         let (handle, port, cookie) = (self.handle.clone(), self.gate.port, target.cookie);
         self.netns_worker.run(move |_| {
-            let bound = open(&target).and_then(|netns| Ok(gate::bind(&netns, port)?));
+            let bound = open(&target).and_then(|netns| match gate::bind(&netns, port) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => bail!(
+                    "{error}; if the app needs it, declare it in the container's ports and do without the gate, or set the chart's gate.port to one that no app uses"
+                ),
+                bound => Ok(bound?),
+            });
             handle.tell(move |node| {
                 let result = bound
                     .and_then(|(socket, addresses)| node.serve(cookie, socket, addresses))
@@ -114,8 +122,12 @@ impl Node {
         self.gate.maps().add_clients(cookie, is_new)?;
         self.gate.maps().add(cookie, &addresses, is_new)?;
         let address = addresses.first().map(|&ip| (ip, self.gate.port).into());
-        let listener = Listener::serve(socket, Site { cookie, address }, self.gate.clone())?;
-        self.listeners.insert(cookie, listener);
+        // The agent's own bind is among them, and must not be taken for an app's.
+        self.read_events();
+        let site = Site { cookie, address };
+        self.listeners.insert(cookie, Listener::serve(socket, site, self.gate.clone())?);
+        // A hook may have been waiting since before this agent.
+        self.gate_dialled.notify_one();
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 //! that changed in line with its plan. Whatever can wait is done on another thread.
 
 mod access;
+mod checks;
 mod counts;
 mod effects;
 mod explain;
@@ -11,12 +12,14 @@ mod janitor;
 mod reconcile;
 mod records;
 mod requests;
+mod stranded;
 mod worker;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     io,
     path::PathBuf,
+    pin::pin,
     sync::Arc,
     thread::Thread,
 };
@@ -32,7 +35,7 @@ use drain_core::{
 use drain_ebpf::Event;
 use drain_gate::HookFacts;
 use tokio::{
-    sync::{mpsc, watch},
+    sync::{Notify, mpsc, watch},
     time,
 };
 
@@ -41,7 +44,7 @@ use self::{counts::Counts, handle::Call, records::Records, worker::Worker};
 use crate::{
     blocking::Share,
     ebpf::{Filters, Programs, Shield},
-    gate::{self, DeletionCheck, Listener},
+    gate::{self, DeletionCheck, Listener, OwnCalls},
     journal::{Journal, Notice, metrics::METRICS},
     kubelet::Kubelet,
     model::{Cookie, HoldId, HookId, Input, Model, Part, Setup},
@@ -54,6 +57,7 @@ pub struct Config {
     pub entry: Option<Entry>,
     pub gate_port: u16,
     pub gate_defaults: Parameters,
+    pub runtime_classes: Vec<String>,
     pub kubelet: Arc<Kubelet>,
     /// Both are `None` when the agent runs with no cluster.
     pub notices: Option<mpsc::Sender<Notice>>,
@@ -66,7 +70,10 @@ struct Node {
     counts: Counts,
     journal: Journal,
     handle: Handle,
+    ring: RingBuf<MapData>,
     gate: Arc<gate::Context>,
+    /// The node has dialled a gate, or a listener is new.
+    gate_dialled: Arc<Notify>,
     listeners: HashMap<Cookie, Listener>,
     had_filters_put_back: HashSet<Cookie>,
     holds: HashMap<HoldId, watch::Sender<Directive>>,
@@ -99,6 +106,7 @@ pub fn start(
         maps: programs.gate_maps()?.into(),
         connections: programs.connections()?,
         looks: Share::for_hooks(),
+        own_calls: OwnCalls::default(),
         messages,
         deletion_checks: config.deletion_checks,
     };
@@ -106,6 +114,8 @@ pub fn start(
         model: Model::new(Setup {
             entry: config.entry,
             gate_defaults: config.gate_defaults,
+            gate_port: config.gate_port,
+            runtime_classes: config.runtime_classes,
             has_shield: shield.is_some(),
             has_filters: filters.is_some(),
         }),
@@ -113,7 +123,9 @@ pub fn start(
         journal: Journal::open(&config.run_dir, config.notices),
         records: Records::new(config.run_dir.clone()),
         handle: handle.clone(),
+        ring,
         gate: Arc::new(gate),
+        gate_dialled: Arc::default(),
         listeners: HashMap::new(),
         had_filters_put_back: HashSet::new(),
         holds: HashMap::new(),
@@ -131,7 +143,7 @@ pub fn start(
         janitor_seen: Uptime::now(),
     };
     node.restore();
-    Ok((handle, node.run(calls, from_gates, ring)))
+    Ok((handle, node.run(calls, from_gates)))
 }
 
 impl Node {
@@ -139,15 +151,17 @@ impl Node {
         mut self,
         mut calls: mpsc::UnboundedReceiver<Call>,
         mut from_gates: mpsc::UnboundedReceiver<gate::Message>,
-        mut ring: RingBuf<MapData>,
     ) -> io::Result<()> {
-        let has_events = Readable::new(&ring)?;
+        let has_events = Readable::new(&self.ring)?;
+        let (node, dialled) = (self.handle.clone(), self.gate_dialled.clone());
+        let mut stranded = pin!(stranded::watch(node, dialled, self.gate.clone()));
         loop {
             let retry = self.model.next_retry().map(Uptime::remaining);
             tokio::select! {
                 Some(call) = calls.recv() => call(&mut self),
                 Some(message) = from_gates.recv() => self.on_gate(message),
-                ready = has_events.wait() => ready.map(|()| self.wake_holds(&mut ring))?,
+                ready = has_events.wait() => ready.map(|()| self.read_events())?,
+                () = &mut stranded => {}
                 () = time::sleep(retry.unwrap_or_default()), if retry.is_some() => self.apply(Input::Tick),
             }
         }
@@ -187,15 +201,23 @@ impl Node {
         }
     }
 
-    fn wake_holds(&mut self, ring: &mut RingBuf<MapData>) {
-        let mut woken = std::collections::BTreeSet::new();
-        while let Some(bytes) = ring.next() {
-            let ended = Event::from_bytes(&bytes).filter(|event| event.kind == Event::FLOW_ENDED);
-            woken.extend(ended.map(|event| event.netns_cookie));
+    fn read_events(&mut self) {
+        let mut events = BTreeSet::new();
+        while let Some(bytes) = self.ring.next() {
+            events.extend(Event::from_bytes(&bytes).map(|event| (event.kind, event.netns_cookie)));
         }
-        for cookie in woken {
-            METRICS.wakeups.inc();
-            self.follow_plan(cookie);
+        for (kind, cookie) in events {
+            match kind {
+                Event::FLOW_ENDED => {
+                    METRICS.wakeups.inc();
+                    self.follow_plan(cookie);
+                }
+                Event::GATE_DIALLED => self.gate_dialled.notify_one(),
+                Event::GATE_PORT_WANTED if self.listeners.contains_key(&cookie) => {
+                    self.apply(Input::GatePortWanted { cookie });
+                }
+                _ => {}
+            }
         }
     }
 

@@ -1,6 +1,9 @@
 //! Turns what the plugin, the gates and the command line ask into the model's inputs.
 
-use drain_api::status::{Released, SelectError, Status};
+use drain_api::{
+    gate::Route,
+    status::{Released, SelectError, Status},
+};
 use drain_core::{
     protocol::{Directive, Release},
     record::{Drain, Sandbox},
@@ -13,7 +16,7 @@ use super::Node;
 use crate::{
     gate::{Admitted, Message, Place, Request},
     heap,
-    model::{Cookie, HoldId, HookId, Input, note_failures, seconds_before_hold},
+    model::{Cookie, HoldId, Hook, HookId, Input, note_failures, seconds_before_hold},
 };
 
 impl Node {
@@ -120,7 +123,7 @@ impl Node {
                     let _ = reply.send(admitted);
                 }
             }
-            Message::FiltersMissedCall { cookie } => self.note_missed_call(cookie),
+            Message::FiltersMissedCall { cookie } => drop(self.note_missed_call(cookie)),
             Message::Ended { id, cookie, answered } => {
                 self.hooks.remove(&id);
                 self.apply(Input::HookEnded { id, cookie, answered });
@@ -131,24 +134,42 @@ impl Node {
         }
     }
 
-    /// With no filters nothing would keep a new hook waiting, so those listeners stay.
-    pub(super) fn leave_new_hooks(&self) {
-        let filtered = self.listeners.iter().filter(|(cookie, _)| self.model.has_filters(**cookie));
-        filtered.for_each(|(_, listener)| listener.stop_accepting());
+    /// Only the filters can keep a new hook waiting, and not one that a sidecar has accepted. The
+    /// listeners of other pods stay.
+    pub(super) fn leave_new_hooks(&mut self) {
+        for (&cookie, listener) in &mut self.listeners {
+            let has_sidecar = self.model.pod_in(cookie).is_some_and(|(_, pod)| pod.has_sidecar);
+            if self.model.has_filters(cookie) && !has_sidecar {
+                listener.stop_accepting();
+            }
+        }
     }
 
     fn admit(&mut self, cookie: Cookie, request: &Request, place: Place) -> Option<Admitted> {
-        let (record, pod) = self.model.pod_in(cookie)?;
-        let Some(hook) = request.admitted_as(place, pod) else {
+        let pod = self.model.pod_in(cookie)?.1;
+        let Some((hook, route)) = request.admitted_as(place, pod) else {
             let problem = request.why_unrecognised(place, pod)?.to_owned();
             self.apply(Input::HookUnrecognised { cookie, problem });
             return None;
         };
-        let (hook, record, pod) = (hook.clone(), record.clone(), pod.clone());
+        self.begin_hook(cookie, hook.clone(), route)
+    }
+
+    pub(super) fn begin_hook(
+        &mut self,
+        cookie: Cookie,
+        hook: Hook,
+        route: Route,
+    ) -> Option<Admitted> {
+        let (record, pod) = self.model.pod_in(cookie)?;
+        let (record, pod) = (record.clone(), pod.clone());
         let (id, (sender, facts)) = (HookId(self.next_id()), watch::channel(Default::default()));
         self.hooks.insert(id, sender);
-        self.apply(Input::HookBegan { id, cookie });
+        self.apply(match route {
+            Route::Proxied => Input::ProxiedCallBegan { id, cookie },
+            Route::Direct | Route::Dropped => Input::HookBegan { id, cookie },
+        });
         let messages = self.gate.messages.clone();
-        Some(Admitted { id, record, pod, hook, facts, answered: None, messages })
+        Some(Admitted { id, record, pod, hook, route, facts, answered: None, messages })
     }
 }

@@ -172,6 +172,10 @@ impl Session {
             Request::CheckFilters { pod } => {
                 self.reply(node.check_filters(pod).await.map_err(|error| error.to_string())).await;
             }
+            Request::CheckNetwork { pod } => {
+                self.reply(node.check_network(pod).await.map_err(|error| format!("{error:#}")))
+                    .await;
+            }
             Request::Release { pod } => {
                 self.reply(node.release(pod).await.map_err(|error| error.to_string())).await;
             }

@@ -42,6 +42,13 @@ pub fn dump_both_families(states: impl Iterator<Item = State>) -> RawRequest {
     RawRequest { kind: TCPDIAG_GETSOCK, payload }
 }
 
+/// The same, of the sockets whose peer has this port.
+pub fn dump_to_port(states: impl Iterator<Item = State>, port: u16) -> RawRequest {
+    let mut request = dump_both_families(states);
+    request.payload[6..8].copy_from_slice(&port.to_be_bytes());
+    request
+}
+
 /// The same, with each socket's value in an eBPF map of socket storage.
 pub fn dump_with_storage(states: impl Iterator<Item = State>, map: BorrowedFd<'_>) -> RawRequest {
     const INET_DIAG_REQ_SK_BPF_STORAGES: u16 = 2;

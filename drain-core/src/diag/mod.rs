@@ -98,6 +98,16 @@ impl Diag {
         self.dump([State::SynRecv].into_iter())
     }
 
+    /// The live sockets whose peer has this port.
+    pub fn to_port(&mut self, port: u16) -> io::Result<Vec<Flow>> {
+        let mut flows = Vec::new();
+        self.netlink.dump(messages::dump_to_port(State::LIVE.into_iter(), port), |payload| {
+            flows.extend(parse_flow(payload)?);
+            Ok(())
+        })?;
+        Ok(flows)
+    }
+
     /// The same sockets as they are now, in any state, less those that have gone. Its cost does
     /// not depend on the node.
     pub fn refresh<'a>(

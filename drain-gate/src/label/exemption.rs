@@ -44,7 +44,7 @@ pub fn find(
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
-fn has_sidecar(pod: &ObjectMeta, spec: &PodSpec, namespace: &ObjectMeta) -> bool {
+pub fn has_sidecar(pod: &ObjectMeta, spec: &PodSpec, namespace: &ObjectMeta) -> bool {
     const ISTIO: &str = "sidecar.istio.io/inject";
     const LINKERD: &str = "linkerd.io/inject";
 

@@ -20,7 +20,7 @@ use k8s_openapi::{
 };
 
 use self::original::OwnHook;
-pub use self::{original::undo, reason::Reason};
+pub use self::{exemption::has_sidecar, original::undo, reason::Reason};
 use crate::parameters::PATH;
 
 /// The annotations that a pod's owner sets.

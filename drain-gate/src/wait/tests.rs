@@ -128,13 +128,12 @@ fn deleted() -> HookFacts {
 }
 
 fn play(query: &str, facts: &HookFacts, loads: &[Load]) -> (Duration, GateRun) {
+    play_call(Call { was_seen_by_filters: true, ..Call::default() }, query, facts, loads)
+}
+
+fn play_call(call: Call, query: &str, facts: &HookFacts, loads: &[Load]) -> (Duration, GateRun) {
     let parameters = Parameters::default().with_query(query).0;
-    let mut wait = Wait::new(Call {
-        parameters,
-        started: at(0),
-        was_seen_by_filters: true,
-        ..Call::default()
-    });
+    let mut wait = Wait::new(Call { parameters, started: at(0), ..call });
     let mut now = Duration::ZERO;
     while let Next::LookAgainBy(by) = wait.step(&snapshot(loads, now), facts, at(0) + now) {
         assert!(by > at(0) + now);
@@ -218,5 +217,27 @@ fn what_is_known_of_the_pod_changes_the_wait() {
     ] {
         let (waited, run) = play(query, &facts, &[load]);
         assert_eq!((waited, run.outcome), (Duration::from_secs(seconds), outcome), "{facts:?}");
+    }
+}
+
+#[test]
+fn a_hook_that_did_not_come_straight_ends_early_only_on_evidence() {
+    use Load::*;
+    use Route::{Dropped, Proxied};
+
+    for (route, was_seen_by_filters, query, load, seconds) in [
+        (Proxied, false, "", NoListener, 15),
+        (Proxied, false, "until=quiet", NoListener, 15),
+        (Proxied, false, "", Request { until: 20 }, 15),
+        (Dropped, false, "", Request { until: 20 }, 20),
+        (Dropped, false, "", NoListener, 0),
+        (Dropped, false, "", Udp, 15),
+        (Dropped, true, "", Udp, 2),
+        (Dropped, true, "", NoListener, 15),
+        (Dropped, true, "until=quiet", NoListener, 15),
+    ] {
+        let call = Call { route, was_seen_by_filters, ..Call::default() };
+        let (waited, _) = play_call(call, query, &deleted(), &[load]);
+        assert_eq!(waited.as_secs(), seconds, "{route:?} {was_seen_by_filters} {query} {load:?}");
     }
 }

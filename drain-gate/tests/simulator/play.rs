@@ -166,6 +166,7 @@ impl Stage<'_> {
 fn hints(world: &World) -> PortHints {
     let named = world.ports.iter().filter(|port| port.is_named_for_monitoring);
     PortHints {
+        is_ambient: false,
         side_ports: named.map(|port| port.number).collect(),
         scraped_port: None,
         has_other_port: world.ports.iter().any(|port| !port.is_named_for_monitoring),

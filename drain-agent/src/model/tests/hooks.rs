@@ -66,3 +66,22 @@ fn the_fallback_sleep_is_most_of_the_sleep_unless_the_port_may_be_the_pods_own()
     bench.tried(Part::Listener, Err("in use"));
     assert_eq!(bench.plan().fallback_sleep, None);
 }
+
+#[test]
+fn a_proxied_call_is_recorded_only_as_the_one_hook_of_a_pod_that_ends() {
+    for (is_terminating, has_direct_hook, expected) in
+        [(false, false, 0), (true, true, 0), (true, false, 1)]
+    {
+        let mut bench = Bench::with_pod();
+        bench.apply(Input::PodSeen(Pod { is_terminating, ..pod(1) }));
+        has_direct_hook.then(|| bench.apply(Input::HookBegan { id: HookId(1), cookie: 1 }));
+        for id in [HookId(2), HookId(3)] {
+            bench.apply(Input::ProxiedCallBegan { id, cookie: 1 });
+            bench.apply(Input::HookEnded { id, cookie: 1, answered: answered(GateOutcome::Slept) });
+        }
+        let recorded =
+            bench.effects.iter().filter(|effect| matches!(effect, Effect::GateOpened(_)));
+        assert_eq!(recorded.count(), expected, "{is_terminating} {has_direct_hook}");
+        assert_eq!(bench.plan().hooks.len(), usize::from(has_direct_hook));
+    }
+}

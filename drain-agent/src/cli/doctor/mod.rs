@@ -1,14 +1,12 @@
 //! `drain-agent doctor`: one line a check, with the remedy for each that is not `ok`.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+mod pod;
 
-use anyhow::{Context, ensure};
-use drain_api::status::{FilterCheck, GateState, Info, SandboxStatus, SelectError, Status};
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use drain_api::status::{Info, SandboxStatus, SelectError, Status};
 use drain_core::protocol::Request;
-use drain_gate::label;
 
 use super::{
     args::{Cni, Kernel, Policy},
@@ -16,11 +14,9 @@ use super::{
     say,
 };
 use crate::{
-    app,
     ebpf::{self, Pins},
     host,
     install::{Chain, Runtime},
-    kube::injection::{self, Explanation, Injection},
 };
 
 #[derive(Debug, PartialEq, Eq)]
@@ -87,16 +83,19 @@ pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni, policy: Policy) -> 
         (Some(pod), status) => match status.and_then(|status| status.select(pod).map_err(unseen)) {
             Ok(sandboxes) => {
                 checks.push(("DEL", del(&sandboxes, chain.as_ref(), &info, Finding::Fail)));
-                checks
-                    .extend(sandboxes.first().and_then(|one| hook(&one.name.to_string(), policy)));
-                checks.push(("gate", gate(&sandboxes, &info)));
-                // An earlier agent does not know this request.
+                checks.extend(
+                    sandboxes.first().and_then(|one| pod::hook(&one.name.to_string(), policy)),
+                );
+                checks.push(("gate", pod::gate(&sandboxes, &info)));
+                // An earlier agent does not know these requests.
                 let check = ask(&run_dir, &Request::CheckFilters { pod: pod.to_owned() });
-                checks.extend(check.ok().flatten().map(|check| ("filters", filters(check))));
+                checks.extend(check.ok().flatten().map(|check| ("filters", pod::filters(check))));
+                let check = ask(&run_dir, &Request::CheckNetwork { pod: pod.to_owned() });
+                checks.extend(check.into_iter().flat_map(pod::network));
             }
             Err(problem) => {
                 checks.push(("pod", Finding::Fail(problem)));
-                checks.extend(hook(pod.trim(), policy));
+                checks.extend(pod::hook(pod.trim(), policy));
             }
         },
     }
@@ -202,65 +201,5 @@ fn unseen(error: SelectError) -> String {
             "{error}. A pod on the host's network gets no DEL, and needs none. Any other that \
              runs here is older than the install, and gets no DEL from us under CRI-O or Multus"
         ),
-    }
-}
-
-/// Why the pod has the hook or not. `None` if the cluster knows no such pod.
-fn hook(pod: &str, policy: Policy) -> Option<(&'static str, Finding)> {
-    let (node_name, is_on) = (policy.node_name?, policy.gate_inject);
-    let policy = label::Policy {
-        gate_port: policy.gate_port,
-        // It changes how much is added, and not whether.
-        sleep_seconds: 0,
-        runtime_classes: policy.gate_runtime_classes,
-        node_selector: policy.node_selector.unwrap_or_default(),
-    };
-    let settings = Injection { is_on, policy };
-    let explained = app::block_on(async {
-        let answer = tokio::time::timeout(
-            Duration::from_secs(5),
-            injection::explain_pod(&node_name, pod, &settings),
-        );
-        answer.await.context("the API server does not answer")?
-    });
-    let finding = match explained.transpose()? {
-        Ok(Explanation::AsAsked(text)) => Finding::Ok(text),
-        Ok(Explanation::Mistake(text)) => Finding::Warn(text),
-        Err(error) => Finding::Warn(format!("{error:#}")),
-    };
-    Some(("hook", finding))
-}
-
-fn gate(sandboxes: &[SandboxStatus], info: &Info) -> Finding {
-    let listening = sandboxes
-        .iter()
-        .find(|sandbox| matches!(sandbox.gate, GateState::Listening | GateState::Holding));
-    let problems = listening
-        .or(sandboxes.first())
-        .map(|sandbox| sandbox.gate_problems.join("; "))
-        .unwrap_or_default();
-    match (listening, problems.is_empty()) {
-        (Some(sandbox), true) => Finding::Ok(format!("listening in {}", sandbox.name)),
-        (Some(sandbox), false) => {
-            Finding::Fail(format!("listening in {}, but {problems}", sandbox.name))
-        }
-        (None, false) => Finding::Fail(format!("not listening: {problems}")),
-        (None, true) if info.watches_pods => Finding::Ok("none, as the pod has no hook".to_owned()),
-        (None, true) => Finding::Ok("none, as the agent has no --node-name to see hooks by".into()),
-    }
-}
-
-fn filters(check: FilterCheck) -> Finding {
-    match check {
-        FilterCheck::Working => Finding::Ok("they saw a call from the node".to_owned()),
-        FilterCheck::PutBack => Finding::Warn(
-            "something had removed them, and they were put back: find what deletes the pod's clsact qdisc".into(),
-        ),
-        FilterCheck::Bypassed => Finding::Fail(
-            "they are bypassed, so the gate is a sleep: have the tc program in front of them pass packets on, with TC_ACT_UNSPEC".into(),
-        ),
-        FilterCheck::Unreachable => {
-            Finding::Warn("they could not be tested: the node cannot connect to the gate's port".into())
-        }
     }
 }
