@@ -327,7 +327,7 @@ fn only_clients_hold_a_port_that_is_named_for_metrics(cluster: &Cluster) {
 }
 
 fn strangers_learn_nothing_and_change_nothing(cluster: &Cluster) {
-    let pod = start(cluster, server("probed-at").gate("?min=80s"));
+    let pod = start(cluster, server("probed-at").gate("?sleep=3&timeout=80s"));
     assert!(
         succeed(&mut cluster::exec_agent(&["doctor", "probed-at"]))
             .contains("listening in default/probed-at")
@@ -349,10 +349,9 @@ fn strangers_learn_nothing_and_change_nothing(cluster: &Cluster) {
         ]
     };
     let while_running = answers();
-    assert!(
-        cluster::event("probed-at", "GateMisconfigured").contains("not seen to come from the node")
-    );
 
+    let mut running = connect(cluster, pod.address());
+    http::send(&mut running, "/think/80").unwrap();
     let mut crowd = Vec::new();
     with_traffic(
         || crowd.extend((0..3).map(|_| connect(cluster, gate))),
@@ -368,7 +367,8 @@ fn strangers_learn_nothing_and_change_nothing(cluster: &Cluster) {
     assert_eq!(agent::sandbox("probed-at").unwrap()["gate"], "holding");
 
     succeed(&mut cluster::exec_agent(&["release", "probed-at"]));
-    assert_eq!(assert_gate(&pod, "released", "min")["reason"], "released by hand");
+    assert_eq!(assert_gate(&pod, "released", "request")["reason"], "released by hand");
+    assert!(agent::list(&["history"], "gates").iter().all(|gate| gate["route"] == "direct"));
     let netns = agent::drain("probed-at")["netnsCookie"].to_string();
     eventually("the gate's addresses to go", || {
         !sh(format!("bpftool map dump pinned {}/drain_gated", agent::PIN_DIR))

@@ -10,6 +10,8 @@ mod injection;
 mod install;
 mod keep_alive;
 mod label;
+mod meshes;
+mod networks;
 mod policy;
 mod readme;
 mod report;
@@ -19,7 +21,8 @@ use std::{fs, thread};
 
 use drain_tests::{
     agent,
-    cluster::{CONFLIST, Pod, PodSpec},
+    cluster::{self, CONFLIST, Pod, PodSpec},
+    shell::printed,
     traffic::{Download, Received},
 };
 
@@ -34,6 +37,14 @@ fn nginx(name: &str) -> PodSpec {
 
 fn has_entry() -> bool {
     fs::read_to_string(CONFLIST).unwrap().contains("cni-drain")
+}
+
+/// The line of one of `doctor`'s checks, from the agent's own pod.
+fn finding(pod: &str, check: &str) -> String {
+    let report = printed(&cluster::exec_agent(&["doctor", pod]).output().unwrap());
+    let line =
+        report.lines().find(|line| line.get(6..).is_some_and(|rest| rest.starts_with(check)));
+    line.unwrap_or_else(|| panic!("no {check} in {report}")).to_owned()
 }
 
 fn await_hold(pod: &Pod) {

@@ -16,6 +16,7 @@ use std::{
 use drain_tests::{
     agent::{self, Agent},
     debian,
+    filters::{self, DIRECTIONS},
     gate::{self, Hook},
     http,
     lab::{Family, Pod},
@@ -260,13 +261,14 @@ fn is_unwatched(gate: Value) {
 
 #[test]
 fn the_same_after_the_filters_were_removed() {
-    let prepare = |pod: &Pod| drop(pod.netns.sh("tc qdisc delete dev eth0 clsact"));
+    let prepare =
+        |pod: &Pod| DIRECTIONS.into_iter().for_each(|one| filters::remove(&pod.netns, one));
     Rivals { prepare, ..Rivals::default() }.compare(udp_queries, is_unwatched);
 }
 
 #[test]
 fn the_same_while_they_are_bypassed() {
-    Rivals { prepare: gate::bypass_filters, ..Rivals::default() }
+    Rivals { prepare: |pod| filters::bypass(&pod.netns), ..Rivals::default() }
         .compare(udp_queries, is_unwatched);
 }
 

@@ -9,6 +9,7 @@ use std::{
 use drain_tests::{
     agent::{self, Agent},
     exchanges::DECOY,
+    filters::{self, Direction},
     gate::{self, ENDLESS, Hook},
     http,
     lab::{self, FAMILIES, Family, Pod},
@@ -116,9 +117,7 @@ fn the_state_outlives_an_agent_and_a_connection_older_than_the_filters_is_unknow
         let mut old = answered();
         gate::declare("web", AT_ONCE);
         let first = Agent::start();
-        eventually("the filters", || {
-            pod.netns.sh("tc filter show dev eth0 ingress").contains("drain")
-        });
+        filters::await_on(&pod.netns, "eth0");
         say(&mut old.1, &mut old.0, GET);
         say(&mut old.0, &mut old.1, DECOY);
         let _new = answered();
@@ -132,7 +131,7 @@ fn the_state_outlives_an_agent_and_a_connection_older_than_the_filters_is_unknow
             (&gate["busyConnections"], &gate["heldByFlow"]["peer"]),
             (&json!(1), &json!(old.1.local_addr().unwrap()))
         );
-        assert_eq!(pod.netns.sh("tc filter show dev eth0 egress").matches("handle").count(), 1);
+        assert_eq!(filters::ids(&pod.netns, "eth0", Direction::Egress).len(), 1);
     });
 }
 
@@ -188,7 +187,7 @@ fn a_stalled_reader_and_an_endless_stream_hold_only_for_the_sleep() {
 fn a_pod_with_no_hook_has_no_filter_and_ports_that_nothing_serves_are_named() {
     with_gates(&[("mistaken", &format!("{ENDLESS}&ports=80"))], |lab, _agent| {
         let (plain, mistaken) = (lab.pod("plain"), lab.gated_pod("mistaken"));
-        assert!(!plain.netns.sh("tc qdisc show dev eth0").contains("clsact"));
+        assert!(filters::ids(&plain.netns, "eth0", Direction::Ingress).is_empty());
         let gate = Hook::start(&mistaken).release();
         assert_eq!(
             (&gate["unproved"], &gate["unservedPorts"]),

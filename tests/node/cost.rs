@@ -8,7 +8,7 @@ use std::{
 use drain_tests::{
     agent::{self, Agent},
     exchanges::DECOY,
-    gate, http,
+    filters, gate, http,
     lab::{self, FAMILIES, Family, Lab, Pod},
     shell::{eventually, succeed},
 };
@@ -123,9 +123,7 @@ fn only_what_the_pod_leaves_unanswered_or_refuses_is_counted() {
 fn with_the_gates_filters_an_unfinished_response_is_counted_too() {
     on_node(|lab| {
         let ([pod], _agent) = terminating(lab, ["web"], json!({}));
-        eventually("the filters", || {
-            pod.netns.sh("tc filter show dev eth0 ingress").contains("drain_gate_in")
-        });
+        filters::await_on(&pod.netns, "eth0");
         converse(&pod, Family::V4, &[GET, "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf"]);
         converse(&pod, Family::V4, &[GET, "HTTP/1.1 200 OK\r\n\r\nto the close"]);
         converse(&pod, Family::V4, &[GET, DECOY]);
@@ -141,9 +139,7 @@ fn on_a_port_that_is_named_for_metrics_clients_are_counted_and_scrapers_are_not(
         let requests =
             ["PUT /metrics/job/backup HTTP/1.1\r\n\r\n", "GET /metrics HTTP/1.1\r\n\r\n"];
         for ((pod, request), expected) in pods.iter().zip(requests).zip([[1, 1], [0, 0]]) {
-            eventually("the filters", || {
-                pod.netns.sh("tc filter show dev eth0 ingress").contains("drain_gate_in")
-            });
+            filters::await_on(&pod.netns, "eth0");
             let listener = pod.netns.enter(|| std::net::TcpListener::bind("0.0.0.0:9090")).unwrap();
             let address = (pod.ip(Family::V4), 9090).into();
             let mut client = lab::dial(&lab.client, address);

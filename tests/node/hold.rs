@@ -7,6 +7,7 @@ use std::{
 
 use drain_tests::{
     agent,
+    datapath::Datapath,
     lab::{FAMILIES, Family, Pod, Spec},
     shell::eventually,
     traffic::{BODY, End, Received},
@@ -88,10 +89,7 @@ fn it_survives_however_the_runtime_set_the_pod_up() {
 fn it_survives_on_a_bridge_with_no_agent() {
     on_node(|lab| {
         for family in FAMILIES {
-            assert_rescues(
-                &lab.pod_from("web", Spec { main_plugin: "bridge", ..Spec::default() }),
-                family,
-            );
+            assert_rescues(&lab.on(Datapath::Bridge).pod("web"), family);
         }
     });
 }

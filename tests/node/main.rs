@@ -1,14 +1,17 @@
 //! The real binaries on a node made of namespaces. Run with `cargo xtask test --layer node`.
 
 mod against_sleep;
+mod ambient;
 mod cli;
 mod connections;
 mod cost;
 mod count;
+mod datapaths;
 mod doctor;
 mod fallback_sleep;
 mod faults;
 mod filters;
+mod gate_port;
 mod guard;
 mod half_closed;
 mod hold;
@@ -26,7 +29,9 @@ mod reset;
 mod rewrite;
 mod scale;
 mod shield;
+mod sidecar;
 mod soak;
+mod stranded;
 mod table;
 mod tenant;
 mod unreachable;

@@ -34,7 +34,7 @@ fn del_and_arm(pod: &Pod, shield: bool) -> Del {
     del
 }
 
-fn assert_shields(lab: &Lab, prepare: impl Fn(&Pod), talk: impl Fn(&Download)) {
+pub fn assert_shields(lab: &Lab, prepare: impl Fn(&Pod), talk: impl Fn(&Download)) {
     for (family, shield) in [(Family::V4, false), (Family::V4, true), (Family::V6, true)] {
         let mut pod = lab.pod_with("web", json!({"deadline": 45, "shield": shield}));
         pod.put_behind_nat();
@@ -55,7 +55,7 @@ fn assert_shields(lab: &Lab, prepare: impl Fn(&Pod), talk: impl Fn(&Download)) {
     assert_eq!(agent::metric("flows_shielded_total"), Some(2.0));
 }
 
-fn ping(download: &Download) {
+pub fn ping(download: &Download) {
     download.chatter(b"thirteen byte".to_vec(), Duration::from_millis(30));
 }
 

@@ -4,6 +4,7 @@ use std::{fs, io::Write, net::TcpStream};
 
 use drain_tests::{
     agent::{self, Agent},
+    filters,
     gate::{self, ENDLESS, Hook},
     http,
     lab::{self, Family},
@@ -30,9 +31,7 @@ fn a_pod_that_takes_a_neighbours_address_does_not_get_its_traffic_changed() {
             gate::declare_with(&pod.name, ENDLESS, json!({"addresses": [pod.ip(Family::V4)]}));
         }
         let _agent = Agent::start();
-        eventually("the filters", || {
-            thief.netns.sh("tc filter show dev eth0 ingress").contains("drain_gate_in")
-        });
+        filters::await_on(&thief.netns, "eth0");
         agent::await_status("b-thief", "gate", "listening");
 
         let mut victims = connect(&victim, Family::V4);

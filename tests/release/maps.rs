@@ -5,6 +5,7 @@ use std::{io::Write, net::TcpStream, process::Command};
 use drain_tests::{
     agent::{self, Agent, PIN_DIR},
     exchanges::DECOY,
+    filters::{self, DIRECTIONS, Direction},
     gate::{self, ENDLESS, Hook},
     http, isolated,
     lab::{self, Family, Lab, Pod},
@@ -24,13 +25,18 @@ fn is_told(server: &mut TcpStream, client: &mut TcpStream) -> bool {
 
 /// Stops one agent and starts another, and waits until that has swapped its own filters in.
 fn replace(old: Agent, pod: &Pod, start: fn() -> Agent) -> Agent {
-    let filter = || pod.netns.sh("tc filter show dev eth0 ingress");
+    let filter = || filters::ids(&pod.netns, "eth0", Direction::Ingress);
     let before = filter();
     old.stop();
     let new = start();
     eventually("the new filters", || filter() != before);
     agent::await_status(&pod.name, "gate", "listening");
     new
+}
+
+/// With two filters in one direction, each packet would be seen twice.
+fn counts_of_filters(pod: &Pod) -> [usize; 2] {
+    DIRECTIONS.map(|direction| filters::ids(&pod.netns, "eth0", direction).len())
 }
 
 #[test]
@@ -52,6 +58,7 @@ fn connections_stay_known_and_tails_are_migrated() {
         eventually("FIN_WAIT2", || closing.netns.sh("ss -tanH").matches("FIN-WAIT-2").count() == 2);
 
         let new = replace(old, &pod, Agent::start);
+        assert_eq!(counts_of_filters(&pod), [1, 1]);
         let pins = sh(format!("ls {PIN_DIR}"));
         assert!(
             !["drain_notes", "drain_stand_ins", "drain_tails\n"]
@@ -63,7 +70,7 @@ fn connections_stay_known_and_tails_are_migrated() {
         assert_eq!(reading.read(), Received::WHOLE);
         let hook = Hook::start(&pod);
         eventually("the old connection to be told", || is_told(&mut server, &mut client.stream));
-        hook.release();
+        assert_eq!(hook.release()["notMoved"]["ignored"], 1);
         assert!(!new.log().contains("WARN"), "{}", new.log());
 
         let mut running = new;
@@ -74,6 +81,46 @@ fn connections_stay_known_and_tails_are_migrated() {
             let hook = Hook::start(&pod);
             eventually("a new connection to be told", || is_told(&mut server, &mut client.stream));
             hook.release();
+        }
+    });
+}
+
+#[test]
+fn a_pod_that_started_after_the_upgrade_keeps_its_gate_through_a_rollback() {
+    isolated(|| {
+        let lab = Lab::start();
+        gate::declare("web", ENDLESS);
+        let mut running = Agent::start();
+        let pod = lab.gated_pod("web");
+        // 0.2.0 knows nothing of tcx, and adds filters of its own.
+        let beside_ours = 1 + usize::from(filters::has_tcx());
+        for (start, count) in [(agent_0_2 as fn() -> Agent, beside_ours), (Agent::start, 1)] {
+            running = replace(running, &pod, start);
+            eventually("the filters", || counts_of_filters(&pod) == [count; 2]);
+            let (mut server, mut client) = pod.connect(Family::V4);
+            let hook = Hook::start(&pod);
+            eventually("a connection to be told", || is_told(&mut server, &mut client.stream));
+            hook.release();
+        }
+    });
+}
+
+#[test]
+fn filters_that_both_landed_on_an_ingress_qdisc_are_taken_off_it() {
+    isolated(|| {
+        let lab = Lab::start();
+        gate::declare("web", ENDLESS);
+        let pod = lab.pod("web");
+        pod.netns.sh("tc qdisc add dev eth0 ingress");
+        let on_qdisc =
+            || pod.netns.sh("tc filter show dev eth0 ingress").matches("name drain_gate").count();
+        let old = agent_0_2();
+        eventually("the old filters", || on_qdisc() == 2);
+        let _new = replace(old, &pod, Agent::start);
+        if filters::has_tcx() {
+            eventually("the new ones", || on_qdisc() == 0 && counts_of_filters(&pod) == [1, 1]);
+        } else {
+            eventually("the report", || agent::finding(&["web"], "gate").contains("ingress qdisc"));
         }
     });
 }

@@ -4,7 +4,7 @@
 use std::{
     fs,
     io::{Read, Write},
-    net::TcpStream,
+    net::{SocketAddr, TcpStream},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 
 use crate::{
     agent::{self, RUN_DIR},
+    filters,
     lab::{Family, Lab, Pod},
-    shell::{eventually, succeed},
+    shell::succeed,
 };
 
 pub const PORT: u16 = 9755;
@@ -37,21 +38,12 @@ pub fn declare_with(name: &str, query: &str, more: Value) {
     fs::write(format!("{RUN_DIR}/pods/id-{name}@eth0.json"), pod.to_string()).unwrap();
 }
 
-/// Puts a filter that accepts every packet in front of the gate's own.
-pub fn bypass_filters(pod: &Pod) {
-    pod.netns.sh(
-        "tc filter add dev eth0 ingress priority 1 bpf bytecode '1,6 0 0 4294967295' flowid 1:1",
-    );
-}
-
 impl Lab {
     /// Makes a pod that was declared, and waits until its gate is ready.
     pub fn gated_pod(&self, name: &str) -> Pod {
         let pod = self.pod(name);
         agent::await_status(name, "gate", "listening");
-        eventually("the filters", || {
-            pod.netns.sh("tc filter show dev eth0 ingress").contains("drain_gate_in")
-        });
+        filters::await_on(&pod.netns, "eth0");
         pod
     }
 }
@@ -68,13 +60,17 @@ impl Hook {
     }
 
     pub fn call_over(pod: &Pod, family: Family) -> Self {
-        let address = (pod.ip(family), PORT);
+        Self::call_at(pod, (pod.ip(family), PORT).into(), "/cni-drain")
+    }
+
+    /// For a hook that a mesh has rewritten.
+    pub fn call_at(pod: &Pod, address: SocketAddr, path: &str) -> Self {
+        let request =
+            format!("GET {path} HTTP/1.1\r\nHost: pod\r\nUser-Agent: kube-lifecycle/1.34\r\n\r\n");
         let call = thread::spawn(move || {
             let began = Instant::now();
             let answer = TcpStream::connect(address).and_then(|mut stream| {
-                stream.write_all(
-                    b"GET /cni-drain HTTP/1.1\r\nUser-Agent: kube-lifecycle/1.34\r\n\r\n",
-                )?;
+                stream.write_all(request.as_bytes())?;
                 stream.read(&mut [0; 256])
             });
             (answer.is_ok_and(|length| length > 0), began.elapsed())

@@ -1,4 +1,4 @@
-//! Attaches the programs of `drain-ebpf/src/instruments.rs` to the test's cgroup.
+//! Loads the programs of `drain-ebpf/src/instruments.rs`.
 
 use std::{fs::File, path::Path};
 

@@ -21,6 +21,7 @@ use socket2::{Domain, Socket, Type};
 use crate::{
     agent::RUN_DIR,
     cni::{Call, DelLog},
+    datapath::{self, Datapath},
     netns::{self, Netns},
     shell::{PATIENCE, eventually, sh},
     traffic::{BODY, Download, Unplugged},
@@ -75,13 +76,13 @@ pub fn stop_dropping() -> usize {
 
 pub struct Lab {
     pub client: Netns,
+    datapath: Datapath,
     has_mesh: bool,
 }
 
 /// How a pod is made.
 #[derive(Clone)]
 pub struct Spec {
-    pub main_plugin: &'static str,
     pub version: &'static str,
     pub namespace: &'static str,
     /// cni-drain's keys.
@@ -96,7 +97,6 @@ impl Default for Spec {
     fn default() -> Self {
         let keys = json!({"deadline": "45s"});
         Self {
-            main_plugin: "ptp",
             version: "1.0.0",
             namespace: "default",
             keys,
@@ -113,12 +113,18 @@ impl Lab {
 
     /// On a machine that has its client already.
     pub fn beside(client: Netns) -> Self {
-        Self { client, has_mesh: false }
+        Self { client, datapath: Datapath::default(), has_mesh: false }
+    }
+
+    /// The same node, whose pods are wired in another way.
+    pub fn on(&self, datapath: Datapath) -> Self {
+        datapath.prepare_node();
+        Self { client: self.client.clone(), datapath, ..*self }
     }
 
     /// The same node, whose pods send what comes in to another port, as a sidecar's REDIRECT does.
     pub fn with_mesh(&self) -> Self {
-        Self { client: self.client.clone(), has_mesh: true }
+        Self { client: self.client.clone(), has_mesh: true, ..*self }
     }
 
     pub fn pod(&self, name: &str) -> Pod {
@@ -138,10 +144,11 @@ impl Lab {
             spec,
             result: Value::Null,
             is_behind_nat: false,
+            datapath: self.datapath,
             has_mesh: self.has_mesh,
             unplugged: Unplugged::default(),
         };
-        pod.result = pod.main_call("ADD").result();
+        pod.result = self.datapath.add(&pod.netns, &|verb, config| pod.any_call(verb, config));
         if pod.spec.gets_add {
             assert_eq!(pod.call("ADD").result(), pod.result);
         }
@@ -157,6 +164,7 @@ pub struct Pod {
     client: Netns,
     result: Value,
     is_behind_nat: bool,
+    datapath: Datapath,
     has_mesh: bool,
     unplugged: Unplugged,
 }
@@ -171,21 +179,12 @@ impl Pod {
     }
 
     pub fn ip(&self, family: Family) -> IpAddr {
-        let all = self.result["ips"].as_array().unwrap().iter();
-        let mut all = all.map(|ip| {
-            ip["address"].as_str().unwrap().split('/').next().unwrap().parse::<IpAddr>().unwrap()
-        });
-        all.find(|ip| ip.is_ipv4() == (family == Family::V4)).unwrap()
+        datapath::addresses(&self.result)[family as usize]
     }
 
     /// The node's end of the pod's veth.
     pub fn host_interface(&self) -> &str {
-        let names = self.result["interfaces"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter_map(|interface| interface["name"].as_str());
-        names.into_iter().find(|name| name.starts_with("veth")).unwrap()
+        datapath::host_interface(&self.result)
     }
 
     /// From now on clients come through DNAT and SNAT that drop invalid packets, as with a NodePort.
@@ -323,7 +322,7 @@ impl Pod {
 
     /// Teardown with no cni-drain in the chain.
     pub fn del_stock(&self) {
-        self.main_call("DEL").result();
+        self.datapath.del(&self.netns, &self.result, &|verb, config| self.any_call(verb, config));
         self.netns.remove();
         self.unplugged.set();
     }
@@ -334,12 +333,6 @@ impl Pod {
 
     pub fn await_hold(&self) {
         eventually("the hold", || self.clock_file().exists());
-    }
-
-    fn main_call(&self, verb: &str) -> Call {
-        let ranges = json!([[{"subnet": "10.244.0.0/16"}], [{"subnet": "fd00:10::/64"}]]);
-        let ipam = json!({"type": "host-local", "dataDir": "/run/ipam", "ranges": ranges, "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]});
-        self.any_call(verb, json!({"type": self.spec.main_plugin, "isGateway": true, "ipam": ipam}))
     }
 
     fn any_call(&self, verb: &str, mut config: Value) -> Call {

@@ -55,17 +55,18 @@ impl Load {
     /// Runs for as long as `work` does.
     pub fn during<T>(self, from: &Netns, to: SocketAddr, work: impl FnOnce() -> T) -> (T, Tally) {
         let (result, tallies) =
-            beside(self.clients, |is_over| from.enter(|| self.client(to, is_over)), work);
+            beside(self.clients, |is_over| from.enter(|| self.client(|| to, is_over)), work);
         let total = |count: fn(&Tally) -> usize| tallies.iter().map(count).sum();
         (result, Tally { sent: total(|tally| tally.sent), failed: total(|tally| tally.failed) })
     }
 
-    fn client(self, address: SocketAddr, is_over: &AtomicBool) -> Tally {
+    /// One client. `address` is where its next connection goes.
+    pub fn client(self, address: impl Fn() -> SocketAddr, is_over: &AtomicBool) -> Tally {
         let (mut kept, mut tally) = (None, Tally::default());
         while !is_over.load(Ordering::Relaxed) {
             let next = Instant::now() + self.interval;
             let stream =
-                kept.take().map_or_else(|| TcpStream::connect_timeout(&address, TIMEOUT), Ok);
+                kept.take().map_or_else(|| TcpStream::connect_timeout(&address(), TIMEOUT), Ok);
             let status = stream.and_then(|mut stream| {
                 stream.set_read_timeout(Some(TIMEOUT))?;
                 let response = http::exchange(&mut stream, self.path)?;

@@ -120,7 +120,7 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
             }
             lab.run_tests("release", filter)?;
         }
-        Layer::Kernels => vm::test(sh)?,
+        Layer::Kernels => vm::test(sh, filter)?,
         Layer::Packages => packages(sh)?,
         Layer::Arm64 => {
             let both = Arch::value_variants();

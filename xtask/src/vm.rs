@@ -18,7 +18,20 @@ use crate::{
     tools::{self, unavailable},
 };
 
-const SERIES: [&str; 2] = ["6.1", "6.12"];
+/// Each with the scenarios that only it runs: the first has no tcx, and the second has devices that
+/// the build machine may lack.
+const SERIES: [(&str, &[&str]); 2] = [
+    (
+        "6.1",
+        &[
+            "filters::a_pod_or_its_runtime",
+            "filters::beside_an_ingress",
+            "stranded::behind_a_firewall",
+            "gate_port::",
+        ],
+    ),
+    ("6.12", &["datapaths::netkit::", "datapaths::ipvlan::"]),
+];
 
 const SCENARIOS: [&str; 18] = [
     "cost::",
@@ -44,7 +57,8 @@ const SCENARIOS: [&str; 18] = [
 /// It runs before the modules are loaded, on a kernel that then has no sock_diag for TCP.
 const WITHOUT_MODULES: &str = "doctor::a_kernel_without_tcp_diag";
 
-const MODULES: [&str; 13] = [
+const MODULES: [&str; 14] = [
+    "ipvlan",
     "nft_numgen",
     "crc32c_generic",
     "tcp_diag",
@@ -68,21 +82,23 @@ const PASSED: &str = "the scenarios passed";
 
 /// The programs that the scenarios call. busybox's own shell would prefer its applets to them.
 const TOOLS: [&str; 7] = ["sh", "ethtool", "ip", "ss", "tc", "nft", "unshare"];
-const CNI_PLUGINS: [&str; 2] = ["host-local", "ptp"];
+const CNI_PLUGINS: [&str; 3] = ["host-local", "ipvlan", "ptp"];
 
 /// A machine to boot. `root` has its programs in `bin/`, and their libraries.
 struct Guest {
     name: String,
     arch: Arch,
     kernel: PathBuf,
+    scenarios: Vec<String>,
     root: TempDir,
 }
 
-pub fn test(sh: &Shell) -> anyhow::Result<()> {
+/// A `filter` takes the place of the usual scenarios.
+pub fn test(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
     let (lab, arch) = (Lab::namespaces(sh)?, Arch::native()?);
     let tests = binaries::from_harness(sh, "--test", "node")?;
     let mut guests = Vec::new();
-    for series in SERIES {
+    for (series, own) in SERIES {
         let root = sh.create_temp_dir()?;
         let ours = PRODUCT.map(|name| lab.product.join(name)).into_iter().chain([tests.clone()]);
         let plugins = CNI_PLUGINS.map(|name| lab.cni_plugins.join(name));
@@ -90,10 +106,12 @@ pub fn test(sh: &Shell) -> anyhow::Result<()> {
             binaries::copy_with_libraries(sh, &program, root.path())?;
         }
         binaries::copy_with_libraries(sh, &lab::busybox(&qemu(sh, arch)?)?, root.path())?;
+        let usual = SCENARIOS.iter().chain(own).map(|&name| name.to_owned());
         guests.push(Guest {
             name: format!("Linux {series}"),
             arch,
             kernel: kernel(sh, series)?,
+            scenarios: if filter.is_empty() { usual.collect() } else { filter.into() },
             root,
         });
     }
@@ -132,7 +150,17 @@ pub fn test_arm64(sh: &Shell) -> anyhow::Result<()> {
         )?;
     }
     cmd!(sh, "cp --archive {debian}/usr/lib/aarch64-linux-gnu {lib}").quiet().run()?;
-    run(sh, &[Guest { name: "arm64".to_owned(), arch, kernel: debian, root }], &tests)
+    run(
+        sh,
+        &[Guest {
+            name: "arm64".to_owned(),
+            arch,
+            kernel: debian,
+            scenarios: SCENARIOS.map(str::to_owned).into(),
+            root,
+        }],
+        &tests,
+    )
 }
 
 fn qemu(sh: &Shell, guest: Arch) -> anyhow::Result<PathBuf> {
@@ -154,8 +182,10 @@ fn run(sh: &Shell, guests: &[Guest], tests: &Path) -> anyhow::Result<()> {
         let console = String::from_utf8_lossy(&child.wait_with_output()?.stdout).into_owned();
         println!("{console}");
         // A filter that matches nothing would pass too.
-        let has_run = |name: &&str| console.contains(&format!("test {name}"));
-        if !console.contains(PASSED) || !SCENARIOS.iter().chain([&WITHOUT_MODULES]).all(has_run) {
+        let has_run = |name: &str| console.contains(&format!("test {name}"));
+        if !console.contains(PASSED)
+            || !guest.scenarios.iter().map(String::as_str).chain([WITHOUT_MODULES]).all(has_run)
+        {
             failed.push(guest.name.as_str());
         }
     }
@@ -227,7 +257,8 @@ fn kernel(sh: &Shell, series: &str) -> anyhow::Result<PathBuf> {
 fn pack(sh: &Shell, guest: &Guest, tests: &Path, busybox: &Path) -> anyhow::Result<Vec<u8>> {
     let (root, kernel) = (guest.root.path(), &guest.kernel);
     let modules = copy_modules(sh, kernel, &sh.create_dir(root.join("modules"))?)?.join(" ");
-    let (tests, scenarios) = (tests.file_name().unwrap_or_default().display(), SCENARIOS.join(" "));
+    let (tests, scenarios) =
+        (tests.file_name().unwrap_or_default().display(), guest.scenarios.join(" "));
     let script = format!(
         "#!/bin/sh
         export PATH=/bin CNI_DRAIN_BINARIES=/bin CNI_DRAIN_CNI_PLUGINS=/bin
@@ -237,7 +268,7 @@ fn pack(sh: &Shell, guest: &Guest, tests: &Path, busybox: &Path) -> anyhow::Resu
         {tests} --color=never --ignored {WITHOUT_MODULES} || poweroff -f
         for module in {modules}; do insmod /modules/$module.ko; done
         uname -sr
-        {tests} --test-threads=1 --color=never {scenarios} && echo '{PASSED}'
+        {tests} --test-threads=1 --color=never --include-ignored {scenarios} && echo '{PASSED}'
         poweroff -f
         "
     );

@@ -155,9 +155,7 @@ pub fn expose(app: &str, node_port: u16) -> std::net::IpAddr {
     create(
         &json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": app}, "spec": spec}),
     );
-    eventually("kube-proxy", || {
-        crate::shell::sh("iptables-save -t nat").contains(&format!("default/{app} ->"))
-    });
+    eventually("kube-proxy", || !rollout::targets_of(app).is_empty());
     get(&format!("services/{app}")).unwrap()["spec"]["clusterIP"].as_str().unwrap().parse().unwrap()
 }
 

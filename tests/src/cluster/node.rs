@@ -161,6 +161,17 @@ impl Daemons {
         self.running.lock().unwrap().insert(name, command.spawn().unwrap());
     }
 
+    /// kube-proxy removes the rules of the mode that it had.
+    pub fn switch_to_nftables(&self) {
+        self.kill("kube-proxy");
+        sh(format!("sed -i 's/\"iptables\"/\"nftables\"/' {STATE}/proxy.json"));
+        self.run("kube-proxy");
+        eventually("kube-proxy on nftables", || {
+            sh("nft list tables").contains("kube-proxy")
+                && !sh("iptables-save -t nat").contains("KUBE-SERVICES")
+        });
+    }
+
     pub fn kill(&self, name: &str) {
         let mut child = self.running.lock().unwrap().remove(name).unwrap();
         shell::signal(&child, Signal::SIGKILL);

@@ -25,11 +25,19 @@ pub fn await_routes(app: &str) {
         let pods = pods_of(app);
         let staying = pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
         let addresses = staying.filter_map(|pod| pod["status"]["podIP"].as_str());
-        let (rules, comment) = (sh("iptables-save -t nat"), format!("default/{app} -> "));
-        let targets =
-            rules.lines().filter_map(|rule| rule.split_once(&comment)?.1.split(':').next());
-        BTreeSet::from_iter(targets) == addresses.collect()
+        targets_of(app) == addresses.map(str::to_owned).collect()
     });
+}
+
+/// The addresses to which kube-proxy sends a Service's connections, in either of its modes.
+pub(super) fn targets_of(app: &str) -> BTreeSet<String> {
+    let rules = sh("iptables-save -t nat; nft list table ip kube-proxy || true");
+    let marks = [format!("default/{app} -> "), format!("default/{app}/tcp/__")];
+    let target = |rule: &str| {
+        let rest = marks.iter().find_map(|mark| rule.split_once(mark))?.1;
+        Some(rest.split([':', '/']).next()?.to_owned())
+    };
+    rules.lines().filter_map(target).collect()
 }
 
 /// Replaces every pod. Gives the seconds from the first old pod's deletion until the last one has gone.

@@ -1,0 +1,92 @@
+//! Finds, removes and bypasses the gate's filters, however they are attached.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use aya::programs::{LinkOrder, ProgramInfo, SchedClassifier, TcAttachType, tc::TcAttachOptions};
+use nix::{libc, net::if_::if_nametoindex};
+
+use crate::{instruments::Instruments, netns::Netns, shell::eventually};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
+
+pub const DIRECTIONS: [Direction; 2] = [Direction::Ingress, Direction::Egress];
+
+impl Direction {
+    pub fn name(self) -> &'static str {
+        ["ingress", "egress"][self as usize]
+    }
+
+    fn attach_type(self) -> TcAttachType {
+        [TcAttachType::Ingress, TcAttachType::Egress][self as usize]
+    }
+}
+
+pub fn has_tcx() -> bool {
+    SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok()
+}
+
+/// The programs' ids, those under tcx first.
+pub fn ids(netns: &Netns, ifname: &str, direction: Direction) -> Vec<u32> {
+    let on_qdisc = netns.sh(format!("tc filter show dev {ifname} {}", direction.name()));
+    let lines = on_qdisc.lines().filter(|line| line.contains("drain_gate"));
+    let id = |line: &str| line.split_once(" id ")?.1.split(' ').next()?.parse().ok();
+    let under_tcx = under_tcx(netns, ifname, direction).into_iter().map(|program| program.id());
+    under_tcx.chain(lines.map(|line| id(line).unwrap())).collect()
+}
+
+/// The ingress filter is attached last.
+pub fn await_on(netns: &Netns, ifname: &str) {
+    eventually("the filters", || !ids(netns, ifname, Direction::Ingress).is_empty());
+}
+
+pub fn remove(netns: &Netns, direction: Direction) {
+    const BPF_PROG_DETACH: libc::c_int = 9;
+    const BPF_TCX_INGRESS: u32 = 46;
+
+    let Some(program) = under_tcx(netns, "eth0", direction).pop() else {
+        return drop(netns.sh(format!("tc filter delete dev eth0 {}", direction.name())));
+    };
+    let program = program.fd().unwrap();
+    netns.enter(|| {
+        let (index, fd) = (if_nametoindex("eth0").unwrap(), program.as_fd().as_raw_fd());
+        let attribute = [index, fd.cast_unsigned(), BPF_TCX_INGRESS + direction as u32];
+        // SAFETY: the attribute is the start of `bpf_attr`, and holds no pointer.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_bpf,
+                BPF_PROG_DETACH,
+                &raw const attribute,
+                size_of_val(&attribute),
+            )
+        };
+        assert_eq!(result, 0);
+    });
+}
+
+/// Puts a program that accepts every packet in front of them.
+pub fn bypass(netns: &Netns) {
+    if !has_tcx() {
+        let accept_all = "bytecode '1,6 0 0 4294967295' flowid 1:1";
+        return drop(
+            netns.sh(format!("tc filter add dev eth0 ingress priority 1 bpf {accept_all}")),
+        );
+    }
+    let mut instruments = Instruments::load();
+    let program: &mut SchedClassifier =
+        instruments.0.program_mut("accept_all").unwrap().try_into().unwrap();
+    program.load().unwrap();
+    let first = TcAttachOptions::TcxOrder(LinkOrder::first());
+    netns.enter(|| program.attach_with_options("eth0", TcAttachType::Ingress, first)).unwrap();
+    std::mem::forget(instruments);
+}
+
+fn under_tcx(netns: &Netns, ifname: &str, direction: Direction) -> Vec<ProgramInfo> {
+    let found = netns.enter(|| SchedClassifier::query_tcx(ifname, direction.attach_type()));
+    let mut programs = found.map(|(_, programs)| programs).unwrap_or_default();
+    programs.retain(|program| program.name().starts_with(b"drain_gate"));
+    programs
+}
