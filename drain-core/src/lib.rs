@@ -6,6 +6,7 @@
 pub mod attachment;
 pub mod client;
 pub mod diag;
+pub mod forge;
 pub mod netlink;
 pub mod netns;
 pub mod protocol;

@@ -6,12 +6,13 @@ use anyhow::Context;
 use drain_core::{
     diag::{self, Tracker},
     flow::{Connection, Flow, State},
+    forge::{Direction, Forged},
     netns::Netns,
     time::Uptime,
 };
 
 use super::{
-    segment::{Direction, Forged, Seen},
+    segment::Seen,
     wire::{BATCH, Poke, Wire},
 };
 

@@ -1,62 +1,12 @@
-//! The TCP segments that we read from a flow, and forge for it.
+//! The TCP segments that we read from a flow, and those that answer them.
 
 use std::net::SocketAddr;
 
-use drain_core::flow::Connection;
-use etherparse::{LaxNetSlice, LaxSlicedPacket, PacketBuilder, TcpHeader, TransportSlice};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// To the pod's socket, as if from the peer.
-    Inward,
-    Outward,
-}
-
-/// A segment with no addresses yet.
-pub struct Forged {
-    pub direction: Direction,
-    header: TcpHeader,
-    payload: &'static [u8],
-}
-
-impl Forged {
-    /// A segment for the pod's socket, with the flags of `flags`.
-    pub fn poke(seq: u32, ack: u32, payload: &'static [u8], flags: TcpHeader) -> Self {
-        let header = TcpHeader { sequence_number: seq, acknowledgment_number: ack, ..flags };
-        Self { direction: Direction::Inward, header, payload }
-    }
-
-    pub fn reset(direction: Direction, seq: u32) -> Self {
-        Self {
-            direction,
-            header: TcpHeader { sequence_number: seq, rst: true, ..TcpHeader::default() },
-            payload: &[],
-        }
-    }
-
-    /// The whole IP packet.
-    pub fn packet(&self, from: SocketAddr, to: SocketAddr) -> Option<Vec<u8>> {
-        const HOPS: u8 = 64;
-
-        let ip = match (from, to) {
-            (SocketAddr::V4(from), SocketAddr::V4(to)) => {
-                PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), HOPS)
-            }
-            (SocketAddr::V6(from), SocketAddr::V6(to)) => {
-                PacketBuilder::ipv6(from.ip().octets(), to.ip().octets(), HOPS)
-            }
-            _ => return None,
-        };
-        let header = TcpHeader {
-            source_port: from.port(),
-            destination_port: to.port(),
-            ..self.header.clone()
-        };
-        let mut packet = Vec::new();
-        ip.tcp_header(header).write(&mut packet, self.payload).ok()?;
-        Some(packet)
-    }
-}
+use drain_core::{
+    flow::Connection,
+    forge::{Direction, Forged},
+};
+use etherparse::{LaxNetSlice, LaxSlicedPacket, TcpHeader, TransportSlice};
 
 /// A segment that one of the pod's sockets sent.
 pub struct Seen {

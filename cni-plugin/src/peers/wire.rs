@@ -3,35 +3,29 @@
 use std::{
     hash::{BuildHasher, RandomState},
     io,
-    net::{SocketAddr, SocketAddrV4, SocketAddrV6},
     os::fd::{AsFd, AsRawFd},
 };
 
 use drain_core::{
     client::wait_readable,
     flow::{Connection, Flow, State},
+    forge::{DROP, Forged, RawSockets},
     time::Uptime,
 };
-use etherparse::{Ipv6Header, TcpHeader};
+use etherparse::TcpHeader;
 use nix::{
     libc,
     sys::socket::{MsgFlags, recv, setsockopt, sockopt},
 };
-use socket2::{Domain, Protocol, SockAddr, SockFilter, Socket, Type};
+use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
-use super::{
-    conntrack::Conntrack,
-    link,
-    segment::{Direction, Forged, Seen},
-};
+use super::{conntrack::Conntrack, link, segment::Seen};
 
 /// Enough for the IP and TCP headers with their options.
 const CAPTURE_BYTES: usize = 160;
 
 /// Flows poked before their answers are read, so that the answers fit the socket's buffer.
 pub const BATCH: usize = 64;
-
-const DROP: SockFilter = SockFilter::new(libc::BPF_RET as u16, 0, 0, 0);
 
 /// How a socket is provoked. Both kinds lie outside its window, but for a tiny chance.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,9 +38,7 @@ pub enum Poke {
 
 pub struct Wire {
     tap: Socket,
-    v4: Socket,
-    /// `None` on a kernel without IPv6.
-    v6: Option<Socket>,
+    raw: RawSockets,
     /// `None` in a pod that tracks no connection, and so has no NAT.
     conntrack: Option<Conntrack>,
     random: u64,
@@ -61,21 +53,9 @@ impl Wire {
         let tap = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), Some(all))?;
         tap.attach_filter(&outgoing_only())?;
         setsockopt(&tap, sockopt::RcvBufForce, &(8 << 20))?;
-        let raw = |domain, protocol| {
-            let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?;
-            socket.attach_filter(&[DROP])?;
-            // What waits in a shaper's queue counts against this.
-            setsockopt(&socket, sockopt::SndBufForce, &(32 << 20))?;
-            io::Result::Ok(socket)
-        };
-        // An IPv6 packet that brings its own header gets a private route. The pod's socket would
-        // cache that, and while it lived the main plugin could never delete the interface.
-        let v6 =
-            raw(Domain::IPV6, Protocol::TCP).and_then(|v6| v6.set_freebind_v6(true).map(|()| v6));
         Ok(Self {
             tap,
-            v4: raw(Domain::IPV4, libc::IPPROTO_RAW.into())?,
-            v6: v6.ok(),
+            raw: RawSockets::open()?,
             conntrack: Conntrack::open(),
             random: RandomState::new().hash_one(()),
         })
@@ -102,22 +82,7 @@ impl Wire {
     }
 
     pub fn send(&self, flow: &Flow, segment: &Forged) -> io::Result<()> {
-        let (from, to) = match segment.direction {
-            Direction::Inward => (flow.peer, flow.local),
-            Direction::Outward => (flow.local, flow.peer),
-        };
-        let packet = segment.packet(from, to).ok_or(io::ErrorKind::InvalidInput)?;
-        // A raw socket takes no port.
-        let address = |end| match end {
-            SocketAddr::V4(end) => SockAddr::from(SocketAddrV4::new(*end.ip(), 0)),
-            SocketAddr::V6(end) => SocketAddrV6::new(*end.ip(), 0, 0, flow.bound_interface).into(),
-        };
-        if to.is_ipv4() {
-            return self.v4.send_to(&packet, &address(to)).map(drop);
-        }
-        let socket = self.v6.as_ref().ok_or(io::ErrorKind::Unsupported)?;
-        socket.bind(&address(from))?;
-        socket.send_to(&packet[Ipv6Header::LEN..], &address(to)).map(drop)
+        self.raw.send(flow, segment)
     }
 
     /// Whether the pod has sent something by `until`.
