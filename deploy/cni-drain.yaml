@@ -135,7 +135,7 @@ spec:
               memory: 64Mi
           securityContext:
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, DAC_OVERRIDE, CHOWN]}
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, NET_RAW, DAC_OVERRIDE, CHOWN]}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: run, mountPath: "/run/cni-drain"}

@@ -44,7 +44,8 @@ gate:
   until: safe
   # The sleep that the gate replaces.
   sleep: 15s
-  # close overwrites one header line of HTTP/1.1 responses while a gate runs. leave changes nothing.
+  # While a gate runs, close overwrites one header line of HTTP/1.1 responses, and inserts a GOAWAY
+  # into HTTP/2 connections. http1 does only the first. leave changes nothing.
   keepAlive: close
   quiet: 2s
   # The pod's grace period less 5 s, and at least half of it, if empty.

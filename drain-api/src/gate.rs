@@ -92,7 +92,7 @@ impl fmt::Display for Unproved {
             Self::Stream => "a response had not ended",
             Self::StalledReader => "a client had stopped reading",
             Self::HalfClosed => "a client that had closed its side may have awaited an answer",
-            Self::UnknownProtocol => "a connection that is not plain HTTP/1 was in use",
+            Self::UnknownProtocol => "a connection whose requests cannot be read was in use",
             Self::UnusedConnection => "a new connection had sent nothing yet",
             Self::Unwatched => "some of the pod's traffic could not be watched",
             Self::UnservedPorts => "nothing listens on the hook's ports",
@@ -107,19 +107,28 @@ impl fmt::Display for Unproved {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NotMoved {
-    /// TLS, HTTP/2 and all else that is not plain HTTP/1.
+    /// TLS, and all else that is not cleartext HTTP.
     pub unknown_protocol: u64,
     /// The response had neither `Date` nor `Connection: keep-alive`.
     pub no_header: u64,
-    /// The client was told to close, and did not.
+    /// The client was told to leave, and did not.
     pub ignored: u64,
-    /// No response could be changed with certainty.
+    /// Nothing could be changed with certainty.
     pub in_doubt: u64,
+    /// HTTP/2, where the hook or the pod allows no GOAWAY.
+    pub no_goaway: u64,
+    /// The client has its GOAWAY, and calls from before that are still running.
+    pub open_streams: u64,
 }
 
 impl NotMoved {
     pub fn total(self) -> u64 {
-        self.unknown_protocol + self.no_header + self.ignored + self.in_doubt
+        self.unknown_protocol
+            + self.no_header
+            + self.ignored
+            + self.in_doubt
+            + self.no_goaway
+            + self.open_streams
     }
 }
 
@@ -164,7 +173,7 @@ pub struct GateRun {
     /// How much sooner than `sleep` it was drained.
     #[serde(default)]
     pub saved_ms: u64,
-    /// Connections whose client was told to close, and did.
+    /// Connections whose client was told to leave, and did.
     #[serde(default)]
     pub connections_moved: u64,
     /// The total of `not_moved`.

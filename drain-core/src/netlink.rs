@@ -193,9 +193,13 @@ pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
 
 /// The value of the attribute at the end of a path through nested ones.
 pub fn find_attribute<'a>(attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
-    path.iter().try_fold(attributes, |within, &kind| {
-        let found =
-            NlasIterator::new(within).map_while(Result::ok).find(|one| one.kind() == kind)?;
+    path.iter().try_fold(attributes, |within, &kind| values_of(within, kind).next())
+}
+
+/// The value of each attribute of this kind.
+pub fn values_of(attributes: &[u8], kind: u16) -> impl Iterator<Item = &[u8]> {
+    let all = NlasIterator::new(attributes).map_while(Result::ok);
+    all.filter(move |one| one.kind() == kind).filter_map(|found| {
         let length = usize::from(found.length());
         found.into_inner().get(NLA_HEADER_SIZE..length)
     })

@@ -163,6 +163,7 @@ fn a_gates_sleep_yields_to_its_timeout_and_to_what_else_was_asked_for() {
 fn a_gates_parameter_means_what_was_plainly_meant_or_is_warned_of() {
     let read = |query| Parameters::default().with_query(query);
     for (typed, clean) in [
+        ("keepAlive= HTTP/1.1", "keepAlive=http1"),
         ("keepAlive=false", "keepAlive=leave"),
         ("keepAlive= Off\n", "keepAlive=leave"),
         (" sleep = 5s \n", "sleep=5"),

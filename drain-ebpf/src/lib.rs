@@ -158,12 +158,25 @@ pub struct Call {
     pub seq: u64,
 }
 
-/// The key of `drain_closing`, whose value is until when responses from this port say `close`.
+/// The key of `drain_closing`, whose value is until when this port's clients are told to leave.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodPort {
     pub netns_cookie: u64,
+    /// With bit 16 set for the clients that speak HTTP/2.
     pub port: u64,
+}
+
+impl PodPort {
+    #[inline(always)]
+    pub fn for_http1(netns_cookie: u64, port: u16) -> Self {
+        Self { netns_cookie, port: port.into() }
+    }
+
+    #[inline(always)]
+    pub fn for_http2(netns_cookie: u64, port: u16) -> Self {
+        Self { netns_cookie, port: 1 << 16 | u64::from(port) }
+    }
 }
 
 /// An entry of the ring buffer `drain_events`.
@@ -233,4 +246,4 @@ pub struct Stopwatch {
 #[cfg(feature = "user")]
 mod user;
 #[cfg(feature = "user")]
-pub use user::{INSTRUMENTS, OBJECT, WireValue};
+pub use user::{INSTRUMENTS, OBJECT, SHIFTER, WireValue};

@@ -4,6 +4,7 @@ use drain_wire::{
     arrivals::Arrivals,
     clients::Clients,
     http1::{Http1State, ScrapePath},
+    http2::Http2State,
 };
 
 use crate::{
@@ -25,7 +26,7 @@ const fn map<K, V>(name: &'static str, version: u32) -> PinnedMap {
     PinnedMap { name, version, key_size: size_of::<K>(), value_size: size_of::<V>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 20] = [
+pub const PINNED_MAPS: [PinnedMap; 22] = [
     map::<u64, Arrivals>("drain_arrivals", 1),
     map::<Tuple, Call>("drain_calls", 1),
     map::<u64, Clients>("drain_clients", 1),
@@ -39,6 +40,8 @@ pub const PINNED_MAPS: [PinnedMap; 20] = [
     map::<u32, Faults>("drain_faults", 1),
     map::<u64, Flow>("drain_flows", 1),
     map::<Address, u64>("drain_gated", 1),
+    map::<u32, Http2State>("drain_http2", 1),
+    map::<Tuple, Http2State>("drain_http2_early", 1),
     map::<u32, Layout>("drain_layout", 1),
     map::<Tuple, Call>("drain_node_calls", 1),
     map::<Dial, Origin>("drain_origins", 1),

@@ -4,6 +4,7 @@ use drain_wire::{
     arrivals,
     clients::Clients,
     http1::{Http1State, ScrapePath},
+    http2::Http2State,
 };
 
 use crate::{
@@ -17,6 +18,10 @@ compile_error!("the committed eBPF objects are little-endian");
 /// The product's programs.
 pub static OBJECT: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/object/drain.o"));
+
+/// The programs that insert a GOAWAY. They are loaded anew for each pod that needs them.
+pub static SHIFTER: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/object/shifter.o"));
 
 /// Programs for tests and benchmarks.
 pub static INSTRUMENTS: &[u8] =
@@ -74,6 +79,8 @@ unsafe impl WireValue for arrivals::Arrivals {}
 unsafe impl WireValue for Clients {}
 // SAFETY: as above.
 unsafe impl WireValue for Http1State {}
+// SAFETY: as above.
+unsafe impl WireValue for Http2State {}
 // SAFETY: as above.
 unsafe impl WireValue for ScrapePath {}
 

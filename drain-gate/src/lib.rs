@@ -5,9 +5,11 @@
 //! counts of that, and `safe.rs` or [`quiet`] judges it.
 
 mod call;
+mod http;
 #[cfg(feature = "label")]
 pub mod label;
 mod look;
+mod moving;
 pub mod parameters;
 mod proxy;
 pub mod quiet;
@@ -19,8 +21,10 @@ mod wait;
 
 pub use self::{
     call::{Call, HookFacts},
+    http::{Http, Http2},
+    moving::{Moves, Poke},
     selector::{ArrivalSelector, PortHints},
-    snapshot::{Http, Reading},
+    snapshot::Reading,
     traffic::Failures,
     wait::{Answered, Next, Wait},
 };

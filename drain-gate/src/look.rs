@@ -49,6 +49,7 @@ pub struct Look<'a> {
     pub facts: &'a HookFacts,
     /// Whether the filters saw the hook's SYN. `None` if there are none, or it never came their way.
     pub filters_saw_hook: Option<bool>,
+    pub sends_goaway: bool,
 }
 
 impl Look<'_> {

@@ -21,8 +21,10 @@ pub enum Until {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeepAlive {
-    /// While the gate runs, HTTP/1.1 responses tell their clients to close.
+    /// While the gate runs, HTTP/1.1 responses tell their clients to close, and HTTP/2 gets a GOAWAY.
     Close,
+    /// Only the first of those.
+    Http1,
     Leave,
 }
 
@@ -210,9 +212,10 @@ fn replaces(text: &str) -> Result<Replaces, &'static str> {
 fn keep_alive(text: &str) -> Result<KeepAlive, &'static str> {
     match text.trim().to_lowercase().as_str() {
         "close" => Ok(KeepAlive::Close),
+        "http1" | "http/1" | "http1.1" | "http/1.1" => Ok(KeepAlive::Http1),
         "leave" => Ok(KeepAlive::Leave),
         // `true` could mean to keep connections alive, or to turn this on.
         _ if value::boolean(text) == Ok(false) => Ok(KeepAlive::Leave),
-        _ => Err("expected close or leave"),
+        _ => Err("expected close, http1 or leave"),
     }
 }

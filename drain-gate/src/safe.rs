@@ -12,7 +12,7 @@ use drain_api::{
 use drain_wire::http1::Stage;
 
 use crate::{
-    Http,
+    Http, Http2,
     look::{Held, Judgement, Look},
     parameters::Replaces,
     snapshot::Snapshot,
@@ -21,6 +21,9 @@ use crate::{
 
 /// A slow reader opens its window in large steps, so it gets most of `sleep` and at least this.
 const LEAST_READING_PAUSE: Duration = Duration::from_secs(2);
+
+/// An HTTP/2 connection has had its GOAWAY by this age, and its client has acted on that.
+const TIME_TO_MOVE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Safe {
@@ -49,6 +52,9 @@ impl Safe {
             requests.first().copied()
         } else {
             let awaited = self.awaited.get_or_insert_with(|| Awaited::at_sleep(look.snapshot));
+            if look.sends_goaway && now < limits.sleep + TIME_TO_MOVE {
+                awaited.add_streams(look.snapshot);
+            }
             awaited.first_of(&requests, look.snapshot)
         };
         let held = match (request, unsettled.first()) {
@@ -57,8 +63,11 @@ impl Safe {
             (None, None) if now < limits.min => Held::new(HeldBy::Min, None),
             (None, None) => Held::new(HeldBy::Arrivals, None),
         };
-        let is_sending =
-            |(flow, _): &(&Flow, _)| flow.info.since_data_received < look.parameters.quiet;
+        // On HTTP/2, a client that only reads sends pings and window updates.
+        let is_sending = |(flow, _): &(&Flow, _)| {
+            flow.info.since_data_received < look.parameters.quiet
+                && look.snapshot.http2.get(&flow.cookie).is_none_or(|one| one.requests.is_none())
+        };
         let outcome = if now < limits.sleep {
             None
         } else if request.is_some() && look.facts.is_terminating {
@@ -75,6 +84,9 @@ impl Safe {
         let longest_pause = (look.limits.sleep / 3 * 2).max(LEAST_READING_PAUSE);
         let earlier = std::mem::take(&mut self.progress);
         let unsettled = look.snapshot.inbound.iter().filter_map(|flow| {
+            if look.snapshot.http2.get(&flow.cookie).is_some_and(Http2::is_settled) {
+                return None;
+            }
             let acked = flow.info.bytes_acked;
             let unchanged = earlier.get(&flow.cookie).filter(|&&(before, _)| before == acked);
             let since = unchanged.map_or(look.now, |&(_, since)| since);
@@ -93,7 +105,7 @@ impl Safe {
 
 /// The requests that hold the gate past `sleep`. Not all do, or they would never end.
 struct Awaited {
-    /// For each connection that may be HTTP/1, by its cookie: the number of its last such request.
+    /// For each connection that may be HTTP, by its cookie: the number of its last such request.
     last_request: HashMap<u64, u32>,
     /// The connections of unknown kind that have had a backlog ever since.
     downloads: HashSet<u64>,
@@ -112,6 +124,15 @@ impl Awaited {
         }
     }
 
+    /// A connection that is too young for its GOAWAY at `sleep` gets the streams that it opens until
+    /// it has that. SIGTERM would have sent those elsewhere too.
+    fn add_streams(&mut self, snapshot: &Snapshot) {
+        for (cookie, last) in &mut self.last_request {
+            let requests = snapshot.http2.get(cookie).and_then(|http2| http2.requests);
+            *last = requests.map_or(*last, |http| http.asked);
+        }
+    }
+
     fn first_of<'a>(&mut self, requests: &[&'a Flow], snapshot: &Snapshot) -> Option<&'a Flow> {
         let running = requests.iter().map(|flow| flow.cookie);
         self.downloads = running.filter(|cookie| self.downloads.contains(cookie)).collect();
@@ -125,7 +146,7 @@ impl Awaited {
 
 /// Why SIGTERM may fail the connection's client, or `None` if it is settled.
 ///
-/// `stage` is `None` unless it is plain HTTP/1. `makes_progress` says that the pod has sent
+/// `stage` is `None` unless its requests are known. `makes_progress` says that the pod has sent
 /// something lately, and that the peer has acknowledged something.
 pub fn why_unsettled(
     flow: &Flow,

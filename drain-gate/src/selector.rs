@@ -34,7 +34,7 @@ impl ArrivalSelector {
         !self.is_kubelets(source) && !is_left_out && self.covers(port)
     }
 
-    /// The ports at which a client's HTTP/1 request has been read. `None` if that may be any.
+    /// The ports at which a client's HTTP request has been read. `None` if that may be any.
     pub(crate) fn ports_with_requests(&self, tables: Tables<'_>) -> Option<BTreeSet<u16>> {
         let flags = tables.clients.into_iter().flat_map(|clients| &clients.has_had_requests);
         let tallies = tables.arrivals.tallies.iter().zip(flags).filter(|(_, flag)| flag.get());

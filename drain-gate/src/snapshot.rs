@@ -3,18 +3,13 @@
 use std::{
     collections::{BTreeSet, HashMap},
     ops::RangeInclusive,
-    time::Duration,
 };
 
-use drain_api::{flow::State, gate::NotMoved, mesh::AMBIENT_PORTS, tcp::Flow};
-use drain_wire::{
-    arrivals::Source,
-    http1::{Http1State, Stage},
-    pod::Tables,
-};
+use drain_api::{flow::State, mesh::AMBIENT_PORTS, tcp::Flow};
+use drain_wire::{arrivals::Source, http1::Stage, pod::Tables};
 
 use crate::{
-    ArrivalSelector, Call,
+    ArrivalSelector, Call, Http, Http2,
     parameters::Until,
     proxy::Proxy,
     traffic::{self, Traffic},
@@ -26,6 +21,7 @@ pub struct Reading<'a> {
     pub sockets: Vec<Flow>,
     /// For those that are plain HTTP/1, by socket cookie.
     pub http: HashMap<u64, Http>,
+    pub http2: HashMap<u64, Http2>,
     /// The cgroup on this node that dialled a socket, by its cookie, or 0.
     pub origin_of: &'a dyn Fn(u64) -> u64,
     /// The UDP ports that take datagrams from anyone outside the pod.
@@ -36,39 +32,13 @@ pub struct Reading<'a> {
     pub tables: Tables<'a>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Http {
-    pub(crate) stage: Stage,
-    pub(crate) asked: u32,
-    pub(crate) answered: u32,
-    pub(crate) was_sent_close: bool,
-    pub(crate) lacks_line: bool,
-    pub(crate) is_monitor: bool,
-}
-
-impl Http {
-    /// `None` for a connection of unknown kind. Both must be of the same moment.
-    pub fn of(flow: &Flow, state: &Http1State) -> Option<Self> {
-        // A subflow carries only a part of its connection.
-        if flow.mptcp_token.is_some() {
-            return None;
-        }
-        Some(Self {
-            stage: state.stage(flow.payload_received(), flow.info.bytes_acked)?,
-            asked: state.asked(),
-            answered: state.answered(),
-            was_sent_close: state.was_sent_close(),
-            lacks_line: state.lacks_line(),
-            is_monitor: state.is_monitor(),
-        })
-    }
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     /// The live inbound flows that count.
     pub inbound: Vec<Flow>,
+    /// For those whose requests are known, in either version.
     pub http: HashMap<u64, Http>,
+    pub http2: HashMap<u64, Http2>,
     /// The ports that count, and have a listener or an inbound flow.
     pub tcp_ports: BTreeSet<u16>,
     pub udp_ports: BTreeSet<u16>,
@@ -81,7 +51,9 @@ pub struct Snapshot {
 impl Snapshot {
     /// It first brings the ports that the selector leaves out up to date.
     pub fn new(reading: Reading<'_>, selector: &mut ArrivalSelector, call: &Call) -> Self {
-        let Reading { sockets, http, origin_of, mut udp_ports, client_ports, tables } = reading;
+        let Reading { sockets, mut http, http2, origin_of, mut udp_ports, client_ports, tables } =
+            reading;
+        http.extend(http2.iter().filter_map(|(&cookie, one)| Some((cookie, one.requests?))));
         let proxy = Proxy::new(&sockets, tables, selector.gate_port);
         let forwarded_ports = proxy.forwarded_ports(&call.parameters);
         if !forwarded_ports.is_empty() {
@@ -109,6 +81,7 @@ impl Snapshot {
         Self {
             inbound,
             http,
+            http2,
             tcp_ports,
             udp_ports,
             traffic: Traffic::of(tables, selector),
@@ -125,24 +98,9 @@ impl Snapshot {
         self.tcp_ports.is_empty() && self.udp_ports.is_empty()
     }
 
-    /// `None` unless the flow is plain HTTP/1.
+    /// `None` unless the flow's requests are known.
     pub fn stage(&self, flow: &Flow) -> Option<Stage> {
         Some(self.http.get(&flow.cookie)?.stage)
-    }
-
-    /// The open connections whose client has sent something in the last `waited`.
-    pub fn not_moved(&self, waited: Duration) -> NotMoved {
-        let mut counts = NotMoved::default();
-        for flow in self.inbound.iter().filter(|flow| flow.state == State::Established) {
-            match self.http.get(&flow.cookie) {
-                Some(http) if http.was_sent_close => counts.ignored += 1,
-                _ if !flow.received_within(waited) => {}
-                Some(http) if http.lacks_line => counts.no_header += 1,
-                Some(_) => counts.in_doubt += 1,
-                None => counts.unknown_protocol += 1,
-            }
-        }
-        counts
     }
 }
 

@@ -1,9 +1,9 @@
 //! One hook's wait: from each reading, whether to answer or when to look again.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use drain_api::{
-    gate::{GateOutcome, GateRun, NotMoved, Route, Unproved},
+    gate::{GateOutcome, GateRun, Route, Unproved},
     time::{Uptime, millis},
 };
 use drain_wire::pod::Tables;
@@ -11,6 +11,7 @@ use drain_wire::pod::Tables;
 use crate::{
     ArrivalSelector, Call, HookFacts, Reading,
     look::{Held, Judgement, Limits, Look},
+    moving::{Moves, Stayed},
     parameters::{KeepAlive, Replaces, Until},
     quiet::Gate,
     safe::Safe,
@@ -41,8 +42,9 @@ pub struct Wait {
     forwarded_ports: Vec<u16>,
     sleep_left: Duration,
     /// `None` unless clients are being moved.
-    not_moved: Option<NotMoved>,
-    closing: BTreeSet<u16>,
+    stayed: Option<Stayed>,
+    moves: Moves,
+    can_insert: bool,
 }
 
 enum Rule {
@@ -70,8 +72,9 @@ impl Wait {
             unserved_ports: Vec::new(),
             forwarded_ports: Vec::new(),
             sleep_left: Duration::ZERO,
-            not_moved: None,
-            closing: BTreeSet::new(),
+            stayed: None,
+            moves: Moves::default(),
+            can_insert: true,
         }
     }
 
@@ -92,9 +95,16 @@ impl Wait {
         if now < end && facts.release.is_none() { Next::LookAgainBy(end) } else { Next::Answer }
     }
 
-    /// The ports whose responses should tell their clients to close, until the next look.
-    pub fn ports_to_close(&self) -> &BTreeSet<u16> {
-        &self.closing
+    /// As of the last look.
+    pub fn moves(&self) -> &Moves {
+        &self.moves
+    }
+
+    /// For a pod into whose connections no GOAWAY can safely be inserted.
+    pub fn give_up_goaways(&mut self) {
+        self.can_insert = false;
+        self.moves.goaway_ports.clear();
+        self.moves.pokes.clear();
     }
 
     /// The record for users, as of the last look. `run` says whose it is.
@@ -104,7 +114,7 @@ impl Wait {
         let why_unproved = (outcome.is_some() && !reasons.is_empty()).then(|| reasons.join("; "));
         let (before, open) = self.first.unwrap_or_default();
         let sent_close = self.traffic.sent_close.saturating_sub(before.sent_close);
-        let not_moved = self.not_moved.unwrap_or_default();
+        let not_moved = self.stayed.unwrap_or_default().not_moved;
         let is_drained = outcome == Some(GateOutcome::Drained);
         let run = GateRun {
             outcome: outcome.unwrap_or_default(),
@@ -122,8 +132,8 @@ impl Wait {
             connections_served: open + self.traffic.accepted().saturating_sub(before.accepted()),
             saved_ms: if is_drained { millis(self.sleep_left) } else { 0 },
             connections_moved: self
-                .not_moved
-                .map_or(0, |not| sent_close.saturating_sub(not.ignored)),
+                .stayed
+                .map_or(0, |stayed| sent_close.saturating_sub(stayed.told)),
             connections_not_moved: not_moved.total(),
             not_moved,
             ..run
@@ -141,7 +151,7 @@ impl Wait {
         let Self { call, rule, .. } = self;
         self.traffic = snapshot.traffic;
         self.first.get_or_insert((snapshot.traffic, snapshot.inbound.len() as u64));
-        self.closing.clear();
+        self.moves = Moves::default();
         let (parameters, started) = (&call.parameters, call.started);
         let is_needless = parameters.replaces == Some(Replaces::Nothing) && !facts.is_terminating;
         if facts.is_opted_out || is_needless {
@@ -156,7 +166,21 @@ impl Wait {
         let was_dropped_outside = is_dropped && facts.has_filters && !call.was_seen_by_filters;
         let filters_saw_hook =
             (facts.has_filters && !was_dropped_outside).then_some(call.was_seen_by_filters);
-        let look = Look { parameters, limits, started, now, snapshot, facts, filters_saw_hook };
+        // The shifter stays for the pod's life, and must see every segment.
+        let sends_goaway = parameters.keep_alive == KeepAlive::Close
+            && facts.is_terminating
+            && filters_saw_hook != Some(false)
+            && self.can_insert;
+        let look = Look {
+            parameters,
+            limits,
+            started,
+            now,
+            snapshot,
+            facts,
+            filters_saw_hook,
+            sends_goaway,
+        };
         self.judgement = match rule {
             _ if is_proxied => Judgement::of_sleep(&look, Unproved::Proxied),
             // Its packets may all be taken to a kernel of its own, as under Kata.
@@ -184,14 +208,13 @@ impl Wait {
         }
         // A pod that lives on could otherwise keep it up for ever, by calling again and again.
         let may_move = (facts.is_terminating || !call.is_from_pod) && !is_proxied;
-        self.not_moved = (parameters.keep_alive == KeepAlive::Close && may_move)
-            .then(|| snapshot.not_moved(look.now));
+        self.stayed = (parameters.keep_alive != KeepAlive::Leave && may_move)
+            .then(|| Stayed::of(snapshot, sends_goaway, now));
         if self.judgement.outcome.is_some() {
             return Next::Answer;
         }
-        if self.not_moved.is_some() {
-            // A client may yet turn up on a port that is left out. No monitor is ever told to close.
-            self.closing.extend(snapshot.tcp_ports.iter().chain(&self.selector.left_out));
+        if self.stayed.is_some() {
+            self.moves = Moves::new(snapshot, &self.selector.left_out, sends_goaway, started + now);
         }
         Next::LookAgainBy(started + look.next_milestone())
     }

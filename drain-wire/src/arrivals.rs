@@ -56,10 +56,10 @@ pub struct Tally {
     pub last_connection_ns: Shared<u64>,
     /// Of a connection, a request or a datagram. Scrapes and health checks are not among them.
     pub last_ns: Shared<u64>,
-    /// Connections whose client was told to close.
+    /// Connections whose client was told to close, or has acknowledged a GOAWAY.
     pub sent_close: Counter,
-    /// While the pod terminates: those of `connections` that found no listener, the connections
-    /// that it closed on a request, and when it last sent data on one that has ended.
+    /// While the pod terminates: those of `connections` that found no listener, the requests
+    /// that it cut by closing their connection, and when it last sent data on one that has ended.
     pub refused: Counter,
     pub cut: Counter,
     pub last_sent_ns: Shared<u64>,

@@ -20,7 +20,7 @@ const MOST_RETURNS: u8 = 64;
 pub struct Clients {
     /// Until when a client may have come unseen, or found no room. 0 if none ever did.
     pub unwatched_until_ns: Shared<u64>,
-    /// For each of the pod's tallies: whether it has counted a client's HTTP/1 request.
+    /// For each of the pod's tallies: whether it has counted a client's HTTP request.
     pub has_had_requests: [Flag; TALLIES],
     /// And its first arrival since the last silence of a minute.
     pub traffic_began_ns: [Shared<u64>; TALLIES],

@@ -1,4 +1,4 @@
-//! What a pod's packets mean: how far each HTTP/1 connection has come, and what has arrived.
+//! What a pod's packets mean: how far each HTTP connection has come, and what has arrived.
 //!
 //! The eBPF programs keep these types in their maps, and only fetch the bytes and the time for them.
 //! So the same code runs in the kernel, in the simulator and under the fuzzer. Each type that goes
@@ -11,10 +11,12 @@
 pub mod arrivals;
 pub mod clients;
 pub mod http1;
+pub mod http2;
 pub mod inner;
 pub mod payload;
 pub mod pod;
 pub mod shared;
+pub mod shift;
 
 /// Compares sequence numbers, which wrap.
 #[inline(always)]

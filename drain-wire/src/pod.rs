@@ -89,14 +89,23 @@ impl<'a> Tables<'a> {
         }
     }
 
+    /// For a connection whose client has acknowledged its GOAWAY.
+    #[inline(always)]
+    pub fn note_told(self, source: Source) {
+        self.tally(source).sent_close.increment();
+    }
+
     /// For a connection of a terminating pod. `last_sent_ns` is 0 if the pod sent nothing on it.
     #[inline(always)]
-    pub fn note_end(self, source: Source, last_sent_ns: u64, is_cut: bool) {
-        let tally = &self.arrivals.tallies[self.arrivals.claim(source) % TALLIES];
-        if is_cut {
-            tally.cut.increment();
-        }
+    pub fn note_end(self, source: Source, last_sent_ns: u64, requests_cut: u32) {
+        let tally = self.tally(source);
+        tally.cut.add(requests_cut.into());
         tally.last_sent_ns.set(last_sent_ns.max(tally.last_sent_ns.get()));
+    }
+
+    #[inline(always)]
+    fn tally(self, source: Source) -> &'a Tally {
+        &self.arrivals.tallies[self.arrivals.claim(source) % TALLIES]
     }
 
     #[inline(always)]

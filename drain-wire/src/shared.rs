@@ -64,12 +64,17 @@ impl Counter {
 
     #[inline(always)]
     pub fn increment(&self) {
+        self.add(1);
+    }
+
+    #[inline(always)]
+    pub fn add(&self, amount: u64) {
         #[cfg(not(target_arch = "bpf"))]
-        self.0.fetch_add(1, Ordering::Relaxed);
+        self.0.fetch_add(amount, Ordering::Relaxed);
         #[cfg(target_arch = "bpf")]
         // SAFETY: the pointer is an atomic's own.
         unsafe {
-            atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0.as_ptr(), 1)
+            atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0.as_ptr(), amount)
         };
     }
 }

@@ -1,45 +1,20 @@
 //! Real keep-alive clients send POSTs through a Service while its real servers are replaced.
 
 use std::{
-    fs::{self, File},
+    fs,
     net::SocketAddr,
     process::{Child, Command},
 };
 
 use drain_tests::{
     agent,
+    clients::{Client, failures_during},
     cluster::{self, Cluster, PodSpec, kubectl},
     debian, isolated,
     shell::{eventually, kill},
 };
 
 use crate::side_by_side;
-
-/// It prints a line for each request, which is `200` unless the request failed.
-struct Client {
-    name: &'static str,
-    log: String,
-    process: Child,
-}
-
-impl Client {
-    fn start(name: &'static str, service: SocketAddr, words: &str) -> Self {
-        let log = format!("/run/{name}-{}.log", service.port());
-        let file = File::create(&log).unwrap();
-        let process =
-            debian::command(words).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
-        Self { name, log, process }
-    }
-
-    fn lines(&self) -> Vec<String> {
-        fs::read_to_string(&self.log).unwrap().lines().map(str::to_owned).collect()
-    }
-
-    fn await_more_requests(&self) {
-        let before = self.lines().len();
-        eventually(self.name, || self.lines().len() > before + 10);
-    }
-}
 
 fn curl(address: SocketAddr, options: &str) -> String {
     format!(
@@ -88,34 +63,15 @@ fn failures_in_a_rollout(cluster: &Cluster, pod: PodSpec, node_port: u16) -> Vec
         // On a new connection curl repeats nothing, so only the proxy keeps one.
         let through = |index: usize| curl(proxies[index].0, "-H Connection:close ");
         let clients = [
-            Client::start(
-                "fetch",
-                service,
-                &format!("node --no-warnings /tmp/fixtures/post.js {service}"),
-            ),
-            Client::start("python", service, &format!("python3 /tmp/fixtures/post.py {service}")),
-            Client::start("curl", service, &curl(service, "")),
-            Client::start("nginx", service, &through(0)),
-            Client::start("haproxy", service, &through(1)),
+            Client::start("fetch", &format!("node --no-warnings /tmp/fixtures/post.js {service}")),
+            Client::start("python", &format!("python3 /tmp/fixtures/post.py {service}")),
+            Client::start("curl", &curl(service, "")),
+            Client::start("nginx", &through(0)),
+            Client::start("haproxy", &through(1)),
         ];
         (proxies, clients)
     });
-    clients.iter().for_each(Client::await_more_requests);
-    cluster::roll(&app);
-    clients.iter().for_each(Client::await_more_requests);
-    let mut failures = Vec::new();
-    for client in clients {
-        let mut lines = client.lines();
-        // It may be half written.
-        lines.pop();
-        failures.extend(
-            lines
-                .iter()
-                .filter(|line| *line != "200")
-                .map(|line| format!("{}: {line}", client.name)),
-        );
-        kill(client.process);
-    }
+    let failures = failures_during(clients, || _ = cluster::roll(&app));
     proxies.into_iter().for_each(|(_, proxy)| kill(proxy));
     failures
 }

@@ -91,11 +91,18 @@ struct Rivals {
     /// It is done to that pod once its gate is ready.
     prepare: fn(&Pod),
     does_the_sleep_save: bool,
+    server: &'static str,
 }
 
 impl Default for Rivals {
     fn default() -> Self {
-        Self { query: "", facts: json!({}), prepare: |_| {}, does_the_sleep_save: true }
+        Self {
+            query: "",
+            facts: json!({}),
+            prepare: |_| {},
+            does_the_sleep_save: true,
+            server: "node /tmp/fixtures/server.js",
+        }
     }
 }
 
@@ -109,7 +116,7 @@ impl Rivals {
             let pods = [lab.pod("no-hook"), lab.pod("sleep"), lab.gated_pod("gate")];
             let passed = thread::scope(|scope| {
                 let clients = pods.each_ref().map(|pod| {
-                    let server = pod.netns.enter(|| debian::start("node /tmp/fixtures/server.js"));
+                    let server = pod.netns.enter(|| debian::start(self.server));
                     let (stop, stopped) = mpsc::channel();
                     scope.spawn(move || stop_when_told(pod, server, &stopped));
                     (pod.name == "gate").then(|| (self.prepare)(pod));
@@ -215,6 +222,18 @@ fn a_long_http2_call_beside_a_ping() {
 #[test]
 fn a_long_http2_call_beside_a_quick_one() {
     compare("", |target| http2_call(target, "call"), is_drained);
+}
+
+#[test]
+fn a_long_call_from_a_client_that_would_fail_it_at_a_goaway() {
+    let client = |target: &Target<'_>| {
+        let address = target.pod.ip(Family::V4);
+        let mut client = debian::start(&format!("python3 /tmp/fixtures/grpclib_call.py {address}"));
+        target.delete();
+        client.wait().unwrap().success()
+    };
+    Rivals { server: "node /tmp/fixtures/grpc.js", ..Rivals::default() }
+        .compare(client, is_drained);
 }
 
 #[test]

@@ -1,14 +1,21 @@
 //! The maps and the pods' filters that version 0.2.0 left, through an upgrade and a rollback.
 
-use std::{io::Write, net::TcpStream, process::Command};
+use std::{
+    io::Write,
+    net::{Shutdown, TcpStream},
+    process::Command,
+    time::Duration,
+};
 
 use drain_tests::{
     agent::{self, Agent, PIN_DIR},
     exchanges::DECOY,
     filters::{self, DIRECTIONS, Direction},
     gate::{self, ENDLESS, Hook},
-    http, isolated,
-    lab::{self, Family, Lab, Pod},
+    http,
+    http2::Connection,
+    isolated,
+    lab::{self, FAMILIES, Family, Lab, Pod},
     shell::{eventually, provided, sh},
     traffic::{BODY, Received},
 };
@@ -122,5 +129,35 @@ fn filters_that_both_landed_on_an_ingress_qdisc_are_taken_off_it() {
         } else {
             eventually("the report", || agent::finding(&["web"], "gate").contains("ingress qdisc"));
         }
+    });
+}
+
+#[test]
+fn a_shifted_stream_arrives_whole_after_a_rollback_and_after_the_next_upgrade() {
+    isolated(|| {
+        let lab = Lab::start();
+        gate::declare("web", ENDLESS);
+        let mut running = Agent::start();
+        let pod = lab.gated_pod("web");
+        let connections = FAMILIES.map(|family| Connection::shifted(&pod, family));
+        let last = Connection::shifted(&pod, Family::V4);
+        let shifter = filters::shifter(&pod.netns);
+        for (start, connection) in [agent_0_2, Agent::start].into_iter().zip(connections) {
+            running = replace(running, &pod, start);
+            let Connection { mut server, client } = connection;
+            server.write_all(&BODY).and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
+            assert_eq!(client.read(), Received::WHOLE);
+        }
+        let _old = replace(running, &pod, agent_0_2);
+        assert!(shifter.len() == 2 && filters::shifter(&pod.netns) == shifter);
+        // The client talks, so this takes 0.2.0's shield too.
+        let Connection { mut server, client } = last;
+        server.write_all(&BODY).unwrap();
+        drop(server);
+        let del = pod.del_and_hold();
+        agent::await_status("web", "shielded", true);
+        client.chatter(b"ping".to_vec(), Duration::from_millis(30));
+        assert_eq!(client.read_in_background(4 << 20).join().bytes, BODY.len());
+        assert_eq!(del.finish().outcome(), "drained");
     });
 }

@@ -10,7 +10,7 @@ use crate::shell::{project, provided, sh};
 
 pub const ROOT: &str = "/run/debian";
 
-/// Mounts the root at [`ROOT`], with the project's fixtures and a certificate in its `/tmp`.
+/// Mounts the root at [`ROOT`], with the project's fixtures, their npm packages and a certificate in its `/tmp`.
 pub fn mount() {
     static MOUNTED: Once = Once::new();
 
@@ -19,9 +19,11 @@ pub fn mount() {
             "mkdir {ROOT}; mount --bind '{}' {ROOT}; cd {ROOT}
             mount -t tmpfs tmpfs tmp; mount --rbind /dev dev; mount -t proc proc proc
             cp -r '{}' tmp/fixtures
+            mkdir tmp/node_modules; mount --bind '{}' tmp/node_modules
             openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout tmp/key.pem -out tmp/cert.pem",
             provided("CNI_DRAIN_DEBIAN").display(),
             project("tests/fixtures").display(),
+            provided("CNI_DRAIN_NODE_MODULES").display(),
         ));
     });
 }

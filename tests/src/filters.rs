@@ -29,12 +29,32 @@ pub fn has_tcx() -> bool {
     SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok()
 }
 
+/// How the names of the programs begin.
+const FILTER: &str = "drain_gate";
+const SHIFTER: &str = "drain_shift";
+
 /// The programs' ids, those under tcx first.
 pub fn ids(netns: &Netns, ifname: &str, direction: Direction) -> Vec<u32> {
+    ids_of(FILTER, netns, ifname, direction)
+}
+
+/// The ids of both halves of the pod's shifter, if it has one.
+pub fn shifter(netns: &Netns) -> Vec<u32> {
+    DIRECTIONS.into_iter().flat_map(|direction| ids_of(SHIFTER, netns, "eth0", direction)).collect()
+}
+
+/// The names of all our programs under tcx, in the order in which they run.
+pub fn order(netns: &Netns, direction: Direction) -> Vec<String> {
+    let programs = under_tcx("drain", netns, "eth0", direction);
+    programs.iter().map(|program| program.name().escape_ascii().to_string()).collect()
+}
+
+fn ids_of(name: &str, netns: &Netns, ifname: &str, direction: Direction) -> Vec<u32> {
     let on_qdisc = netns.sh(format!("tc filter show dev {ifname} {}", direction.name()));
-    let lines = on_qdisc.lines().filter(|line| line.contains("drain_gate"));
+    let lines = on_qdisc.lines().filter(|line| line.contains(name));
     let id = |line: &str| line.split_once(" id ")?.1.split(' ').next()?.parse().ok();
-    let under_tcx = under_tcx(netns, ifname, direction).into_iter().map(|program| program.id());
+    let under_tcx =
+        under_tcx(name, netns, ifname, direction).into_iter().map(|program| program.id());
     under_tcx.chain(lines.map(|line| id(line).unwrap())).collect()
 }
 
@@ -44,10 +64,19 @@ pub fn await_on(netns: &Netns, ifname: &str) {
 }
 
 pub fn remove(netns: &Netns, direction: Direction) {
+    detach(FILTER, netns, direction);
+}
+
+pub fn remove_shifter(netns: &Netns, direction: Direction) {
+    detach(SHIFTER, netns, direction);
+}
+
+/// With no tcx, all that is on the qdisc in that direction goes.
+fn detach(name: &str, netns: &Netns, direction: Direction) {
     const BPF_PROG_DETACH: libc::c_int = 9;
     const BPF_TCX_INGRESS: u32 = 46;
 
-    let Some(program) = under_tcx(netns, "eth0", direction).pop() else {
+    let Some(program) = under_tcx(name, netns, "eth0", direction).pop() else {
         return drop(netns.sh(format!("tc filter delete dev eth0 {}", direction.name())));
     };
     let program = program.fd().unwrap();
@@ -84,9 +113,9 @@ pub fn bypass(netns: &Netns) {
     std::mem::forget(instruments);
 }
 
-fn under_tcx(netns: &Netns, ifname: &str, direction: Direction) -> Vec<ProgramInfo> {
+fn under_tcx(name: &str, netns: &Netns, ifname: &str, direction: Direction) -> Vec<ProgramInfo> {
     let found = netns.enter(|| SchedClassifier::query_tcx(ifname, direction.attach_type()));
     let mut programs = found.map(|(_, programs)| programs).unwrap_or_default();
-    programs.retain(|program| program.name().starts_with(b"drain_gate"));
+    programs.retain(|program| program.name().starts_with(name.as_bytes()));
     programs
 }

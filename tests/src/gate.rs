@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::{
     agent::{self, RUN_DIR},
     filters,
-    lab::{Family, Lab, Pod},
+    lab::{Family, Lab, Pod, Spec},
     shell::succeed,
 };
 
@@ -41,7 +41,13 @@ pub fn declare_with(name: &str, query: &str, more: Value) {
 impl Lab {
     /// Makes a pod that was declared, and waits until its gate is ready.
     pub fn gated_pod(&self, name: &str) -> Pod {
-        let pod = self.pod(name);
+        self.gated_pod_with(name, Spec::default().keys)
+    }
+
+    /// The same, with these keys for the plugin.
+    pub fn gated_pod_with(&self, name: &str, keys: Value) -> Pod {
+        let pod = self.pod_with(name, keys);
+        pod.netns.sh("ip link set lo up");
         agent::await_status(name, "gate", "listening");
         filters::await_on(&pod.netns, "eth0");
         pod

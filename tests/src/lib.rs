@@ -4,6 +4,7 @@
 //! Failures panic, as they should in a test.
 
 pub mod agent;
+pub mod clients;
 pub mod cluster;
 pub mod cni;
 pub mod crowd;
@@ -13,6 +14,7 @@ pub mod exchanges;
 pub mod filters;
 pub mod gate;
 pub mod http;
+pub mod http2;
 pub mod instruments;
 mod isolation;
 pub mod lab;

@@ -27,6 +27,16 @@ pub struct Tally {
     pub failed: usize,
 }
 
+impl std::iter::Sum for Tally {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        let add = |sum: Self, one: Self| Self {
+            sent: sum.sent + one.sent,
+            failed: sum.failed + one.failed,
+        };
+        tallies.fold(Self::default(), add)
+    }
+}
+
 /// Runs `work` while `count` threads run `task`, which must end once its flag is set.
 pub fn beside<T, R: Send>(
     count: usize,
@@ -56,8 +66,7 @@ impl Load {
     pub fn during<T>(self, from: &Netns, to: SocketAddr, work: impl FnOnce() -> T) -> (T, Tally) {
         let (result, tallies) =
             beside(self.clients, |is_over| from.enter(|| self.client(|| to, is_over)), work);
-        let total = |count: fn(&Tally) -> usize| tallies.iter().map(count).sum();
-        (result, Tally { sent: total(|tally| tally.sent), failed: total(|tally| tally.failed) })
+        (result, tallies.into_iter().sum())
     }
 
     /// One client. `address` is where its next connection goes.

@@ -15,7 +15,7 @@ const TARGET: &str = "bpfel-unknown-none";
 /// Another compiler makes other instructions, and `--check` would fail.
 const TOOLCHAIN: &str = "1.95.0";
 const LINKER_VERSION: &str = "0.13.0";
-const OBJECTS: [&str; 2] = ["drain", "instruments"];
+const OBJECTS: [&str; 3] = ["drain", "shifter", "instruments"];
 
 /// `drain-ebpf/tests/fresh.rs` checks the files against this.
 const CHECKSUMS: &str = "drain-ebpf/object/SHA256SUMS";

@@ -20,7 +20,7 @@ pub fn run(sh: &Shell, wanted: &[String], seconds: u32) -> anyhow::Result<()> {
     let listed = cmd!(sh, "{program} list --fuzz-dir {DIR}").read()?;
     let known = Vec::from_iter(listed.lines());
     for name in wanted {
-        ensure!(known.contains(&name.as_str()), "the targets are {}", known.join(" and "));
+        ensure!(known.contains(&name.as_str()), "the targets are {}", known.join(", "));
     }
     for target in
         known.into_iter().filter(|known| wanted.is_empty() || wanted.iter().any(|one| one == known))

@@ -75,9 +75,19 @@ impl<'a> Lab<'a> {
             "witnesses",
             &["libfaketime", "nghttp2-client", "nghttp2-server", "prometheus"],
         )?;
-        let programs = ["base-files", "curl", "haproxy", "nodejs", "python3"];
+        let programs = [
+            "base-files",
+            "curl",
+            "haproxy",
+            "nodejs",
+            "python3",
+            "python3-grpcio",
+            "python3-grpclib",
+        ];
         let debian = suite::unpack_root(sh, "programs", Arch::native()?, &programs)?;
         self.variables.push(("CNI_DRAIN_DEBIAN", debian.into()));
+        let grpc_js = tools::npm(sh, "grpc-js", "@grpc/grpc-js@1.14.7")?;
+        self.variables.push(("CNI_DRAIN_NODE_MODULES", grpc_js.into()));
         self.variables.push(("CNI_DRAIN_WITNESSES", root.clone().into()));
         self.variables.push(("CNI_DRAIN_DYNAMIC_PLUGIN", binaries::dynamic_plugin(sh)?.into()));
         self.use_programs_in(&root);
@@ -97,6 +107,7 @@ impl<'a> Lab<'a> {
         lab.use_programs_in(&daemons);
         lab.path.insert(0, tools::kubernetes(sh)?);
         lab.path.push(helm);
+        lab.path.push(tools::conda(sh, "coredns", &["coredns"])?.join("bin"));
         lab.path.extend(binaries::kubectl_plugin(sh)?.parent().map(Path::to_owned));
         lab.variables.push(("CNI_DRAIN_IMAGES", test_images(sh, &daemons)?.into()));
         match newest_runtime(sh) {

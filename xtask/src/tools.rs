@@ -121,6 +121,16 @@ pub fn conda(sh: &Shell, name: &str, specs: &[&str]) -> anyhow::Result<PathBuf> 
     })
 }
 
+/// The `node_modules` with a package from npm. None of its scripts is run.
+pub fn npm(sh: &Shell, name: &str, spec: &str) -> anyhow::Result<PathBuf> {
+    let root = once(sh, name, &[spec], |root| {
+        install(sh, &[("npm", "npm")])?;
+        let options = ["--silent", "--ignore-scripts", "--no-audit", "--no-fund", "--no-save"];
+        Ok(cmd!(sh, "npm install {options...} --prefix {root} {spec}").quiet().run()?)
+    })?;
+    Ok(root.join("node_modules"))
+}
+
 pub fn kubernetes(sh: &Shell) -> anyhow::Result<PathBuf> {
     let specs = ["kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34"];
     Ok(conda(sh, "kubernetes", &specs)?.join("bin"))

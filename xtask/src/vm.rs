@@ -33,7 +33,11 @@ const SERIES: [(&str, &[&str]); 2] = [
     ("6.12", &["datapaths::netkit::", "datapaths::ipvlan::"]),
 ];
 
-const SCENARIOS: [&str; 18] = [
+const SCENARIOS: [&str; 22] = [
+    "goaway::",
+    "insertions::",
+    "shifter::",
+    "streams::",
     "cost::",
     "connections::",
     "filters::while_they_are_bypassed",
@@ -57,7 +61,8 @@ const SCENARIOS: [&str; 18] = [
 /// It runs before the modules are loaded, on a kernel that then has no sock_diag for TCP.
 const WITHOUT_MODULES: &str = "doctor::a_kernel_without_tcp_diag";
 
-const MODULES: [&str; 14] = [
+const MODULES: [&str; 15] = [
+    "sch_htb",
     "ipvlan",
     "nft_numgen",
     "crc32c_generic",

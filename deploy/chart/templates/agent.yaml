@@ -91,7 +91,7 @@ spec:
             {{- if .Values.privileged }}
             privileged: true
             {{- else }}
-            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, DAC_OVERRIDE, CHOWN]}
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, NET_RAW, DAC_OVERRIDE, CHOWN]}
             seccompProfile: {type: RuntimeDefault}
             {{- end }}
           volumeMounts:

@@ -21,6 +21,13 @@ use nix::net::if_::if_nametoindex;
 const PRIORITY: u16 = 7;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Filter,
+    /// It stands between the filter and the wire.
+    Shifter,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Qdisc {
     Clsact,
     /// It takes an egress filter without a word, and runs it on ingress.
@@ -35,11 +42,12 @@ pub fn qdisc(ifname: &str) -> io::Result<Option<Qdisc>> {
     Ok(kinds.next().map(|is_clsact| if is_clsact { Qdisc::Clsact } else { Qdisc::Ingress }))
 }
 
-/// The place of one of the gate's filters, on an interface of this thread's netns.
+/// The place of one of the gate's programs, on an interface of this thread's netns.
 #[derive(Clone, Copy)]
 pub struct Clsact<'a> {
     pub ifname: &'a str,
     pub direction: TcAttachType,
+    pub role: Role,
 }
 
 impl Clsact<'_> {
@@ -54,7 +62,7 @@ impl Clsact<'_> {
     pub fn add(self, program: &mut SchedClassifier) -> anyhow::Result<()> {
         // It may be there already.
         let _ = tc::qdisc_add_clsact(self.ifname);
-        let options = NlOptions { priority: PRIORITY, handle: self.handle(), classid: None };
+        let options = NlOptions { priority: self.priority(), handle: self.handle(), classid: None };
         let options = TcAttachOptions::Netlink(options);
         let id = program.attach_with_options(self.ifname, self.direction, options)?;
         keep(program, id)
@@ -71,11 +79,26 @@ impl Clsact<'_> {
     }
 
     fn link(self) -> io::Result<SchedClassifierLink> {
-        SchedClassifierLink::attached(self.ifname, self.direction, PRIORITY, self.handle(), None)
+        SchedClassifierLink::attached(
+            self.ifname,
+            self.direction,
+            self.priority(),
+            self.handle(),
+            None,
+        )
+    }
+
+    fn priority(self) -> u16 {
+        match self.role {
+            Role::Filter => PRIORITY,
+            Role::Shifter if self.is_ingress() => PRIORITY - 1,
+            Role::Shifter => PRIORITY + 1,
+        }
     }
 
     fn handle(self) -> tc::TcHandle {
-        tc::TcHandle::new(0, if self.is_ingress() { 9754 } else { 9755 })
+        let of_ingress = if self.role == Role::Filter { 9754 } else { 9756 };
+        tc::TcHandle::new(0, of_ingress + u16::from(!self.is_ingress()))
     }
 
     fn is_ingress(self) -> bool {

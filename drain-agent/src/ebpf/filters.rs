@@ -12,7 +12,8 @@ use nix::{
 };
 
 use super::{
-    clsact::{self, Clsact, Qdisc},
+    clsact::{self, Clsact, Qdisc, Role},
+    shifter::{self, Shifters},
     tcx::Tcx,
 };
 
@@ -21,6 +22,7 @@ pub const INGRESS_PROGRAM: &str = "drain_gate_in";
 
 pub struct Filters {
     both: [Filter; 2],
+    shifters: Shifters,
     has_tcx: bool,
 }
 
@@ -53,7 +55,18 @@ impl Filters {
             Filter { name: EGRESS_PROGRAM, direction: TcAttachType::Egress, program: egress },
             Filter { name: INGRESS_PROGRAM, direction: TcAttachType::Ingress, program: ingress },
         ];
-        Self { both, has_tcx: Tcx::is_supported() }
+        let has_tcx = Tcx::is_supported();
+        Self { both, shifters: Shifters::new(has_tcx), has_tcx }
+    }
+
+    /// On the same thread as [`Self::run`], so that neither moves a program under the other.
+    pub fn attach_shifter(
+        &mut self,
+        netns: &Netns,
+        ifname: &str,
+        qdisc_user: Option<&str>,
+    ) -> anyhow::Result<()> {
+        netns.enter(|| Ok(self.shifters.attach(ifname, qdisc_user)))?
     }
 
     /// `qdisc_user` is what may want to add a qdisc of its own to the interface.
@@ -76,7 +89,7 @@ impl Filters {
         ensure!(job != Job::Attach || is_ethernet(ifname)?, "it does not carry Ethernet frames");
         let (qdisc, mut found) = (clsact::qdisc(ifname)?, Found::Attached);
         for filter in &mut self.both {
-            let place = Clsact { ifname, direction: filter.direction };
+            let place = Clsact { ifname, direction: filter.direction, role: Role::Filter };
             let tcx = self.has_tcx.then(|| Tcx::read(ifname, filter.direction)).transpose()?;
             let is_on_qdisc = qdisc.is_some() && place.is_taken()?;
             // One that an earlier agent left there stays, because no move could be made in one step.
@@ -112,7 +125,12 @@ impl Filter {
             Some(old) => return tcx.replace(old, &self.program).map(|()| Found::Attached),
             None => {}
         }
-        tcx.attach_first(&self.program).map(|()| Found::Missing)
+        // What comes in must have the socket's numbers again before the filter sees it.
+        match tcx.find(shifter::INGRESS_PROGRAM) {
+            Some(shifter) => tcx.attach_after(shifter, &self.program)?,
+            None => tcx.attach_first(&self.program)?,
+        }
+        Ok(Found::Missing)
     }
 }
 

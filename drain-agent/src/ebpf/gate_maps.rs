@@ -134,14 +134,9 @@ impl GateMaps {
         set(&mut self.fallback_sleeps, netns, nanos)
     }
 
-    /// Until when responses from the port tell their clients to close.
-    pub fn set_closing(
-        &mut self,
-        netns_cookie: u64,
-        port: u16,
-        until: Uptime,
-    ) -> Result<(), MapError> {
-        self.closing.insert(PodPort { netns_cookie, port: port.into() }, until.as_nanos(), BPF_ANY)
+    /// Until when the port's clients are told to leave.
+    pub fn set_closing(&mut self, port: PodPort, until: Uptime) -> Result<(), MapError> {
+        self.closing.insert(port, until.as_nanos(), BPF_ANY)
     }
 
     /// Who on this node last dialled `local` from `peer`'s port.

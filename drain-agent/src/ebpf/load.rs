@@ -58,9 +58,10 @@ impl Programs {
         GateMaps::open(&|name| self.map(name))
     }
 
-    /// For sock_diag, which gives each socket's HTTP/1 state with the socket.
-    pub fn connections(&self) -> anyhow::Result<OwnedFd> {
-        Ok(self.map("drain_connections")?.fd().as_fd().try_clone_to_owned()?)
+    /// For sock_diag, which gives each socket's state with the socket.
+    pub fn connections(&self) -> anyhow::Result<[OwnedFd; 2]> {
+        let open = |name| anyhow::Ok(self.map(name)?.fd().as_fd().try_clone_to_owned()?);
+        Ok([open("drain_connections")?, open("drain_http2")?])
     }
 
     fn map(&self, name: &str) -> anyhow::Result<MapData> {
@@ -124,7 +125,7 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
     let filters = load_filters(ebpf);
     let filter_problem = match &filters {
         Err(error) => Some(format!("the kernel refused the gate's filters: {error:#}")),
-        Ok(_) => (!has_loop()).then(|| "reading HTTP/1 takes Linux 5.17".to_owned()),
+        Ok(_) => (!has_loop()).then(|| "reading HTTP takes Linux 5.17".to_owned()),
     };
     filter_problem
         .iter()
@@ -215,7 +216,7 @@ fn load_filters(ebpf: &mut Ebpf) -> anyhow::Result<Filters> {
     Ok(Filters::new(load(INGRESS_PROGRAM)?, load(EGRESS_PROGRAM)?))
 }
 
-fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>
+pub(super) fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>
 where
     &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
 {

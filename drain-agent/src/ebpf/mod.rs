@@ -9,6 +9,7 @@ mod load;
 mod maps;
 mod pins;
 mod shield;
+mod shifter;
 mod syscall;
 mod tcx;
 

@@ -3,13 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use aya::programs::{
-    LinkOrder, SchedClassifier, TcAttachType,
+    LinkOrder, ProgramId, SchedClassifier, TcAttachType,
     links::FdLink,
     tc::{self, NlOptions, TcAttachOptions},
 };
 use drain_core::netns::Netns;
 
-use super::{Pins, pins::SHIELD_PROGRAM};
+use super::{Pins, pins::SHIELD_PROGRAM, shifter, tcx::Tcx};
 
 const LINK_PREFIX: &str = "drain_shield_link_";
 
@@ -88,11 +88,25 @@ impl Links {
 /// Gives the tcx link, or `None` for a clsact filter.
 fn attach_here(program: &mut SchedClassifier, ifname: &str) -> anyhow::Result<Option<FdLink>> {
     let ingress = TcAttachType::Ingress;
-    // First in line, because a program that accepts a packet hides it from those behind it.
-    if let Ok(id) =
-        program.attach_with_options(ifname, ingress, TcAttachOptions::TcxOrder(LinkOrder::first()))
-    {
-        return Ok(Some(program.take_link(id)?.try_into()?));
+    // First in line, because a program that accepts a packet hides it from those behind it. But it
+    // compares acknowledgements with the socket's numbers, and so must follow a shifter.
+    let find_shifter =
+        || Some(Tcx::read(ifname, ingress).ok()?.find(shifter::INGRESS_PROGRAM)?.id());
+    loop {
+        let shifter = find_shifter();
+        // SAFETY: the id is that of a program which stays for as long as the interface.
+        let order = shifter.map_or_else(LinkOrder::first, |id| {
+            LinkOrder::after_program_id(unsafe { ProgramId::new(id) })
+        });
+        let Ok(id) = program.attach_with_options(ifname, ingress, TcAttachOptions::TcxOrder(order))
+        else {
+            break;
+        };
+        let link = program.take_link(id)?;
+        // Another thread may have attached the shifter meanwhile.
+        if find_shifter() == shifter {
+            return Ok(Some(link.try_into()?));
+        }
     }
     // tcx came with Linux 6.6. The qdisc, and an earlier agent's filter, may be there already.
     let _ = tc::qdisc_add_clsact(ifname);

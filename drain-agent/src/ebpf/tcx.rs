@@ -13,6 +13,7 @@ const BPF_TCX_INGRESS: u32 = 46;
 const BPF_TCX_EGRESS: u32 = 47;
 const BPF_F_REPLACE: u32 = 1 << 2;
 const BPF_F_BEFORE: u32 = 1 << 3;
+const BPF_F_AFTER: u32 = 1 << 4;
 
 /// One direction of an interface in this thread's netns, with the programs that it had when it was read.
 pub struct Tcx {
@@ -28,6 +29,8 @@ struct Attachment {
     attach_type: u32,
     flags: u32,
     replaced: i32,
+    /// The program that it goes beside.
+    relative: i32,
 }
 
 impl Tcx {
@@ -48,6 +51,31 @@ impl Tcx {
     /// The program of this name, whichever agent loaded it.
     pub fn find(&self, name: &str) -> Option<&ProgramInfo> {
         self.programs.iter().find(|program| program.name() == name.as_bytes())
+    }
+
+    pub fn is_first(&self, name: &str) -> bool {
+        self.programs.first().is_some_and(|program| program.name() == name.as_bytes())
+    }
+
+    /// Whether the second of these comes straight after the first.
+    pub fn are_adjacent(&self, names: [&str; 2]) -> bool {
+        let pairs = self.programs.array_windows();
+        pairs
+            .map(|pair| pair.each_ref().map(ProgramInfo::name))
+            .any(|pair| pair == names.map(str::as_bytes))
+    }
+
+    pub fn attach_after(
+        &self,
+        other: &ProgramInfo,
+        program: &SchedClassifier,
+    ) -> anyhow::Result<()> {
+        self.call(
+            Command::ProgAttach,
+            program.fd()?.as_fd(),
+            BPF_F_AFTER,
+            Some(other.fd()?.as_fd()),
+        )
     }
 
     /// First, because a program that accepts a packet hides it from those behind it.
@@ -72,12 +100,14 @@ impl Tcx {
         command: Command,
         program: BorrowedFd<'_>,
         flags: u32,
-        replaced: Option<BorrowedFd<'_>>,
+        other: Option<BorrowedFd<'_>>,
     ) -> anyhow::Result<()> {
         let Self { ifindex, attach_type, .. } = *self;
-        let (program, replaced) = (program.as_raw_fd(), replaced.map_or(0, |fd| fd.as_raw_fd()));
+        let (program, other) = (program.as_raw_fd(), other.map_or(0, |fd| fd.as_raw_fd()));
+        let (replaced, relative) = if flags == BPF_F_REPLACE { (other, 0) } else { (0, other) };
+        let attachment = Attachment { ifindex, program, attach_type, flags, replaced, relative };
         // SAFETY: the attribute holds numbers and descriptors, and no pointer.
-        unsafe { bpf(command, &Attachment { ifindex, program, attach_type, flags, replaced }) }?;
+        unsafe { bpf(command, &attachment) }?;
         Ok(())
     }
 }

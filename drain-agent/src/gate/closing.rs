@@ -1,33 +1,64 @@
-//! Has the filters tell a pod's clients to close, for as long as a hook runs.
+//! Has the filters tell a pod's clients to leave, for as long as a hook runs.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use drain_core::time::Uptime;
+use drain_ebpf::PodPort;
+use drain_gate::Wait;
+use tracing::warn;
 
-use super::{Context, LEASE};
-use crate::model::Cookie;
+use super::{
+    Context, LEASE,
+    goaway::{self, Shifter},
+};
+use crate::model::Target;
 
-/// While this is renewed, and until it is dropped, responses from its ports say `close`.
+/// While this is renewed, and until it is dropped, the clients of its ports are told.
 pub struct Closing {
-    cookie: Cookie,
-    ports: BTreeSet<u16>,
+    target: Target,
+    ports: BTreeSet<PodPort>,
+    shifter: Shifter,
+    has_warned: bool,
     context: Arc<Context>,
 }
 
 impl Closing {
-    pub fn new(cookie: Cookie, context: Arc<Context>) -> Self {
-        Self { cookie, ports: BTreeSet::new(), context }
+    pub fn new(target: Target, context: Arc<Context>) -> Self {
+        Self {
+            target,
+            ports: BTreeSet::new(),
+            shifter: Shifter::NotAsked,
+            has_warned: false,
+            context,
+        }
     }
 
-    pub fn renew(&mut self, ports: &BTreeSet<u16>) {
+    pub async fn renew(&mut self, wait: &mut Wait) {
+        let cookie = self.target.cookie;
+        if !wait.moves().goaway_ports.is_empty() {
+            self.shifter.want(cookie, &self.context);
+        }
+        if matches!(self.shifter, Shifter::Refused) {
+            wait.give_up_goaways();
+        }
+        let (moves, can_insert) = (wait.moves(), matches!(self.shifter, Shifter::Attached));
+        let of_http1 = moves.close_ports.iter().map(|&port| PodPort::for_http1(cookie, port));
+        let of_http2 = moves.goaway_ports.iter().map(|&port| PodPort::for_http2(cookie, port));
+        let ports = BTreeSet::from_iter(of_http1.chain(of_http2.filter(|_| can_insert)));
+        self.set(&ports, Uptime::now() + LEASE);
         self.ports.extend(ports);
-        self.set(ports, Uptime::now() + LEASE);
+        if can_insert
+            && let Err(error) = goaway::poke(&self.target, &moves.pokes, &self.context).await
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            warn!("an idle HTTP/2 connection may get no GOAWAY, which takes CAP_NET_RAW: {error}");
+        }
     }
 
     /// A failure leaves clients where they are, and the gate's report then says so.
-    fn set(&self, ports: &BTreeSet<u16>, until: Uptime) {
+    fn set(&self, ports: &BTreeSet<PodPort>, until: Uptime) {
         for &port in ports {
-            let _ = self.context.maps().set_closing(self.cookie, port, until);
+            let _ = self.context.maps().set_closing(port, until);
         }
     }
 }

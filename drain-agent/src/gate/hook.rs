@@ -119,7 +119,7 @@ async fn look_until_answer(
 ) -> io::Result<()> {
     let (record, mut facts) = (&admitted.record, admitted.facts.clone());
     let target = Target { path: record.netns.clone(), cookie: record.netns_cookie };
-    let mut closing = Closing::new(target.cookie, context.clone());
+    let mut closing = Closing::new(target.clone(), context.clone());
     loop {
         let (began, known) = (Uptime::now(), facts.borrow_and_update().clone());
         let (target, shared) = (target.clone(), context.clone());
@@ -136,7 +136,7 @@ async fn look_until_answer(
         let by = match next {
             Ok(Next::Answer) => return Ok(()),
             Ok(Next::LookAgainBy(at)) => {
-                closing.renew(wait.ports_to_close());
+                closing.renew(&mut wait).await;
                 at
             }
             Err(error) => match wait.after_failed_look(&facts.borrow(), Uptime::now()) {

@@ -3,6 +3,7 @@
 
 mod closing;
 mod dial;
+mod goaway;
 mod hook;
 mod listener;
 mod request;
@@ -46,8 +47,8 @@ pub struct Context {
     pub flows: Maps,
     /// Locked for one call to the kernel at a time.
     pub maps: Mutex<GateMaps>,
-    /// The map that holds each socket's HTTP/1 state.
-    pub connections: OwnedFd,
+    /// The maps that hold each socket's state, for HTTP/1 and HTTP/2.
+    pub connections: [OwnedFd; 2],
     pub looks: Share,
     pub own_calls: OwnCalls,
     pub messages: mpsc::UnboundedSender<Message>,
@@ -71,6 +72,11 @@ pub enum Message {
     },
     FiltersMissedCall {
         cookie: Cookie,
+    },
+    /// `reply` is dropped if the pod cannot have one.
+    WantsShifter {
+        cookie: Cookie,
+        reply: oneshot::Sender<()>,
     },
     Ended {
         id: HookId,

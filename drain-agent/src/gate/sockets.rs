@@ -9,8 +9,8 @@ use std::{
 
 use drain_core::{diag::Diag, netns::Netns};
 use drain_ebpf::WireValue;
-use drain_gate::{Http, Reading};
-use drain_wire::http1::Http1State;
+use drain_gate::{Http, Http2, Reading};
+use drain_wire::{http1::Http1State, http2::Http2State};
 
 use super::Context;
 use crate::model::Target;
@@ -23,14 +23,26 @@ pub fn read<T>(
     let netns = Netns::reopen(&target.path, target.cookie).map_err(io::Error::other)?;
     let (mut diag, udp_ports, client_ports) =
         netns.enter(|| Ok((Diag::open()?, udp_ports()?, client_ports())))?;
-    let mut http = HashMap::new();
-    let sockets = diag.snapshot_with_storage(context.connections.as_fd(), |flow, bytes| {
+    let (mut http, mut http2) = (HashMap::new(), HashMap::new());
+    let maps = context.connections.each_ref().map(AsFd::as_fd);
+    // A value's size says which map it is from.
+    let sockets = diag.snapshot_with_storages(&maps, |flow, bytes| {
         let known = Http1State::from_bytes(bytes).and_then(|state| Http::of(flow, &state));
         http.extend(known.map(|known| (flow.cookie, known)));
+        let known = Http2State::from_bytes(bytes).and_then(|state| Http2::of(flow, &state));
+        http2.extend(known.map(|known| (flow.cookie, known)));
     })?;
     let copy = context.maps().tables(target.cookie).ok_or(io::ErrorKind::NotFound)?;
     let origin_of = &|socket| context.flows.flow(socket).map_or(0, |flow| flow.origin_cgroup);
-    Ok(judge(Reading { sockets, http, origin_of, udp_ports, client_ports, tables: copy.tables() }))
+    Ok(judge(Reading {
+        sockets,
+        http,
+        http2,
+        origin_of,
+        udp_ports,
+        client_ports,
+        tables: copy.tables(),
+    }))
 }
 
 /// In this thread's netns. Unlike sock_diag, these files need no kernel module.

@@ -172,13 +172,17 @@ fn remedies(run: &GateRun) -> Vec<String> {
     for (count, why) in [
         (
             not_moved.unknown_protocol,
-            "they are not plain HTTP/1: have the server close them gracefully at SIGTERM, or limit their age",
+            "they are not cleartext HTTP: have the server close them gracefully at SIGTERM, or limit their age",
         ),
         (
             not_moved.no_header,
             "their responses have no Date and no Connection: keep-alive: have the server send either",
         ),
-        (not_moved.ignored, "their clients ignored Connection: close"),
+        (not_moved.ignored, "their clients ignored Connection: close, or the GOAWAY"),
+        (
+            not_moved.no_goaway,
+            "they are HTTP/2 and got no GOAWAY: that takes keepAlive=close and a deleted pod, and the agent's log names any other cause",
+        ),
     ] {
         remedies.extend(
             (count > 0).then(|| format!("{count} connections could not be moved, because {why}")),

@@ -1,7 +1,9 @@
 //! Attaches the gate's filters, and puts them back where something has removed or bypassed them.
 
+use anyhow::bail;
 use drain_core::protocol::Fault;
 use tokio::sync::oneshot;
+use tracing::warn;
 
 use super::{Node, effects::open};
 use crate::{
@@ -29,6 +31,30 @@ impl Node {
                 });
                 node.apply(Input::Tried { cookie, part: Part::Filters { ifname }, result });
             });
+        });
+    }
+
+    /// `reply` is dropped if the pod's HTTP/2 connections can get no GOAWAY.
+    pub(super) fn attach_shifter(&self, cookie: Cookie, reply: oneshot::Sender<()>) {
+        let work = self.filter_worker.as_ref().zip(self.model.target(cookie));
+        let Some(((worker, target), (_, pod))) = work.zip(self.model.pod_in(cookie)) else {
+            return;
+        };
+        let (pod, interfaces, qdisc_user) = (
+            pod.name.clone(),
+            self.model.filtered_interfaces(cookie),
+            self.model.qdisc_user(cookie),
+        );
+        worker.run(move |filters| {
+            let attached = open(&target).and_then(|netns| match &interfaces[..] {
+                [ifname] if ifname != "lo" => filters.attach_shifter(&netns, ifname, qdisc_user),
+                // On `lo` conntrack would see both numberings.
+                _ => bail!("its segments may take more than one way: {}", interfaces.join(", ")),
+            });
+            match attached {
+                Ok(()) => drop(reply.send(())),
+                Err(error) => warn!("{pod}: its HTTP/2 clients get no GOAWAY: {error:#}"),
+            }
         });
     }
 

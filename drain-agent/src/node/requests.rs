@@ -124,6 +124,7 @@ impl Node {
                 }
             }
             Message::FiltersMissedCall { cookie } => drop(self.note_missed_call(cookie)),
+            Message::WantsShifter { cookie, reply } => self.attach_shifter(cookie, reply),
             Message::Ended { id, cookie, answered } => {
                 self.hooks.remove(&id);
                 self.apply(Input::HookEnded { id, cookie, answered });

@@ -16,7 +16,7 @@ use nix::libc;
 
 use crate::{
     flow::{Flow, State, TcpInfo},
-    netlink::{RawRequest, attribute, find_attribute},
+    netlink::{RawRequest, attribute, find_attribute, values_of},
 };
 
 /// The size of `struct inet_diag_msg`, which the attributes follow.
@@ -26,9 +26,6 @@ const INET_DIAG_CGROUP_ID: u16 = 21;
 
 /// `INET_DIAG_ULP_INFO`, `INET_ULP_INFO_MPTCP`, `MPTCP_SUBFLOW_ATTR_TOKEN_LOC`.
 const MPTCP_TOKEN: [u16; 3] = [19, 3, 2];
-
-/// `INET_DIAG_SK_BPF_STORAGES`, `SK_DIAG_BPF_STORAGE`, `SK_DIAG_BPF_STORAGE_MAP_VALUE`.
-const STORAGE_VALUE: [u16; 3] = [20, 1, 3];
 
 /// `struct inet_diag_req`. Each dump walks the whole node's socket table, and this older request
 /// is the only one that covers IPv4 and IPv6 in one walk.
@@ -49,19 +46,31 @@ pub fn dump_to_port(states: impl Iterator<Item = State>, port: u16) -> RawReques
     request
 }
 
-/// The same, with each socket's value in an eBPF map of socket storage.
-pub fn dump_with_storage(states: impl Iterator<Item = State>, map: BorrowedFd<'_>) -> RawRequest {
+/// The same, with each socket's values in these eBPF maps of socket storage.
+pub fn dump_with_storage(
+    states: impl Iterator<Item = State>,
+    maps: &[BorrowedFd<'_>],
+) -> RawRequest {
     const INET_DIAG_REQ_SK_BPF_STORAGES: u16 = 2;
     const SK_DIAG_BPF_STORAGE_REQ_MAP_FD: u16 = 1;
 
     let mut request = dump_both_families(states);
-    let maps = attribute(SK_DIAG_BPF_STORAGE_REQ_MAP_FD, &map.as_raw_fd().to_ne_bytes());
+    let name = |map: &BorrowedFd<'_>| {
+        attribute(SK_DIAG_BPF_STORAGE_REQ_MAP_FD, &map.as_raw_fd().to_ne_bytes())
+    };
+    let maps = Vec::from_iter(maps.iter().flat_map(name));
     request.payload.extend(attribute(INET_DIAG_REQ_SK_BPF_STORAGES, &maps));
     request
 }
 
-pub fn parse_storage(payload: &[u8]) -> Option<&[u8]> {
-    find_attribute(payload.get(HEADER_BYTES..)?, &STORAGE_VALUE)
+pub fn parse_storage(payload: &[u8]) -> impl Iterator<Item = &[u8]> {
+    const INET_DIAG_SK_BPF_STORAGES: u16 = 20;
+    const SK_DIAG_BPF_STORAGE: u16 = 1;
+    const SK_DIAG_BPF_STORAGE_MAP_VALUE: u16 = 3;
+
+    values_of(payload.get(HEADER_BYTES..).unwrap_or_default(), INET_DIAG_SK_BPF_STORAGES)
+        .flat_map(|all| values_of(all, SK_DIAG_BPF_STORAGE))
+        .flat_map(|one| values_of(one, SK_DIAG_BPF_STORAGE_MAP_VALUE))
 }
 
 pub fn parse_cgroup(payload: &[u8]) -> Option<u64> {

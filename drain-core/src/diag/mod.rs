@@ -58,12 +58,21 @@ impl Diag {
     pub fn snapshot_with_storage(
         &mut self,
         map: BorrowedFd<'_>,
+        stored: impl FnMut(&Flow, &[u8]),
+    ) -> io::Result<Vec<Flow>> {
+        self.snapshot_with_storages(&[map], stored)
+    }
+
+    /// The same, with a call of `stored` for each value that a socket has in any of `maps`.
+    pub fn snapshot_with_storages(
+        &mut self,
+        maps: &[BorrowedFd<'_>],
         mut stored: impl FnMut(&Flow, &[u8]),
     ) -> io::Result<Vec<Flow>> {
         let (states, mut flows) = (State::LIVE.iter().copied().chain([State::Listen]), Vec::new());
-        self.netlink.dump(messages::dump_with_storage(states, map), |payload| {
+        self.netlink.dump(messages::dump_with_storage(states, maps), |payload| {
             let Some(flow) = parse_flow(payload)? else { return Ok(()) };
-            messages::parse_storage(payload).inspect(|value| stored(&flow, value));
+            messages::parse_storage(payload).for_each(|value| stored(&flow, value));
             flows.push(flow);
             Ok(())
         })?;

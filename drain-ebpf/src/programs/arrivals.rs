@@ -1,8 +1,18 @@
 //! Finds the tables in which `drain-wire` counts what arrives at a pod.
 
-use drain_wire::{clients::Clients, pod::Tables};
+use core::mem;
 
-use crate::maps::{drain_arrivals, drain_clients};
+use drain_wire::{
+    arrivals::Source,
+    clients::Clients,
+    http1::Received,
+    pod::{Address, Tables},
+};
+
+use crate::{
+    maps::{drain_arrivals, drain_clients},
+    origin,
+};
 
 /// `None` unless the pod has a gate, or is terminating.
 #[inline(always)]
@@ -17,4 +27,33 @@ pub fn tables(netns_cookie: u64) -> Option<Tables<'static>> {
 pub fn clients(netns_cookie: u64) -> Option<&'static Clients> {
     // SAFETY: as above.
     unsafe { drain_clients.get(netns_cookie) }
+}
+
+/// `source` is packed.
+#[inline(always)]
+pub fn note_received(netns_cookie: u64, source: u64, from: Address, received: Received) {
+    // SAFETY: both types are sixteen bytes, of which any are valid.
+    let [first, second] = unsafe { mem::transmute::<Address, [u64; 2]>(from) };
+    drain_note_received(netns_cookie, source, first, second, received);
+}
+
+/// The verifier checks a global function once, and not for each path that leads to it. Inlined, this
+/// is too much for Linux 6.1. Such a function takes only numbers, and must give one.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn drain_note_received(
+    netns_cookie: u64,
+    source: u64,
+    first_of_address: u64,
+    second_of_address: u64,
+    received: Received,
+) -> i32 {
+    // SAFETY: both types are sixteen bytes, of which any are valid.
+    let from =
+        unsafe { mem::transmute::<[u64; 2], Address>([first_of_address, second_of_address]) };
+    let Some((source, tables)) = Source::unpack(source).zip(tables(netns_cookie)) else {
+        return 0;
+    };
+    tables.note_received(source, &from, received, origin::now_ns());
+    1
 }

@@ -12,7 +12,7 @@ use crate::{arrivals, maps::drain_closing, origin::now_ns, packet::NEXT, segment
 #[inline(always)]
 pub fn choose(ctx: &TcContext, segment: &Segment, state: &Http1State, line: Patch) -> Option<()> {
     let netns_cookie = state.netns_cookie.get();
-    let port = PodPort { netns_cookie, port: segment.ports()[0].into() };
+    let port = PodPort::for_http1(netns_cookie, segment.ports()[0]);
     // SAFETY: the value is copied at once.
     let (until_ns, now_ns) = (*unsafe { drain_closing.get(port) }?, now_ns());
     if now_ns < until_ns && segment.has_plain_options(ctx) {

@@ -18,13 +18,15 @@ use drain_wire::arrivals::Source;
 
 use crate::{
     address::{V4_MAPPED, is_loopback, leaves_the_pod},
-    arrivals, follow,
+    arrivals,
     gate_port::GATE_PORT,
     kernel::TcpSock,
     maps::{
-        add, atomic_add, drain_counts, drain_cuts, drain_flows, drain_tails, fault, send, watch,
+        add, atomic_add, drain_connections, drain_counts, drain_cuts, drain_flows, drain_http2,
+        drain_tails, fault, send, watch,
     },
     origin, ports,
+    sockets::stored,
 };
 
 /// The most entries that one sandbox may have in `drain_flows`.
@@ -154,8 +156,8 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
     }
 }
 
-/// For an inbound connection of a terminating pod: when it was last used, and whether the pod is
-/// closing it on a request.
+/// For an inbound connection of a terminating pod: when it was last used, and the requests that the
+/// pod cuts by closing it.
 #[inline(always)]
 fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     let netns_cookie = netns_cookie(ctx);
@@ -167,25 +169,34 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
 
     let is_pods_doing =
         new_state == BPF_TCP_FIN_WAIT1 || (new_state == BPF_TCP_CLOSE && !socket.has_error());
-    let state = follow::stored(NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr(), None);
-    let has_request = match state.filter(|state| state.is_http()) {
-        Some(state) => state.is_cut_at(socket.write_seq()),
-        // The peer's last segment carried data, and the pod has written nothing since.
-        None => {
-            field!(ctx, bytes_received) > 0
-                && socket.last_segment_seq() != field!(ctx, rcv_nxt)
-                && socket.write_seq() == field!(ctx, snd_una)
-        }
-    };
+    let requests_cut = if is_pods_doing { open_requests(ctx, socket)? } else { 0 };
     let idle_ns = u64::from(socket.jiffies_since_data_sent()) * JIFFY_NS.load();
     let last_sent_ns =
         if field!(ctx, data_segs_out) > 0 { origin::now_ns().saturating_sub(idle_ns) } else { 0 };
     arrivals::tables(netns_cookie)?.note_end(
         Source::tcp(origin_cgroup, port),
         last_sent_ns,
-        is_pods_doing && has_request,
+        requests_cut,
     );
     Some(())
+}
+
+#[inline(always)]
+fn open_requests(ctx: &SockOpsContext, socket: TcpSock) -> Option<u32> {
+    let common = NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr();
+    let (written, bytes_received) = (socket.write_seq(), field!(ctx, bytes_received));
+    if let Some(state) = stored(&drain_connections, common, None).filter(|state| state.is_http()) {
+        return Some(state.is_cut_at(written).into());
+    }
+    let of_http2 = stored(&drain_http2, common, None)
+        .and_then(|state| state.calls_cut_at(written, bytes_received));
+    // The peer's last segment carried data, and the pod has written nothing since.
+    let has_spoken_last = || {
+        bytes_received > 0
+            && socket.last_segment_seq() != field!(ctx, rcv_nxt)
+            && written == field!(ctx, snd_una)
+    };
+    of_http2.or_else(|| Some(has_spoken_last().into()))
 }
 
 /// Notes what a socket has sent as it enters FIN_WAIT2, so that DEL can spare a peer that is reading.

@@ -1,8 +1,9 @@
 //! The gate's two filters, on the interface of each pod that has a hook.
 
 use aya_ebpf::{
-    bindings::BPF_TCP_ESTABLISHED,
-    helpers::{bpf_sk_lookup_udp, bpf_sk_release},
+    Global,
+    bindings::{BPF_TCP_ESTABLISHED, bpf_sock},
+    helpers::{bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp},
     macros::classifier,
     programs::TcContext,
 };
@@ -11,12 +12,19 @@ use drain_wire::arrivals::FIRST_EPHEMERAL_PORT;
 
 use crate::{
     address::leaves_the_pod,
-    arrivals, close, fallback_sleep, follow,
+    arrivals, close, fallback_sleep,
     gate_port::GATE_PORT,
+    goaway, http1, http2,
+    marks::Mark,
     origin,
     packet::{NEXT, Packet, UDP, find_socket},
-    segment::Segment,
+    segment::{RST, SYN, Segment},
+    sockets::Socket,
 };
+
+/// Whether the kernel has `bpf_loop`, from Linux 5.17. If not, the verifier drops all that reads HTTP.
+#[unsafe(no_mangle)]
+static HAS_LOOP: Global<u8> = Global::new(0);
 
 const DNS: u16 = 53;
 
@@ -29,8 +37,8 @@ pub fn drain_gate_in(ctx: TcContext) -> i32 {
     } else if let Some(segment) = Segment::parse(&ctx, &packet) {
         if segment.ports()[1] == GATE_PORT.load() {
             fallback_sleep::note_call(&segment);
-        } else if segment.payload_len > 0 {
-            follow::received(&ctx, &segment);
+        } else if HAS_LOOP.load() != 0 && (segment.payload_len > 0 || Mark::Told.is_on(&ctx)) {
+            received(&ctx, &segment);
         }
     }
     NEXT
@@ -43,17 +51,58 @@ pub fn drain_gate_out(ctx: TcContext) -> i32 {
     if segment.ports()[0] == GATE_PORT.load() {
         return fallback_sleep::verdict(&segment);
     }
-    if segment.payload_len == 0 {
+    // SAFETY: the kernel passes a valid context.
+    let socket = unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk };
+    if HAS_LOOP.load() == 0 || socket.is_null() {
         return NEXT;
     }
-    let Some((state, oldest_unacked)) = follow::state_of_sender(&ctx, &segment) else {
-        return NEXT;
-    };
-    state.forget_acknowledged(oldest_unacked);
-    if let Some(line) = follow::sent(&ctx, &segment, state) {
-        close::choose(&ctx, &segment, state, line);
+    Socket::new(socket).map_or(NEXT, |socket| sent(&ctx, &segment, socket))
+}
+
+#[inline(always)]
+fn received(ctx: &TcContext, segment: &Segment) {
+    let socket = find_socket(ctx, bpf_skc_lookup_tcp, &segment.tuple, segment.is_v4);
+    if socket.is_null() {
+        return;
     }
-    close::rewrite(&ctx, &segment, state.patch())
+    if segment.payload_len > 0 && segment.flags & (SYN | RST) == 0 {
+        read_payload(ctx, segment, socket);
+    }
+    if Mark::Told.is_on(ctx) {
+        goaway::note_told(socket);
+    }
+    // SAFETY: the lookup took this reference, and the socket is not used again.
+    unsafe { bpf_sk_release(socket.cast()) };
+}
+
+#[inline(always)]
+fn read_payload(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) {
+    let Some(as_http1) = http1::state_of_receiver(socket, segment) else { return };
+    if as_http1.asked() == 0
+        && let Some(state) = http2::state_of_receiver(ctx, segment, socket)
+    {
+        as_http1.give_up();
+        http2::received(ctx, segment, state);
+    } else {
+        http1::received(ctx, segment, as_http1);
+    }
+}
+
+#[inline(always)]
+fn sent(ctx: &TcContext, segment: &Segment, socket: Socket) -> i32 {
+    let as_http1 =
+        (segment.payload_len > 0).then(|| http1::state_of_sender(socket, segment)).flatten();
+    if as_http1.is_none_or(|state| state.asked() == 0)
+        && let Some(state) = http2::state_of_sender(ctx, segment, socket)
+    {
+        return http2::sent(ctx, segment, socket, state);
+    }
+    let Some(state) = as_http1 else { return NEXT };
+    state.forget_acknowledged(socket.tcp.snd_una);
+    if let Some(line) = http1::sent(ctx, segment, state) {
+        close::choose(ctx, segment, state, line);
+    }
+    close::rewrite(ctx, segment, state.patch())
 }
 
 #[inline(always)]

@@ -12,15 +12,20 @@ mod close;
 mod count;
 mod fallback_sleep;
 mod filters;
-mod follow;
 mod gate_port;
+mod goaway;
+mod http1;
+mod http2;
 mod kernel;
 mod maps;
+mod marks;
 mod origin;
 mod packet;
+mod payload;
 mod ports;
 mod segment;
 mod shield;
+mod sockets;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -18,6 +18,7 @@ use drain_wire::{
     arrivals::Arrivals,
     clients::Clients,
     http1::{Http1State, ScrapePath},
+    http2::Http2State,
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -56,6 +57,13 @@ pub static drain_connections: SkStorage<Http1State> = SkStorage::new();
 /// The state of connections whose first request came before they had a socket.
 #[btf_map]
 pub static drain_early: LruHashMap<Tuple, Http1State, 1024> = LruHashMap::new();
+
+/// The same two for HTTP/2. Only a connection that may be that has a value.
+#[btf_map]
+pub static drain_http2: SkStorage<Http2State> = SkStorage::new();
+
+#[btf_map]
+pub static drain_http2_early: LruHashMap<Tuple, Http2State, 512> = LruHashMap::new();
 
 #[btf_map]
 pub static drain_closing: LruHashMap<PodPort, u64, MAX_SANDBOXES> = LruHashMap::new();

@@ -14,9 +14,9 @@ pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
 
-const TCP_HEADER: usize = 20;
-const TCP_FLAGS: usize = 13;
-const TCP_CHECKSUM: usize = 16;
+pub const TCP_HEADER: usize = 20;
+pub const TCP_FLAGS: usize = 13;
+pub const TCP_CHECKSUM: usize = 16;
 
 /// The first 16 bytes of a TCP header, in network order.
 #[repr(C)]
@@ -36,8 +36,8 @@ pub struct Segment {
     pub flags: u8,
     pub payload_len: u32,
     pub is_v4: bool,
-    tcp_start: usize,
-    tcp_len: usize,
+    pub tcp_start: usize,
+    pub tcp_len: usize,
 }
 
 impl Segment {
@@ -108,7 +108,15 @@ impl Segment {
     /// Cuts the segment down to its header, with these flags.
     #[inline(always)]
     pub fn strip(&self, ctx: &TcContext, flags: u8) -> Option<()> {
-        let end = self.tcp_start + self.tcp_len;
+        self.resize(ctx, 0, flags)?;
+        ctx.store(self.tcp_start + TCP_CHECKSUM, &0u16, 0).ok()?;
+        ctx.store(self.tcp_start + TCP_CHECKSUM, &self.header_checksum(ctx)?, 0).ok()
+    }
+
+    /// Gives it this much payload, and these flags. The caller must make TCP's checksum.
+    #[inline(always)]
+    pub fn resize(&self, ctx: &TcContext, payload_len: usize, flags: u8) -> Option<()> {
+        let end = self.tcp_start + self.tcp_len + payload_len;
         // SAFETY: the helper takes this context, and no packet pointer is held across it.
         if unsafe { bpf_skb_change_tail(ctx.skb.skb, end as u32, 0) } != 0 {
             return None;
@@ -118,29 +126,40 @@ impl Segment {
             ctx.l3_csum_replace(IP + 10, old.into(), new.into(), 2).ok()?;
             ctx.store(IP + 2, &new, 0).ok()?;
         } else {
-            ctx.store(IP + 4, &(self.tcp_len as u16).to_be(), 0).ok()?;
+            ctx.store(IP + 4, &((self.tcp_len + payload_len) as u16).to_be(), 0).ok()?;
         }
-        ctx.store(self.tcp_start + TCP_FLAGS, &flags, 0).ok()?;
-        ctx.store(self.tcp_start + TCP_CHECKSUM, &0u16, 0).ok()?;
-        ctx.store(self.tcp_start + TCP_CHECKSUM, &self.header_checksum(ctx)?, 0).ok()
+        ctx.store(self.tcp_start + TCP_FLAGS, &flags, 0).ok()
     }
 
+    /// The sum of the pseudo-header, if it had this much payload. It is not folded.
     #[inline(always)]
-    fn header_checksum(&self, ctx: &TcContext) -> Option<u16> {
-        let mut sum = u64::from((self.tcp_len as u32 + u32::from(TCP)).to_be());
+    pub fn pseudo_sum(&self, payload_len: usize) -> u64 {
+        let mut sum = u64::from(((self.tcp_len + payload_len) as u32 + u32::from(TCP)).to_be());
         // The 0xffff of a mapped IPv4 address is zero in ones' complement.
         for word in 0..4 {
             sum += u64::from(self.tuple.source[word]) + u64::from(self.tuple.destination[word]);
         }
+        sum
+    }
+
+    #[inline(always)]
+    fn header_checksum(&self, ctx: &TcContext) -> Option<u16> {
+        let mut sum = self.pseudo_sum(0);
         for offset in (0..60).step_by(4) {
             if offset >= self.tcp_len {
                 break;
             }
             sum += u64::from(ctx.load::<u32>(self.tcp_start + offset).ok()?);
         }
-        for _ in 0..4 {
-            sum = (sum & 0xffff) + (sum >> 16);
-        }
-        Some(!(sum as u16))
+        Some(!fold(sum))
     }
+}
+
+/// A sum in ones' complement.
+#[inline(always)]
+pub fn fold(mut sum: u64) -> u16 {
+    for _ in 0..4 {
+        sum = (sum & 0xffff) + (sum >> 16);
+    }
+    sum as u16
 }

@@ -1,6 +1,7 @@
 //! One client, and the server's side of its exchanges.
 
 use crate::{
+    frames::{ACK, DATA, END_HEADERS, END_STREAM, HEADERS, PING, PREFACE, SETTINGS, frame},
     kernel::Kernel,
     world::{Client, Ms, Protocol, Reuse, SECOND, Shape},
 };
@@ -107,6 +108,19 @@ impl<'a> Caller<'a> {
         self.connection = None;
     }
 
+    /// It leaves once it has no call running.
+    pub fn heed_goaway(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
+        let reuse = self.client.reuse;
+        if self.pieces.is_some() || reuse == Reuse::IgnoresClose || !kernel.has_goaway(self.id) {
+            return;
+        }
+        kernel.close_by_client(self.id);
+        self.connection = None;
+        if reuse == Reuse::Reconnects && is_listening && kernel.now < self.client.hears_at {
+            self.connect(kernel, true);
+        }
+    }
+
     fn connect(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
         if kernel.now >= self.client.hears_at {
             return self.number = self.client.schedule.len();
@@ -119,11 +133,15 @@ impl<'a> Caller<'a> {
         } else {
             kernel.connect(self.id, !is_listening);
         }
-        if is_listening {
-            self.connection =
-                Some(Connection { made: kernel.now, first_used: None, must_close: false });
-        } else {
-            self.finish(kernel.now, Some(Failure::Refused));
+        if !is_listening {
+            return self.finish(kernel.now, Some(Failure::Refused));
+        }
+        let first_used = self.is_http2().then_some(kernel.now);
+        self.connection = Some(Connection { made: kernel.now, first_used, must_close: false });
+        if self.is_http2() {
+            let settings = frame(SETTINGS, 0, 0, &[]);
+            self.say(kernel, &[PREFACE, &settings].concat());
+            self.write(kernel, &settings);
         }
     }
 
@@ -132,7 +150,9 @@ impl<'a> Caller<'a> {
         self.pieces = Some(0);
         self.connection.as_mut().unwrap().first_used.get_or_insert(kernel.now);
         let length = work.pieces as usize * PIECE.len();
-        if work.shape == Shape::Upload {
+        if self.is_http2() {
+            self.say(kernel, &frame(HEADERS, END_HEADERS, self.stream(), head.as_bytes()));
+        } else if work.shape == Shape::Upload {
             self.say(kernel, format!("{head}Content-Length: {length}\r\n\r\n").as_bytes());
         } else {
             self.say(kernel, [head, "\r\n"].concat().as_bytes());
@@ -168,14 +188,19 @@ impl<'a> Caller<'a> {
                 }
                 self.say(kernel, [head, "Authorization: NTLM TlRM\r\n\r\n"].concat().as_bytes());
             }
-            Shape::Upload => self.say(kernel, &PIECE),
-            Shape::Paced { .. } | Shape::Backlog { .. } => self.write(kernel, self.piece()),
+            Shape::Upload => self.say(kernel, &self.piece()),
+            Shape::Paced { .. } | Shape::Backlog { .. } => self.write(kernel, &self.piece()),
             Shape::Think | Shape::Challenge(_) => {}
         }
         if !is_last {
             return;
         }
         match work.shape {
+            _ if self.is_http2() => {
+                self.say(kernel, &frame(PING, 0, 0, &[0; 8]));
+                self.write(kernel, &frame(HEADERS, END_HEADERS | END_STREAM, self.stream(), b"ok"));
+                self.write(kernel, &frame(PING, ACK, 0, &[0; 8]));
+            }
             Shape::Paced { is_announced } | Shape::Backlog { is_announced } if is_announced => {}
             Shape::Paced { .. } | Shape::Backlog { .. } => self.write(kernel, b"0\r\n\r\n"),
             _ => self.answer(kernel, 200, "Content-Length: 0"),
@@ -183,13 +208,14 @@ impl<'a> Caller<'a> {
         self.finish(kernel.now, None);
         let is_kept = match reuse {
             Reuse::Never | Reuse::HalfCloses => false,
-            Reuse::UntilTold => !self.connection.unwrap().must_close,
+            Reuse::UntilTold | Reuse::Reconnects => !self.connection.unwrap().must_close,
             Reuse::IgnoresClose => true,
         };
         if !is_kept || !is_listening {
             kernel.close_by_client(self.id);
             self.connection = None;
         }
+        self.heed_goaway(kernel, is_listening);
     }
 
     fn finish(&mut self, ended: Ms, failure: Option<Failure>) {
@@ -210,22 +236,36 @@ impl<'a> Caller<'a> {
         (self.number, self.pieces) = (number + 1, None);
     }
 
-    fn piece(&self) -> &'static [u8] {
+    fn piece(&self) -> Vec<u8> {
         match self.client.work.shape {
-            Shape::Paced { is_announced: false } | Shape::Backlog { is_announced: false } => CHUNK,
-            _ => &PIECE,
+            _ if self.is_http2() => frame(DATA, 0, self.stream(), &PIECE),
+            Shape::Paced { is_announced: false } | Shape::Backlog { is_announced: false } => {
+                CHUNK.into()
+            }
+            _ => PIECE.into(),
         }
+    }
+
+    fn is_http2(&self) -> bool {
+        self.client.protocol == Protocol::Http2
+    }
+
+    fn stream(&self) -> u32 {
+        2 * self.number as u32 + 1
     }
 
     fn say(&self, kernel: &mut Kernel<'_>, bytes: &[u8]) {
         match self.client.protocol {
-            Protocol::Http1 => kernel.receive(self.id, bytes),
+            Protocol::Http1 | Protocol::Http2 => kernel.receive(self.id, bytes),
             Protocol::Tls => kernel.receive(self.id, TLS_RECORD),
             Protocol::Udp => {}
         }
     }
 
     fn answer(&mut self, kernel: &mut Kernel<'_>, status: u16, framing: &str) {
+        if self.is_http2() {
+            return self.write(kernel, &frame(HEADERS, END_HEADERS, self.stream(), b"200"));
+        }
         let head = format!(
             "HTTP/1.1 {status} X\r\nDate: Fri, 25 Dec 2026 09:00:00 GMT\r\n{framing}\r\n\r\n"
         );
@@ -234,7 +274,7 @@ impl<'a> Caller<'a> {
 
     fn write(&mut self, kernel: &mut Kernel<'_>, bytes: &[u8]) {
         let changed = match self.client.protocol {
-            Protocol::Http1 => kernel.send(self.id, bytes),
+            Protocol::Http1 | Protocol::Http2 => kernel.send(self.id, bytes),
             Protocol::Tls => kernel.send(self.id, &TLS_RECORD.repeat(9)[..bytes.len().min(100)]),
             Protocol::Udp => None,
         };

@@ -239,15 +239,31 @@ impl World {
         match dice.between(0, 29) {
             0..5 => user.protocol = Protocol::Tls,
             5 => (user.role, user.head) = (Role::LookAlike, "GET /team/7/metrics HTTP/1.1\r\n"),
+            6..14 => Self::speak_http2(dice, &mut user),
             _ => {}
         }
         user
     }
 
+    fn speak_http2(dice: &mut Dice, user: &mut Client) {
+        use Reuse::*;
+
+        user.protocol = Protocol::Http2;
+        user.reuse =
+            dice.pick(&[Never, UntilTold, UntilTold, Reconnects, Reconnects, IgnoresClose]);
+        // Nothing that can be read tells a response's length.
+        user.work.shape = match user.work.shape {
+            Shape::Paced { .. } => Shape::Paced { is_announced: false },
+            Shape::Backlog { .. } => Shape::Backlog { is_announced: false },
+            Shape::Challenge(_) => Shape::Think,
+            same => same,
+        };
+    }
+
     fn monitor(&self, dice: &mut Dice) -> Client {
         let port =
             dice.pick(&Vec::from_iter(self.ports.iter().copied().filter(|port| !port.is_udp)));
-        let (role, head, protocol) = match dice.between(0, 7) {
+        let (role, head, protocol) = match dice.between(0, 9) {
             0 => (
                 Role::Kubelet,
                 "GET /healthz HTTP/1.1\r\nUser-Agent: kube-probe/1.34\r\n",
@@ -255,6 +271,8 @@ impl World {
             ),
             1 => (Role::Kubelet, "", Protocol::Tls),
             2 => (Role::Monitor, "", Protocol::Tls),
+            3 => (Role::Kubelet, "", Protocol::Http2),
+            4 => (Role::Monitor, "", Protocol::Http2),
             _ => (Role::Monitor, dice.pick(&MONITORS), Protocol::Http1),
         };
         let every = dice.pick(&[1, 2, 5, 10, 30]) * SECOND;

@@ -70,7 +70,7 @@ impl<'a> History<'a> {
     /// Whether the filters could follow the exchange's connection.
     pub fn can_read(&self, client: &Client, exchange: &Exchange) -> bool {
         let filters = self.world.filters;
-        client.protocol == Protocol::Http1
+        client.is_http()
             && filters.see_packets_at(exchange.first_used)
             && filters.see_packets_at(exchange.began)
     }
@@ -95,7 +95,11 @@ impl<'a> History<'a> {
     /// Whether nothing but its name tells what the port is for.
     pub fn is_left_to_its_name(&self, port: Port) -> bool {
         let has_had_users = self.exchanges().any(|(client, exchange)| {
-            (client.port, client.role) == (port, Role::User)
+            // Nothing tells a gRPC health check from a call.
+            let is_health_check =
+                (client.role, client.protocol) == (Role::Monitor, Protocol::Http2);
+            client.port == port
+                && (client.role == Role::User || is_health_check)
                 && exchange.began <= self.played.sigterm
                 && self.can_read(client, exchange)
         });

@@ -158,7 +158,14 @@ fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
         // Nothing shows where one of its downloads ends and the next begins.
         let is_opaque = matches!(client.work.shape, Shape::Backlog { .. })
             && !running.iter().all(|one| history.can_read(client, one));
-        let more = if is_opaque { usize::MAX } else { 1 };
+        let more = match client.protocol {
+            _ if is_opaque => usize::MAX,
+            // It gets those that it begins while it is too young for its GOAWAY.
+            Protocol::Http2 => {
+                later.iter().filter(|one| one.began <= sleep + 2 * SECOND).count().max(1)
+            }
+            _ => 1,
+        };
         let is_endless = client.work.shape == Shape::Paced { is_announced: false };
         let has_stalled = |one: &Exchange| {
             let is_response =
@@ -227,7 +234,9 @@ fn stays_needlessly(
     let late = all.iter().filter(|one| (from..history.played.sigterm).contains(&one.began));
     world.hook.moves_clients
         && world.filters.see_packets_at(0)
-        && (client.role, client.reuse) == (Role::User, Reuse::UntilTold)
+        && client.role == Role::User
+        && matches!(client.reuse, Reuse::UntilTold | Reuse::Reconnects)
+        && (client.protocol != Protocol::Http2 || world.cause == Cause::Deletion)
         && late.filter(|one| history.can_read(client, one)).count() > 1
 }
 
@@ -245,7 +254,7 @@ fn miscounts(history: &History<'_>) -> bool {
         });
         let shares_address = history.exchanges().any(|(other, _)| {
             (other.address, other.port) == (client.address, client.port)
-                && (other.is_user() || other.protocol == Protocol::Tls)
+                && (other.is_user() || other.protocol != Protocol::Http1)
         });
         client.is_user()
             || (client.role == Role::Monitor
@@ -256,9 +265,12 @@ fn miscounts(history: &History<'_>) -> bool {
             && history.can_read(client, one)
             && history.sees_packets_at_the_end()
     };
+    let may_be_a_call = |client: &Client, _: &Exchange| {
+        client.is_user() || (client.role, client.protocol) == (Role::Monitor, Protocol::Http2)
+    };
     let counted = history.played.failures;
     counted.connections_refused > count(Failure::Refused, &may_be_users)
         || counted.requests_cut < count(Failure::Cut, &was_read)
         || (history.sees_packets_at_the_end()
-            && counted.requests_cut > count(Failure::Cut, &|client, _| client.is_user()))
+            && counted.requests_cut > count(Failure::Cut, &may_be_a_call))
 }

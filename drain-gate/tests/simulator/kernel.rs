@@ -7,11 +7,12 @@ use drain_api::{
     tcp::{Flow, TcpInfo},
     time::Uptime,
 };
-use drain_gate::{Http, Reading};
+use drain_gate::{Http, Http2, Moves, Reading};
 use drain_wire::{
     arrivals::{Arrivals, Source},
     clients::Clients,
     http1::{Http1State, ScrapePath},
+    http2::Http2State,
     payload::Slice,
     pod::{Address, Tables},
 };
@@ -32,8 +33,7 @@ pub struct Kernel<'a> {
     /// By the number of their client.
     sockets: BTreeMap<usize, Socket>,
     last_cookie: u64,
-    /// The ports whose responses say `close`.
-    pub closing: Vec<u16>,
+    pub moves: Moves,
 }
 
 struct Socket {
@@ -41,6 +41,7 @@ struct Socket {
     source: Source,
     peer: Address,
     state: Http1State,
+    http2: Option<Box<Http2State>>,
     received: u32,
     /// A client acknowledges at once what is sent, so all that is queued is unsent.
     sent: u32,
@@ -60,7 +61,7 @@ impl<'a> Kernel<'a> {
             scrape_path: ScrapePath::new(SCRAPE_PATH),
             sockets: BTreeMap::new(),
             last_cookie: 0,
-            closing: Vec::new(),
+            moves: Moves::default(),
         };
         if let Filters::Since(found) = world.filters {
             kernel.arrivals.unwatched_until_ns.set(kernel.uptime(found).as_nanos());
@@ -90,6 +91,7 @@ impl<'a> Kernel<'a> {
             source,
             peer,
             state: Http1State::default(),
+            http2: None,
             received: 0,
             sent: 0,
             queued: 0,
@@ -107,15 +109,19 @@ impl<'a> Kernel<'a> {
     }
 
     pub fn receive(&mut self, number: usize, bytes: &[u8]) {
-        let Socket { state, source, peer, received, .. } = &self.sockets[&number];
+        if self.has_filters() && self.sockets[&number].received == 0 {
+            self.begin(number, bytes);
+        }
+        let Socket { state, http2, source, peer, received, .. } = &self.sockets[&number];
         if self.has_filters() {
-            if *received == 0 {
-                state.begin(FIRST_SEQ[0], FIRST_SEQ[1]);
-            }
             let segment = Slice { seq: FIRST_SEQ[0].wrapping_add(*received), bytes };
-            if let Some(begun) = state
-                .receive(|| while state.read_request(&segment, || self.scrape_path.as_ref()) {})
-            {
+            let begun = match http2 {
+                Some(state) => state.receive(|| while state.read_client(&segment) {}),
+                None => state.receive(|| {
+                    while state.read_request(&segment, || self.scrape_path.as_ref()) {}
+                }),
+            };
+            if let Some(begun) = begun {
                 self.tables().note_received(*source, peer, begun, self.now_ns());
             }
         }
@@ -126,13 +132,14 @@ impl<'a> Kernel<'a> {
 
     /// Gives the bytes as the client gets them, if they were changed.
     pub fn send(&mut self, number: usize, bytes: &[u8]) -> Option<Vec<u8>> {
-        let Socket { state, source, peer, received, sent, .. } = &self.sockets[&number];
+        let socket @ Socket { state, source, peer, received, sent, .. } = &self.sockets[&number];
         let (ack, seq) = (FIRST_SEQ[0].wrapping_add(*received), FIRST_SEQ[1].wrapping_add(*sent));
         let mut changed = None;
         if self.has_filters() {
+            self.send_frames(socket, bytes);
             state.forget_acknowledged(seq);
             let line = state.send(seq, ack, || while state.read_response(&Slice { seq, bytes }) {});
-            if let Some(line) = line.filter(|_| self.closing.contains(&source.port)) {
+            if let Some(line) = line.filter(|_| self.moves.close_ports.contains(&source.port)) {
                 self.tables().offer_close(*source, peer, state, line, self.now_ns());
             }
             state.patch().apply(seq, bytes.len() as u32, |offset, byte| {
@@ -145,6 +152,23 @@ impl<'a> Kernel<'a> {
         (socket.sent, socket.last_sent) = (socket.sent + length, now);
         socket.queued = socket.queued.saturating_sub(length);
         changed
+    }
+
+    /// Has each socket that the gate names send an acknowledgement.
+    pub fn poke(&self) {
+        let is_named = |socket: &&Socket| {
+            self.moves.pokes.iter().any(|poke| poke.flow.cookie == socket.cookie)
+        };
+        for socket in self.sockets.values().filter(is_named).filter(|_| self.has_filters()) {
+            self.send_frames(socket, &[]);
+        }
+    }
+
+    pub fn has_goaway(&self, number: usize) -> bool {
+        self.sockets
+            .get(&number)
+            .and_then(|socket| socket.http2.as_ref())
+            .is_some_and(|state| state.was_told())
     }
 
     pub fn queue(&mut self, number: usize, bytes: usize) {
@@ -161,14 +185,16 @@ impl<'a> Kernel<'a> {
 
     /// Whether a connection of unknown kind was cut is the kernel's to guess, and is left out here.
     pub fn close_by_server(&mut self, number: usize) {
-        let Some(Socket { source, state, sent, has_peer_closed: false, .. }) =
+        let Some(Socket { source, state, http2, sent, received, has_peer_closed: false, .. }) =
             self.sockets.remove(&number)
         else {
             return;
         };
         // A server that is cut off has not written all of its response.
-        let is_cut = state.is_http() && state.is_cut_at(FIRST_SEQ[1].wrapping_add(sent));
-        self.tables().note_end(source, 0, is_cut);
+        let written = FIRST_SEQ[1].wrapping_add(sent);
+        let of_http1 = u32::from(state.is_http() && state.is_cut_at(written));
+        let of_http2 = http2.and_then(|state| state.calls_cut_at(written, received.into()));
+        self.tables().note_end(source, 0, of_http2.unwrap_or(of_http1));
     }
 
     pub fn read<T>(&self, judge: impl FnOnce(Reading<'_>) -> T) -> T {
@@ -179,6 +205,10 @@ impl<'a> Kernel<'a> {
         let of_http =
             |(flow, socket): (&Flow, &Socket)| Some((flow.cookie, Http::of(flow, &socket.state)?));
         let http = sockets.iter().zip(self.sockets.values()).filter_map(of_http).collect();
+        let of_http2 = |(flow, socket): (&Flow, &Socket)| {
+            Some((flow.cookie, Http2::of(flow, socket.http2.as_ref()?)?))
+        };
+        let http2 = sockets.iter().zip(self.sockets.values()).filter_map(of_http2).collect();
         sockets.extend(tcp.into_iter().map(listener));
         let origin_of = &|cookie| {
             let socket = self.sockets.values().find(|socket| socket.cookie == cookie);
@@ -186,7 +216,43 @@ impl<'a> Kernel<'a> {
         };
         let udp_ports = udp.into_iter().map(|port| port.number).collect();
         let tables = self.tables();
-        judge(Reading { sockets, http, origin_of, udp_ports, client_ports: 32768..=60999, tables })
+        judge(Reading {
+            sockets,
+            http,
+            http2,
+            origin_of,
+            udp_ports,
+            client_ports: 32768..=60999,
+            tables,
+        })
+    }
+
+    fn begin(&mut self, number: usize, first_bytes: &[u8]) {
+        let now_ns = self.now_ns();
+        let socket = self.socket(number);
+        if first_bytes.starts_with(b"PRI ") {
+            let state = socket.http2.insert(Box::default());
+            state.began_ns.set(now_ns);
+            state.begin_client(FIRST_SEQ[0]);
+            state.begin_server(FIRST_SEQ[1]);
+        } else {
+            socket.state.begin(FIRST_SEQ[0], FIRST_SEQ[1]);
+        }
+    }
+
+    /// A GOAWAY that is offered arrives, and is acknowledged at once.
+    fn send_frames(&self, socket: &Socket, bytes: &[u8]) {
+        let Socket { http2: Some(state), source, sent, received, .. } = socket else { return };
+        let segment = Slice { seq: FIRST_SEQ[1].wrapping_add(*sent), bytes };
+        let offer = || {
+            if self.moves.goaway_ports.contains(&source.port)
+                && state.take_turn((*sent).into(), (*received).into(), self.now_ns())
+                && state.note_told(self.now_ns())
+            {
+                self.tables().note_told(*source);
+            }
+        };
+        state.send(segment.seq, bytes.len() as u32, offer, || while state.read_server(&segment) {});
     }
 
     fn flow(&self, socket: &Socket) -> Flow {

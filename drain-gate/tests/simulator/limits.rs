@@ -72,7 +72,10 @@ impl Limit {
             Self::LooksLikeMonitoring => client.role == Role::LookAlike,
             Self::UnreadableOnAMonitoringPort => history.is_left_to_its_name(client.port),
             Self::NotMovedBySleep => {
-                let stays = !hook.moves_clients || client.reuse == Reuse::IgnoresClose;
+                let is_too_young =
+                    client.protocol == Protocol::Http2 && exchange.connected > hook.sleep;
+                let stays =
+                    !hook.moves_clients || client.reuse == Reuse::IgnoresClose || is_too_young;
                 sigterm > history.sigterm_in_control
                     && exchange.began > history.sigterm_in_control
                     && (stays || !history.can_be_awaited(client, exchange))

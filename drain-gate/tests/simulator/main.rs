@@ -4,6 +4,7 @@
 //! `CNI_DRAIN_WORLDS=1000000` plays more worlds, and `CNI_DRAIN_SEED=7` plays one and prints it.
 
 mod client;
+mod frames;
 mod generate;
 mod history;
 mod judge;

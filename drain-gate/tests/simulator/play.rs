@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use drain_api::{gate::GateRun, time::millis};
-use drain_gate::{Call, Failures, HookFacts, Next, PortHints, Wait};
+use drain_gate::{Call, Failures, HookFacts, Moves, Next, PortHints, Wait};
 
 use crate::{
     client::{Caller, Exchange},
@@ -66,7 +66,7 @@ pub fn play(world: &World, pod: &Stored) -> Played {
         }));
     let Stop { sigterm, sigkill, .. } = stops[0];
     stage.run_until(sigterm, true);
-    stage.kernel.closing.clear();
+    stage.kernel.moves = Moves::default();
     stage.hang_up(world.server.is_graceful);
     // What comes next comes after SIGTERM, also if it was overdue.
     stage.kernel.now += 1;
@@ -120,7 +120,9 @@ impl Stage<'_> {
                 Next::LookAgainBy(_) if now >= grace => answers[index] = Some(now),
                 Next::LookAgainBy(by) => {
                     assert!(by > uptime, "the wait of world {} would spin", world.seed);
-                    self.kernel.closing = wait.ports_to_close().iter().copied().collect();
+                    if answers[0].is_none() {
+                        self.move_clients(wait.moves());
+                    }
                     // The hooks of a pod do not look at the same moments.
                     let tick = TICK - 7 * index as Ms;
                     let due = millis(by.since(started)).cast_signed().clamp(now + 1, now + tick);
@@ -148,6 +150,15 @@ impl Stage<'_> {
             self.agenda.extend(self.callers[id].next_step().map(|at| Reverse((at, id))));
         }
         self.kernel.now = end;
+    }
+
+    fn move_clients(&mut self, moves: &Moves) {
+        self.kernel.moves = moves.clone();
+        if !moves.pokes.is_empty() {
+            self.kernel.poke();
+            self.callers.iter_mut().for_each(|caller| caller.heed_goaway(&mut self.kernel, true));
+            self.plan_all();
+        }
     }
 
     fn hang_up(&mut self, spares_requests: bool) {

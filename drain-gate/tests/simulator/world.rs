@@ -129,6 +129,7 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Http1,
+    Http2,
     Tls,
     Udp,
 }
@@ -139,6 +140,8 @@ pub enum Reuse {
     /// It shuts down its sending after its one request.
     HalfCloses,
     UntilTold,
+    /// The same, and it then connects again at once, as a gRPC balancer does for each address.
+    Reconnects,
     IgnoresClose,
 }
 
@@ -194,6 +197,10 @@ impl Work {
 }
 
 impl Client {
+    pub fn is_http(&self) -> bool {
+        matches!(self.protocol, Protocol::Http1 | Protocol::Http2)
+    }
+
     pub fn is_user(&self) -> bool {
         matches!(self.role, Role::User | Role::LookAlike)
     }

@@ -2,11 +2,16 @@
 
 use std::fs;
 
-use drain_wire_fuzz::{http1, tables};
+use drain_wire_fuzz::{http1, http2, shift, tables};
 
 #[test]
 fn each_seed_passes() {
-    for (target, check) in [("http1", http1::check as fn(&[u8])), ("tables", tables::check)] {
+    for (target, check) in [
+        ("http1", http1::check as fn(&[u8])),
+        ("http2", http2::check),
+        ("shift", shift::check),
+        ("tables", tables::check),
+    ] {
         let seeds = Vec::from_iter(fs::read_dir(format!("seeds/{target}")).unwrap());
         assert!(!seeds.is_empty());
         for path in seeds.into_iter().map(|entry| entry.unwrap().path()) {

@@ -88,7 +88,17 @@ impl PodSpec {
         self.set(&["spec", "nodeName"], name.into())
     }
 
-    pub fn readiness_probe(self) -> Self {
+    /// One of the gRPC servers in `tests/fixtures`, with a probe that it can answer.
+    pub fn grpc(self, words: &str) -> Self {
+        let probe = json!({"tcpSocket": {"port": HTTP_PORT}, "periodSeconds": 1});
+        self.debian(words).container("readinessProbe", probe)
+    }
+
+    /// Unless it has one.
+    pub fn readiness_probe(mut self) -> Self {
+        if self.containers().last().is_some_and(|last| !last["readinessProbe"].is_null()) {
+            return self;
+        }
         self.container(
             "readinessProbe",
             json!({"httpGet": {"path": "/", "port": HTTP_PORT}, "periodSeconds": 1}),

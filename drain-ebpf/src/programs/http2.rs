@@ -1,0 +1,163 @@
+//! Feeds a connection's payload to its [`Http2State`].
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, TC_ACT_SHOT, bpf_sock},
+    programs::TcContext,
+};
+use drain_ebpf::{Address, Tuple};
+use drain_wire::{
+    http1::Received,
+    http2::{Http2State, Sent},
+};
+
+use crate::{
+    arrivals, goaway,
+    maps::{drain_http2, drain_http2_early},
+    origin::now_ns,
+    packet::NEXT,
+    payload::{self, Reading, Step},
+    segment::{FIN, Segment},
+    sockets::{self, Socket, stored},
+};
+
+/// Enough for 64 KiB of empty frames.
+const MOST_STEPS: u32 = 8192;
+
+/// The state of a connection that has not begun, to be copied. One on the stack would not fit.
+#[inline(always)]
+fn blank() -> &'static Http2State {
+    static ZEROS: [u64; size_of::<Http2State>() / 8] = [0; _];
+    // SAFETY: all zeros are such a state, and the callers only read it.
+    unsafe { &*ZEROS.as_ptr().cast() }
+}
+
+/// For a segment from the peer, with payload.
+#[inline(always)]
+pub fn received(ctx: &TcContext, segment: &Segment, state: &Http2State) {
+    if let Some(received) = state.receive(|| read(ctx, segment, state, client_step)) {
+        note_arrival(state, segment.tuple.source, received);
+    }
+}
+
+/// For any segment from the pod. Gives the filter's verdict.
+#[inline(always)]
+pub fn sent(ctx: &TcContext, segment: &Segment, socket: Socket, state: &Http2State) -> i32 {
+    let numbers = segment.payload_len + u32::from(segment.flags & FIN != 0);
+    let offer = || goaway::offer(ctx, segment, socket, state);
+    match state.send(segment.seq, numbers, offer, || read(ctx, segment, state, server_step)) {
+        Sent::Passed => {}
+        Sent::ShowedAnArrival => note_arrival(state, segment.tuple.destination, Received::Request),
+        Sent::MustBeDropped => return TC_ACT_SHOT,
+    }
+    NEXT
+}
+
+/// `None` unless the connection may be HTTP/2.
+#[inline(always)]
+pub fn state_of_receiver(
+    ctx: &TcContext,
+    segment: &Segment,
+    socket: *mut bpf_sock,
+) -> Option<&'static Http2State> {
+    let may_be_preface = || ctx.load(segment.payload_start() as usize) == Ok(*b"PRI ");
+    let (state, is_first) = match Socket::new(socket) {
+        Some(socket) => {
+            let is_first = socket.tcp.bytes_received == 0 && segment.seq == socket.tcp.rcv_nxt;
+            (state_of(socket, &segment.tuple, || is_first && may_be_preface())?, is_first)
+        }
+        // The handshake is not complete, as under TCP_DEFER_ACCEPT.
+        None if may_be_preface() => {
+            drain_http2_early.insert(segment.tuple, blank(), BPF_ANY.into()).ok()?;
+            (early_state(&segment.tuple)?, true)
+        }
+        None => (early_state(&segment.tuple)?, false),
+    };
+    if is_first {
+        begin(state, &segment.tuple)?;
+        state.begin_client(segment.seq);
+    }
+    Some(state)
+}
+
+/// `None` unless the connection may be HTTP/2.
+#[inline(always)]
+pub fn state_of_sender(
+    ctx: &TcContext,
+    segment: &Segment,
+    socket: Socket,
+) -> Option<&'static Http2State> {
+    let (tcp, tuple) = (socket.tcp, segment.tuple.reversed());
+    let is_first = tcp.bytes_acked == 0 && segment.seq == tcp.snd_una && segment.payload_len > 0;
+    // No SETTINGS frame is as long as 64 KiB.
+    let may_be_settings = || ctx.load(segment.payload_start() as usize) == Ok(0u8);
+    let state =
+        state_of(socket, &tuple, || is_first && tcp.bytes_received == 0 && may_be_settings())?;
+    if is_first {
+        begin(state, &tuple)?;
+        state.begin_server(segment.seq);
+    }
+    Some(state)
+}
+
+/// A socket gets its state before the peer has acknowledged any of its bytes, or never. On an
+/// outbound connection the SYN counts as one.
+#[inline(always)]
+fn state_of(
+    socket: Socket,
+    tuple: &Tuple,
+    may_begin: impl FnOnce() -> bool,
+) -> Option<&'static Http2State> {
+    let known = stored(&drain_http2, socket.common, None);
+    if known.is_some() || socket.tcp.bytes_acked != 0 {
+        return known;
+    }
+    let early =
+        early_state(tuple).filter(|early| early.first_received() == socket.first_received());
+    let initial = early.or_else(|| may_begin().then(blank))?;
+    // If the other direction has just made one, the first call can fail.
+    let state = stored(&drain_http2, socket.common, Some(initial))
+        .or_else(|| stored(&drain_http2, socket.common, None));
+    let _ = drain_http2_early.remove(tuple);
+    state
+}
+
+#[inline(always)]
+fn early_state(tuple: &Tuple) -> Option<&'static Http2State> {
+    // SAFETY: the map is preallocated, so its memory is never freed, and is made of shared cells.
+    unsafe { drain_http2_early.get(tuple) }
+}
+
+/// Both directions may do this at once, and write the same. `None` unless it is a client's.
+#[inline(always)]
+fn begin(state: &Http2State, tuple: &Tuple) -> Option<()> {
+    if state.netns_cookie.get() == 0 {
+        let (netns_cookie, source) = sockets::counted_as(tuple)?;
+        state.began_ns.set(now_ns());
+        state.source.set(source);
+        state.netns_cookie.set(netns_cookie);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn note_arrival(state: &Http2State, from: Address, received: Received) {
+    if state.was_told() {
+        state.note_late_stream(now_ns());
+    }
+    arrivals::note_received(state.netns_cookie.get(), state.source.get(), from, received);
+}
+
+#[inline(always)]
+fn read(ctx: &TcContext, segment: &Segment, state: &Http2State, step: Step<Http2State>) {
+    if !payload::read(ctx, segment, state, step, MOST_STEPS) {
+        state.give_up();
+    }
+}
+
+extern "C" fn client_step(_: u64, reading: &Reading<'_, Http2State>) -> u64 {
+    (!reading.state.read_client(reading)).into()
+}
+
+extern "C" fn server_step(_: u64, reading: &Reading<'_, Http2State>) -> u64 {
+    (!reading.state.read_server(reading)).into()
+}

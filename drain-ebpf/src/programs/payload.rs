@@ -1,0 +1,65 @@
+//! Has a connection's state read a segment's payload, step by step.
+
+use core::{ffi::c_void, ptr};
+
+use aya_ebpf::{
+    bindings::__sk_buff,
+    helpers::{bpf_loop, bpf_skb_load_bytes},
+    programs::TcContext,
+};
+use drain_wire::payload::{Payload, WINDOW, Window};
+
+use crate::segment::Segment;
+
+/// The steps change only the state, which the verifier does not track, so it checks one pass.
+#[repr(C)]
+pub struct Reading<'a, S> {
+    skb: *mut __sk_buff,
+    pub state: &'a S,
+    seq: u32,
+    start: u32,
+    length: u32,
+}
+
+/// Gives 1 when there is no other.
+pub type Step<S> = extern "C" fn(u64, &Reading<'_, S>) -> u64;
+
+/// Says whether `most_steps` were enough.
+#[inline(always)]
+pub fn read<S>(
+    ctx: &TcContext,
+    segment: &Segment,
+    state: &S,
+    step: Step<S>,
+    most_steps: u32,
+) -> bool {
+    let (seq, start, length) = (segment.seq, segment.payload_start(), segment.payload_len);
+    let mut reading = Reading { skb: ctx.skb.skb, state, seq, start, length };
+    // SAFETY: the helper calls `step` with `reading`, which outlives the call.
+    let steps = unsafe { bpf_loop(most_steps, step as *mut c_void, (&raw mut reading).cast(), 0) };
+    steps < most_steps.into()
+}
+
+impl<S> Payload for Reading<'_, S> {
+    #[inline(always)]
+    fn seq(&self) -> u32 {
+        self.seq
+    }
+
+    #[inline(always)]
+    fn length(&self) -> u32 {
+        self.length
+    }
+
+    #[inline(always)]
+    fn copy(&self, offset: u32, length: u32, window: &Window, at: u32) -> bool {
+        // The compiler knows these bounds. It must not leave them out, or the verifier would not.
+        // SAFETY: both are plain reads of a local.
+        let (at, last) = unsafe { (ptr::read_volatile(&at), ptr::read_volatile(&(length - 1))) };
+        let to = window.as_ptr().cast::<u8>().wrapping_add((at % WINDOW) as usize).cast_mut();
+        let (from, length) = (self.start + offset, last % WINDOW + 1);
+        // SAFETY: the bytes fit, by the trait's promise. The window is made of cells, which only the
+        // holder of its direction's lock uses.
+        unsafe { bpf_skb_load_bytes(self.skb.cast(), from, to.cast(), length) == 0 }
+    }
+}

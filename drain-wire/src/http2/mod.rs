@@ -1,0 +1,12 @@
+//! Follows the frames of cleartext HTTP/2 in both directions of a connection. It reads their headers,
+//! and skips what they carry.
+
+mod frame;
+mod reader;
+mod state;
+mod streams;
+
+pub use self::{
+    state::{Http2State, LEAST_AGE_NS, Sent},
+    streams::{MOST_STREAMS, OpenStreams},
+};

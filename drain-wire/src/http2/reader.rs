@@ -1,0 +1,196 @@
+//! Follows the frames that go one way on a connection.
+
+use super::frame::{Frame, Kind};
+use crate::{
+    payload::{Payload, Window},
+    shared::{Shared, TryLock},
+};
+
+const PREFACE: [[u8; 8]; 3] = [*b"PRI * HT", *b"TP/2.0\r\n", *b"\r\nSM\r\n\r\n"];
+
+/// What the next bytes must be. Not an enum, because its byte comes from the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Phase(u8);
+
+impl Phase {
+    pub const NOT_BEGUN: Self = Self(0);
+    pub const PREFACE: Self = Self(1);
+    pub const SETTINGS: Self = Self(2);
+    pub const FRAMES: Self = Self(3);
+    pub const CONTINUATION: Self = Self(4);
+    pub const LOST: Self = Self(5);
+}
+
+/// What one step has come to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// The segment has no more that can be read.
+    Exhausted,
+    Advanced,
+    Preface,
+    Frame(Frame),
+}
+
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Reader {
+    window: Window,
+    /// How many bytes have been read. Unlike a sequence number, it never wraps.
+    position: Shared<u64>,
+    /// The sequence number of the connection's first byte in this direction.
+    first: Shared<u32>,
+    /// Of the last frame's payload.
+    left: Shared<u32>,
+    pub lock: TryLock,
+    phase: Shared<u8>,
+    /// How much of a header, or of the preface, is in the window.
+    taken: Shared<u8>,
+    padding: [Shared<u8>; 2],
+}
+
+impl Reader {
+    #[inline(always)]
+    pub fn begin(&self, first: u32, phase: Phase) {
+        if self.phase() == Phase::NOT_BEGUN {
+            self.first.set(first);
+            self.phase.set(phase.0);
+        }
+    }
+
+    #[inline(always)]
+    pub fn give_up(&self) {
+        self.phase.set(Phase::LOST.0);
+    }
+
+    #[inline(always)]
+    pub fn phase(&self) -> Phase {
+        Phase(self.phase.get())
+    }
+
+    #[inline(always)]
+    pub fn first(&self) -> u32 {
+        self.first.get()
+    }
+
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.position.get()
+    }
+
+    /// The sequence number of the first byte that has not been read.
+    #[inline(always)]
+    pub fn next(&self) -> u32 {
+        self.first().wrapping_add(self.position() as u32)
+    }
+
+    /// The position at which the last frame ends.
+    #[inline(always)]
+    pub fn end_of_frame(&self) -> u64 {
+        self.position() + u64::from(self.left.get())
+    }
+
+    #[inline(always)]
+    pub fn is_in_header(&self) -> bool {
+        self.taken.get() != 0
+    }
+
+    /// Whether a frame of any kind could come next.
+    #[inline(always)]
+    pub fn is_between_frames(&self) -> bool {
+        self.phase() == Phase::FRAMES && self.left.get() == 0 && !self.is_in_header()
+    }
+
+    /// Skips the rest of a frame, and reads the next one's header. Payload is not looked at, so its
+    /// segments may come in any order.
+    #[inline(always)]
+    pub fn step(&self, payload: &impl Payload) -> Step {
+        let (phase, left) = (self.phase(), self.left.get());
+        let offset = i64::from(self.next().wrapping_sub(payload.seq()).cast_signed());
+        let (start, length) = (offset + i64::from(left), i64::from(payload.length()));
+        if matches!(phase, Phase::NOT_BEGUN | Phase::LOST) || offset >= length || start < 0 {
+            return Step::Exhausted;
+        }
+        let skipped = (start.min(length) - offset) as u32;
+        self.left.set(left - skipped);
+        self.advance(skipped);
+        if start >= length {
+            return Step::Exhausted;
+        }
+        let taken = u32::from(self.taken.get());
+        let wanted = match phase {
+            Phase::PREFACE => size_of_val(&PREFACE) as u32,
+            _ if taken < Frame::HEADER => Frame::HEADER,
+            _ => Frame::HEADER + self.frame().payload_read(phase == Phase::SETTINGS),
+        };
+        let available = wanted.wrapping_sub(taken).min((length - start) as u32);
+        if !payload.copy(start as u32, available, &self.window, taken) {
+            return self.malformed();
+        }
+        self.advance(available);
+        self.taken.set((taken + available) as u8);
+        match phase {
+            _ if taken + available < wanted => Step::Exhausted,
+            Phase::PREFACE => self.end_preface(),
+            _ => self.end_header(phase, wanted - Frame::HEADER),
+        }
+    }
+
+    /// Straight after a first SETTINGS of at least four: whether they are these, in this order.
+    #[inline(always)]
+    pub fn settings_begin_with(&self, identifiers: [u16; 4]) -> bool {
+        let byte = |index: usize| (self.window[index / 8].get() >> (index % 8 * 8)) as u8;
+        let found = core::array::from_fn(|number| {
+            let at = Frame::HEADER as usize + 6 * number;
+            u16::from_be_bytes([byte(at), byte(at + 1)])
+        });
+        identifiers == found
+    }
+
+    #[inline(always)]
+    fn frame(&self) -> Frame {
+        Frame::parse(self.window[0].get(), self.window[1].get())
+    }
+
+    #[inline(always)]
+    fn end_preface(&self) -> Step {
+        let difference =
+            |index: usize| self.window[index].get() ^ u64::from_le_bytes(PREFACE[index]);
+        if difference(0) | difference(1) | difference(2) != 0 {
+            return self.malformed();
+        }
+        self.taken.set(0);
+        self.phase.set(Phase::SETTINGS.0);
+        Step::Preface
+    }
+
+    /// `read` is how much of its payload was taken with the header.
+    #[inline(always)]
+    fn end_header(&self, phase: Phase, read: u32) -> Step {
+        let frame = self.frame();
+        let is_allowed = match phase {
+            Phase::SETTINGS => frame.is_first_settings(),
+            _ => (phase == Phase::CONTINUATION) == (frame.kind == Kind::CONTINUATION),
+        };
+        if !is_allowed || (frame.kind == Kind::GOAWAY && frame.length < 8) {
+            return self.malformed();
+        }
+        if read < frame.payload_read(phase == Phase::SETTINGS) {
+            return Step::Advanced;
+        }
+        self.taken.set(0);
+        self.left.set(frame.length - read);
+        self.phase.set(if frame.is_continued() { Phase::CONTINUATION } else { Phase::FRAMES }.0);
+        Step::Frame(frame)
+    }
+
+    #[inline(always)]
+    fn advance(&self, bytes: u32) {
+        self.position.set(self.position() + u64::from(bytes));
+    }
+
+    #[inline(always)]
+    fn malformed(&self) -> Step {
+        self.give_up();
+        Step::Exhausted
+    }
+}

@@ -1,0 +1,286 @@
+//! How far one HTTP/2 connection has come, and whether a GOAWAY may go into it.
+
+use super::{
+    frame::{Frame, Kind},
+    reader::{Phase, Reader, Step},
+    streams::{OpenStreams, Streams},
+};
+use crate::{
+    http1::Received,
+    is_after,
+    payload::Payload,
+    shared::{Flag, Shared},
+};
+
+/// A younger connection is not told. Its client may have just been told, and sent here again by a
+/// balancer that has not heard yet.
+pub const LEAST_AGE_NS: u64 = 1_000_000_000;
+
+/// A connection gets its next turn after this, until it has acknowledged a GOAWAY.
+const TURN_GAP_NS: u64 = 100_000_000;
+
+/// For this long after the GOAWAY, a new stream may be one that was on its way.
+const CROSSING_NS: u64 = 1_000_000_000;
+
+/// How Python's `h2` begins its SETTINGS. grpclib and httpx use it, and at any GOAWAY they fail the
+/// calls that they have running.
+const SETTINGS_OF_H2: [u16; 4] = [1, 2, 4, 5];
+
+/// It is kept with each socket of a gated pod whose first bytes may be HTTP/2.
+///
+/// The two directions may be read on two CPUs at once. Each changes only its own fields, under its
+/// reader's lock. A GOAWAY needs only the server's direction, so that goes on if the client's is lost.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Http2State {
+    client: Reader,
+    server: Reader,
+    /// Where this connection's streams are counted.
+    pub netns_cookie: Shared<u64>,
+    pub source: Shared<u64>,
+    pub began_ns: Shared<u64>,
+    /// When it last had a turn, and when the client had acknowledged its GOAWAY. 0 for never.
+    turn_ns: Shared<u64>,
+    told_ns: Shared<u64>,
+    /// The position at which the server's last frame of a response ends. A ping is none.
+    responses_end: Shared<u64>,
+    streams: Streams,
+    /// The newest stream that was answered, and whose request was never read.
+    newest_missed: Shared<u32>,
+    has_preface: Flag,
+    has_ignored_goaway: Flag,
+    /// Such a client is told only after two turns in a row have found it with no call.
+    fails_calls_at_goaway: Flag,
+    padding: [Shared<u8>; 5],
+    /// One more than the newest stream, if none was open at the last turn. Otherwise 0.
+    idle_after: Shared<u32>,
+}
+
+/// What has become of a segment from the pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    Passed,
+    /// It answers a stream that was never seen to arrive.
+    ShowedAnArrival,
+    /// Another CPU has the connection, and may be inserting the GOAWAY in front of these very
+    /// bytes. TCP sends them again.
+    MustBeDropped,
+}
+
+impl Http2State {
+    /// With the sequence number of the client's first byte. A second call changes nothing.
+    #[inline(always)]
+    pub fn begin_client(&self, first: u32) {
+        self.client.begin(first, Phase::PREFACE);
+    }
+
+    /// The same for the server, which may speak first.
+    #[inline(always)]
+    pub fn begin_server(&self, first: u32) {
+        self.server.begin(first, Phase::SETTINGS);
+    }
+
+    #[inline(always)]
+    pub fn first_received(&self) -> u32 {
+        self.client.first()
+    }
+
+    /// Takes a segment from the peer. `read` must call [`Self::read_client`] until that is done.
+    ///
+    /// A segment that finds another being read is left unread, which [`Self::streams`] then notices.
+    #[inline(always)]
+    pub fn receive(&self, read: impl FnOnce()) -> Option<Received> {
+        self.client.lock.with(|| {
+            let (newest, was_lost) = (self.streams.newest(), self.client.phase() == Phase::LOST);
+            read();
+            if self.streams.newest() != newest {
+                return Some(Received::Request);
+            }
+            (!was_lost && self.client.phase() == Phase::LOST).then_some(Received::Other)
+        })?
+    }
+
+    /// Takes one step in a segment from the peer, and says whether there may be another.
+    #[inline(always)]
+    pub fn read_client(&self, payload: &impl Payload) -> bool {
+        let is_first = self.client.phase() == Phase::SETTINGS;
+        match self.client.step(payload) {
+            Step::Exhausted => return false,
+            Step::Preface => self.has_preface.set(true),
+            Step::Frame(frame) if frame.kind == Kind::HEADERS => self.streams.open(frame.stream),
+            Step::Frame(frame) if frame.kind == Kind::RST_STREAM => {
+                self.streams.cancel(frame.stream);
+            }
+            Step::Frame(frame) if is_first && frame.length >= Frame::SETTINGS_READ => {
+                self.fails_calls_at_goaway.set(self.client.settings_begin_with(SETTINGS_OF_H2));
+            }
+            Step::Advanced | Step::Frame(_) => {}
+        }
+        true
+    }
+
+    /// Takes a segment from the pod, which uses up `numbers` sequence numbers: a FIN is one.
+    ///
+    /// `offer` is called if a GOAWAY could go in front of it, and asks [`Self::take_turn`]. Then
+    /// `read` must call [`Self::read_server`] until that is done.
+    #[inline(always)]
+    pub fn send(&self, seq: u32, numbers: u32, offer: impl FnOnce(), read: impl FnOnce()) -> Sent {
+        let sent = self.server.lock.with(|| {
+            let (next, newest_missed) = (self.server.next(), self.newest_missed.get());
+            if seq == next && self.awaits_goaway() && self.server.is_between_frames() {
+                offer();
+            }
+            if numbers > 0 && is_after(seq, next) {
+                self.server.give_up();
+            } else if numbers > 0 {
+                read();
+            }
+            if self.newest_missed.get() == newest_missed {
+                Sent::Passed
+            } else {
+                Sent::ShowedAnArrival
+            }
+        });
+        sent.unwrap_or(if numbers > 0 { Sent::MustBeDropped } else { Sent::Passed })
+    }
+
+    /// Takes one step in a segment from the pod, and says whether there may be another.
+    #[inline(always)]
+    pub fn read_server(&self, payload: &impl Payload) -> bool {
+        let frame = match self.server.step(payload) {
+            Step::Exhausted => return false,
+            Step::Advanced | Step::Preface => return true,
+            Step::Frame(frame) => frame,
+        };
+        match frame.kind {
+            Kind::DATA | Kind::HEADERS | Kind::CONTINUATION => {
+                self.responses_end.set(self.server.end_of_frame());
+            }
+            Kind::GOAWAY => self.streams.refuse_after(frame.stream),
+            // The server's own streams are not followed.
+            Kind::PUSH_PROMISE => self.streams.give_up(),
+            _ => {}
+        }
+        if frame.kind == Kind::HEADERS || frame.ends_stream() {
+            self.streams.answer(frame.stream, frame.ends_stream());
+            let is_missed = frame.stream > self.streams.newest().max(self.newest_missed.get());
+            if is_missed && frame.stream % 2 == 1 {
+                self.newest_missed.set(frame.stream);
+            }
+        }
+        true
+    }
+
+    /// Says whether to insert the GOAWAY now. `bytes_sent` is all that the socket has sent so far,
+    /// which shows that no byte has gone out unread.
+    #[inline(always)]
+    pub fn take_turn(&self, bytes_sent: u64, bytes_received: u64, now_ns: u64) -> bool {
+        let is_due = now_ns >= self.began_ns.get() + LEAST_AGE_NS
+            && now_ns >= self.turn_ns.get() + TURN_GAP_NS
+            && self.server.position() == bytes_sent;
+        if is_due {
+            self.turn_ns.set(now_ns);
+        }
+        is_due && (!self.fails_calls_at_goaway.get() || self.has_stayed_idle(bytes_received))
+    }
+
+    #[inline(always)]
+    fn has_stayed_idle(&self, bytes_received: u64) -> bool {
+        let is_idle = self.knows_streams(bytes_received) && self.streams.is_empty();
+        let (before, now) = (self.idle_after.get(), self.streams.newest() + 1);
+        self.idle_after.set(if is_idle { now } else { 0 });
+        is_idle && before == now
+    }
+
+    /// For a segment that acknowledges the GOAWAY. Says whether it is the first.
+    #[inline(always)]
+    pub fn note_told(&self, now_ns: u64) -> bool {
+        let note = || {
+            let is_first = self.turn_ns.get() != 0 && !self.was_told();
+            if is_first {
+                self.told_ns.set(now_ns);
+            }
+            is_first
+        };
+        self.client.lock.with(note) == Some(true)
+    }
+
+    /// For each arrival after the GOAWAY.
+    #[inline(always)]
+    pub fn note_late_stream(&self, now_ns: u64) {
+        if now_ns > self.told_ns.get() + CROSSING_NS {
+            self.has_ignored_goaway.set(true);
+        }
+    }
+
+    /// For a segment with more frames than a program may read.
+    #[inline(always)]
+    pub fn give_up(&self) {
+        self.client.give_up();
+        self.server.give_up();
+    }
+
+    /// Whether the client began with the preface.
+    #[inline(always)]
+    pub fn is_http2(&self) -> bool {
+        self.has_preface.get()
+    }
+
+    /// Whether it has had no GOAWAY, and can still get one.
+    #[inline(always)]
+    pub fn awaits_goaway(&self) -> bool {
+        self.is_http2()
+            && self.server.phase() != Phase::LOST
+            && !self.streams.has_refusals()
+            && !self.was_told()
+    }
+
+    #[inline(always)]
+    pub fn was_told(&self) -> bool {
+        self.told_ns.get() != 0
+    }
+
+    pub fn has_ignored_goaway(&self) -> bool {
+        self.has_ignored_goaway.get()
+    }
+
+    pub fn newest_stream(&self) -> u32 {
+        self.streams.newest()
+    }
+
+    /// `None` unless this accounts for the bytes that the kernel has received and delivered.
+    pub fn streams(&self, bytes_received: u64, bytes_acked: u64) -> Option<OpenStreams> {
+        // An unfinished header may be that of a new stream.
+        let is_known = self.knows_streams(bytes_received)
+            && self.server.position() >= bytes_acked
+            && !self.client.is_in_header();
+        is_known.then(|| self.streams.summary())
+    }
+
+    /// Whether a stream's last frame has begun, and not all of it has been sent.
+    pub fn is_in_response(&self) -> bool {
+        self.responses_end.get() > self.server.position()
+            || self.server.phase() == Phase::CONTINUATION
+    }
+
+    pub fn is_acknowledged(&self, bytes_acked: u64) -> bool {
+        bytes_acked >= self.responses_end.get()
+    }
+
+    /// The calls that a close now cuts, if all that was written ends at `written`. Bytes that have
+    /// not been sent yet may finish them. `None` if the streams are not known.
+    #[inline(always)]
+    pub fn calls_cut_at(&self, written: u32, bytes_received: u64) -> Option<u32> {
+        let count = || if self.server.next() == written { self.streams.count() } else { 0 };
+        self.knows_streams(bytes_received).then(count)
+    }
+
+    #[inline(always)]
+    fn knows_streams(&self, bytes_received: u64) -> bool {
+        self.is_http2()
+            && !self.streams.is_lost()
+            && self.client.phase() != Phase::LOST
+            && self.server.phase() != Phase::LOST
+            && self.client.position() >= bytes_received
+    }
+}
