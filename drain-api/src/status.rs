@@ -51,7 +51,7 @@ pub struct SandboxStatus {
 pub struct Info {
     pub is_pinned: bool,
     pub has_shield: bool,
-    /// Why the gate's filters are missing or cannot read HTTP/1, if that is so.
+    /// Why the gate's filters are missing or cannot read HTTP, if that is so.
     pub filter_problem: Option<String>,
     pub watches_pods: bool,
     /// The container runtime's name and version. Empty if it is not known.

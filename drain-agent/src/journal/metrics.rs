@@ -168,7 +168,7 @@ impl Metrics {
             gate_connections_moved: register(
                 r,
                 "gate_connections_moved",
-                "Connections whose client a gate told to close, and which closed",
+                "Connections whose client a gate told to leave, and which left",
             ),
             gate_connections_not_moved: register(
                 r,
