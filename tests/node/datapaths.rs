@@ -7,6 +7,7 @@ use drain_tests::{
     datapath::Datapath,
     gate::{self, ENDLESS, Hook},
     http,
+    http2::Connection,
     lab::{FAMILIES, Family, Lab},
     shell::eventually,
     traffic::{End, Received},
@@ -15,7 +16,7 @@ use serde_json::json;
 
 use crate::{
     connections::{GET, say},
-    on_node, rewrite, shield,
+    on_node, rewrite, shield, shifter,
 };
 
 macro_rules! on_each_datapath {
@@ -25,6 +26,7 @@ macro_rules! on_each_datapath {
             on_each_datapath!(@tests [$(#[$attribute])*] $datapath: a_stalled_client_is_reset);
             on_each_datapath!(@tests [$(#[$attribute])*] $datapath: a_client_that_writes_is_shielded);
             on_each_datapath!(@tests [$(#[$attribute])*] $datapath: the_gate_awaits_a_request_and_moves_its_client);
+            on_each_datapath!(@tests [$(#[$attribute])*] $datapath: an_http2_client_gets_its_goaway_and_every_byte);
             on_each_datapath!(@tests [$(#[$attribute])*] $datapath: a_hook_waits_with_no_agent);
         }
     )*};
@@ -95,6 +97,15 @@ fn the_gate_awaits_a_request_and_moves_its_client(lab: &Lab) {
     let gate = hook.gate();
     assert_eq!((&gate["outcome"], &gate["connectionsMoved"]), (&json!("drained"), &json!(2)));
     assert!(agent::finding(&["web"], "path").starts_with("ok"));
+}
+
+fn an_http2_client_gets_its_goaway_and_every_byte(lab: &Lab) {
+    gate::declare("web", ENDLESS);
+    let _agent = Agent::start();
+    let pod = lab.gated_pod("web");
+    for family in FAMILIES {
+        shifter::assert_whole(Connection::shifted(&pod, family));
+    }
 }
 
 fn a_hook_waits_with_no_agent(lab: &Lab) {

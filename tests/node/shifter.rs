@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::{shield::ping, with_gates};
 
 #[track_caller]
-fn assert_whole(Connection { mut server, client }: Connection) {
+pub fn assert_whole(Connection { mut server, client }: Connection) {
     server.write_all(&BODY).unwrap();
     drop(server);
     assert_eq!(client.read(), Received::WHOLE);
@@ -69,6 +69,9 @@ fn through_the_servers_exit_the_hold_and_the_shield() {
             drop(server);
             let (witness, del) = (client.stream.try_clone().unwrap(), pod.del_and_hold());
             agent::await_status(name, "shielded", shield);
+            if shield && filters::has_tcx() {
+                assert_eq!(filters::order(&pod.netns, Direction::Ingress)[0], "drain_shift_in");
+            }
             ping(&client);
             let (received, log) = (client.read_in_background(4 << 20).join(), del.finish());
             assert_eq!(received.bytes == BODY_BYTES, shield, "{received:?}");
@@ -120,7 +123,7 @@ fn the_kernels_own_segments_are_shifted_after_the_socket_has_gone() {
 }
 
 #[test]
-fn the_shield_and_filters_that_are_put_back_go_behind_it() {
+fn filters_that_are_put_back_go_behind_it() {
     with_gates(&[("web", ENDLESS)], |lab, _agent| {
         if !filters::has_tcx() {
             return println!("on a qdisc each has a priority of its own");
