@@ -5,6 +5,7 @@ mod api;
 mod chart;
 mod evacuation;
 mod gate;
+mod grpc;
 mod holds;
 mod injection;
 mod install;

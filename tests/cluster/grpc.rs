@@ -1,0 +1,156 @@
+//! Real gRPC and HTTP/2 clients call through each kind of balancer while real servers are replaced.
+
+use std::{
+    fs,
+    net::{SocketAddr, TcpStream},
+    process::{Child, Command},
+    sync::atomic::AtomicBool,
+    thread::sleep,
+    time::Duration,
+};
+
+use drain_tests::{
+    agent,
+    clients::{Client, failures_during},
+    cluster::{self, ADMIN_CONFIG, Cluster, HTTP_PORT, NODE_IP, PodSpec, kubectl},
+    debian, isolated,
+    load::beside,
+    shell::{eventually, kill, wait_for},
+};
+use serde_json::json;
+
+use crate::side_by_side;
+
+/// How late one of the balancers hears of a deletion.
+const LAG: Duration = Duration::from_secs(5);
+
+const DNS_PORT: u16 = 5353;
+
+fn start_dns() -> Child {
+    let config = format!(
+        ".:{DNS_PORT} {{\n kubernetes cluster.local {{\n kubeconfig {ADMIN_CONFIG}\n ttl 0\n }}\n}}"
+    );
+    fs::write("/run/Corefile", config).unwrap();
+    let dns = Command::new("coredns").args(["-quiet", "-conf", "/run/Corefile"]).spawn().unwrap();
+    eventually("CoreDNS", || TcpStream::connect((NODE_IP, DNS_PORT)).is_ok());
+    dns
+}
+
+/// It keeps its connections to the Service, and repeats no call.
+fn start_nginx(service: SocketAddr) -> (SocketAddr, Child) {
+    let address = SocketAddr::from(([127, 0, 0, 1], service.port() - 1000));
+    let config = format!(
+        "daemon off; master_process off; pid /run/nginx.pid; events {{}}
+        http {{
+            access_log off; client_body_temp_path /run; fastcgi_temp_path /run; proxy_temp_path /run; scgi_temp_path /run; uwsgi_temp_path /run;
+            keepalive_requests 100000;
+            upstream pool {{ server {service}; keepalive 4; }}
+            server {{ listen {address} http2; location / {{ grpc_pass pool; grpc_next_upstream off; }} }}
+        }}"
+    );
+    let file = format!("/run/{}.nginx", service.port());
+    fs::write(&file, config).unwrap();
+    let nginx = Command::new("nginx").args(["-e", "stderr", "-c", &file]).spawn().unwrap();
+    eventually("nginx", || TcpStream::connect(address).is_ok());
+    (address, nginx)
+}
+
+/// The address of a pod that is ready, and is not being deleted.
+fn endpoint(app: &str) -> String {
+    wait_for("an endpoint", || {
+        let pods = cluster::list(&format!("pods?labelSelector=app={app}"));
+        let mut ready = pods.iter().filter(|pod| cluster::is_ready(pod));
+        let pod = ready.find(|pod| pod["metadata"]["deletionTimestamp"].is_null())?;
+        Some(pod["status"]["podIP"].as_str()?.to_owned())
+    })
+}
+
+/// A balancer in the client's netns. It sends new connections for `address` to one pod.
+fn route(cluster: &Cluster, address: SocketAddr, pod: &str) {
+    let (ip, port) = (address.ip(), address.port());
+    cluster.client.sh(format!(
+        "nft 'add table ip late{port}; flush table ip late{port}; table ip late{port} {{ chain out {{ type nat hook output priority -100; ip daddr {ip} tcp dport {port} dnat to {pod}:{HTTP_PORT}; }}; }}'"
+    ));
+}
+
+/// The calls that failed during one rolling update, each with its client.
+fn failures_in_a_rollout(cluster: &Cluster, pod: PodSpec, node_port: u16) -> Vec<String> {
+    let app = pod.0["metadata"]["name"].as_str().unwrap().to_owned();
+    let (headless, spec) =
+        (format!("{app}-headless"), json!({"clusterIP": "None", "selector": {"app": app}}));
+    cluster::create(
+        &json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": headless}, "spec": spec}),
+    );
+    let service = cluster::deploy(pod, 1, node_port);
+    eventually("the headless Service", || {
+        kubectl(&format!(
+            "get endpointslices --selector=kubernetes.io/service-name={headless} --output=jsonpath={{..ready}}"
+        )) == "true"
+    });
+    let late = SocketAddr::from(([10, 255, 0, 1], node_port));
+    route(cluster, late, &endpoint(&app));
+    let hear_late = |_: &AtomicBool| {
+        eventually("the deletion", || {
+            kubectl(&format!("get pods --selector=app={app}")).contains("Terminating")
+        });
+        sleep(LAG);
+        route(cluster, late, &endpoint(&app));
+    };
+
+    let grpcio = |name, target: String| {
+        Client::start(name, &format!("python3 /tmp/fixtures/grpc_client.py {target}"))
+    };
+    let ((through_nginx, nginx), name) = (
+        cluster.client.enter(|| start_nginx(service)),
+        format!("{headless}.default.svc.cluster.local"),
+    );
+    let clients = cluster.client.enter(|| {
+        [
+            grpcio("grpcio", format!("ipv4:{service}")),
+            grpcio("headless", format!("dns://{NODE_IP}:{DNS_PORT}/{name}:{HTTP_PORT}")),
+            grpcio("late", format!("ipv4:{late}")),
+            grpcio("nginx", format!("ipv4:{through_nginx}")),
+            Client::start("grpc-js", &format!("node /tmp/fixtures/grpc.js {service}")),
+            Client::start("node", &format!("node /tmp/fixtures/http2-calls.js {service}")),
+        ]
+    });
+    let failures = failures_during(clients, || _ = beside(1, hear_late, || cluster::roll(&app)));
+    kill(nginx);
+    failures
+}
+
+fn compare(server: &str) {
+    isolated(|| {
+        debian::mount();
+        let cluster = Cluster::with_chart(&[]);
+        kubectl(
+            "label namespace default --overwrite pod-security.kubernetes.io/enforce=privileged",
+        );
+        let (dns, pod) = (start_dns(), |name| PodSpec::new(name, "workload").grpc(server));
+        side_by_side(&[
+            &|| {
+                let failures = failures_in_a_rollout(&cluster, pod("sleep").sleep(15), 30080);
+                println!("with the sleep: {failures:#?}");
+                assert!(!failures.is_empty());
+            },
+            &|| assert_eq!(failures_in_a_rollout(&cluster, pod("gate").gate(""), 30081), [""; 0]),
+        ]);
+        kill(dns);
+        let gate = agent::list(&["history"], "gates").remove(0);
+        println!("{gate}");
+        assert!(
+            gate["connectionsMoved"].as_u64() >= Some(6) && gate["connectionsNotMoved"] == 0,
+            "{gate}"
+        );
+    });
+}
+
+#[test]
+fn no_call_to_grpcio_fails() {
+    compare("python3 /tmp/fixtures/grpc_server.py");
+}
+
+#[test]
+fn no_call_to_grpc_js_fails() {
+    compare("node /tmp/fixtures/grpc.js");
+}
