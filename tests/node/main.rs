@@ -40,6 +40,7 @@ mod table;
 mod tenant;
 mod unreachable;
 mod verbs;
+mod verifier;
 
 use drain_tests::{agent::Agent, gate, isolated, lab::Lab};
 

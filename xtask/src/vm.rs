@@ -33,7 +33,8 @@ const SERIES: [(&str, &[&str]); 2] = [
     ("6.12", &["datapaths::netkit::", "datapaths::ipvlan::"]),
 ];
 
-const SCENARIOS: [&str; 22] = [
+const SCENARIOS: [&str; 23] = [
+    "verifier::",
     "goaway::",
     "insertions::",
     "shifter::",

@@ -1,0 +1,45 @@
+//! What the verifier spends on each program differs widely between kernels.
+
+use std::fs;
+
+use aya::{
+    Ebpf,
+    programs::{SchedClassifier, loaded_programs},
+};
+use drain_ebpf::SHIFTER;
+
+use crate::with_gates;
+
+/// The verifier gives up at a million instructions. The rest is left for kernels that are not tested.
+const MOST_AT_START: u32 = 600_000;
+
+/// The shifter is loaded while a pod's hook waits for it.
+const MOST_IN_A_HOOK: u32 = 50_000;
+
+#[test]
+fn the_agents_programs_leave_room() {
+    with_gates(&[], |_lab, agent| {
+        let descriptors = fs::read_dir(agent.proc().join("fdinfo")).unwrap();
+        let held = String::from_iter(
+            descriptors.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok()),
+        );
+        let programs = loaded_programs().flatten();
+        let costs = Vec::from_iter(
+            programs.filter(|it| held.contains(&format!("prog_id:\t{}\n", it.id()))).map(|it| {
+                (it.name_as_str().unwrap().to_owned(), it.verified_instruction_count().unwrap())
+            }),
+        );
+        assert!(costs.iter().any(|(name, _)| name == "drain_gate_out"), "{costs:?}");
+        assert!(costs.iter().all(|&(_, cost)| cost <= MOST_AT_START), "{costs:?}");
+    });
+}
+
+#[test]
+fn the_shifter_loads_with_little_work() {
+    for (name, program) in Ebpf::load(SHIFTER).unwrap().programs_mut() {
+        let program: &mut SchedClassifier = program.try_into().unwrap();
+        program.load().unwrap();
+        let cost = program.info().unwrap().verified_instruction_count().unwrap();
+        assert!(cost <= MOST_IN_A_HOOK, "{name}: {cost}");
+    }
+}
