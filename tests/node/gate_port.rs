@@ -35,9 +35,10 @@ fn it_is_told_and_gets_the_port_if_it_cannot_do_without() {
             ["innocent", "copes", "crashes"].map(|name| lab.gated_pod(name));
         innocent.netns.enter(|| UdpSocket::bind(("0.0.0.0", PORT))).unwrap();
         assert!(can_listen(&lab.pod("no-hook"), "0.0.0.0"));
-        assert!(!can_listen(&copes, "0.0.0.0") && !can_listen(&crashes, "::"));
-        eventually("the reports", || is_reported(&copes) && is_reported(&crashes));
+        assert!(!can_listen(&copes, "0.0.0.0"));
+        // The agent hears of a bind before the kernel has judged it, so even the first may succeed.
         eventually("the port", || can_listen(&crashes, "::"));
+        eventually("the reports", || is_reported(&copes) && is_reported(&crashes));
         assert!(!can_listen(&copes, "0.0.0.0") && !is_reported(&innocent));
     });
 }

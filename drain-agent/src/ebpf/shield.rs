@@ -94,8 +94,8 @@ fn attach_here(program: &mut SchedClassifier, ifname: &str) -> anyhow::Result<Op
         || Some(Tcx::read(ifname, ingress).ok()?.find(shifter::INGRESS_PROGRAM)?.id());
     loop {
         let shifter = find_shifter();
-        // SAFETY: the id is that of a program which stays for as long as the interface.
         let order = shifter.map_or_else(LinkOrder::first, |id| {
+            // SAFETY: the id is that of a program which stays for as long as the interface.
             LinkOrder::after_program_id(unsafe { ProgramId::new(id) })
         });
         let Ok(id) = program.attach_with_options(ifname, ingress, TcAttachOptions::TcxOrder(order))

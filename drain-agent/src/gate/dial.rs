@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
-    io,
     net::SocketAddr,
     sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
@@ -63,7 +62,7 @@ pub async fn reach(gate: SocketAddr, context: &Context) -> Reach {
     context.own_calls.lock().insert(path.clone(), sender);
     let exchange = async {
         stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: {gate}\r\n\r\n").as_bytes()).await?;
-        io::Result::Ok(stream.read(&mut [0]).await?)
+        stream.read(&mut [0]).await
     };
     let _ = time::timeout(PROXY_PATIENCE, exchange).await;
     context.own_calls.lock().remove(&path);
