@@ -106,7 +106,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Bench { names } => {
             let needs_cluster = names.is_empty()
                 || names.iter().any(|name| {
-                    ["filters", "gated", "report", "rollout", "stall"].contains(&name.as_str())
+                    ["filters", "gated", "report", "rollout", "rollout-grpc", "stall"]
+                        .contains(&name.as_str())
                 });
             let lab = if needs_cluster {
                 Lab::cluster(sh)?

@@ -16,7 +16,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 15] = [
+const BENCHMARKS: [(&str, fn()); 16] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
@@ -31,7 +31,8 @@ const BENCHMARKS: [(&str, fn()); 15] = [
     ("crowded", resets::crowded_node),
     ("loss", resets::pauses_under_loss),
     ("stall", stall::run),
-    ("rollout", rollout::run),
+    ("rollout", rollout::http1),
+    ("rollout-grpc", rollout::grpc),
 ];
 
 fn main() -> ExitCode {

@@ -6,7 +6,7 @@
 
 use std::{
     fs,
-    io::{Read, Write},
+    io::{BufReader, Read, Write},
     net::TcpStream,
     path::{Path, PathBuf},
     process::Command,
@@ -17,7 +17,8 @@ use aya::maps::{Array, PerCpuArray};
 use drain_ebpf::Stopwatch;
 use drain_tests::{
     agent::Agent,
-    cgroup, gate,
+    cgroup, debian, gate,
+    http2::{self, DATA, END_HEADERS, END_STREAM, HEADERS, PREFACE, SETTINGS, frame},
     instruments::Instruments,
     lab::{Family, Lab, Pod},
     netns::{Netns, sysctl},
@@ -146,6 +147,39 @@ fn ping_pong(lab: &Lab, pod: &Pod) {
     }
 }
 
+/// `GET /` to the host `pod`, from HPACK's static table.
+fn get(id: u32) -> Vec<u8> {
+    frame(HEADERS, END_HEADERS | END_STREAM, id, b"\x82\x86\x84\x01\x03pod")
+}
+
+/// A call whose answer is the message that it sends.
+fn echo(id: u32) -> Vec<u8> {
+    const BLOCK: &[u8] =
+        b"\x83\x86\x04\x08/Test/Up\x01\x03pod\x0f\x10\x10application/grpc\0\x02te\x08trailers";
+
+    [frame(HEADERS, END_HEADERS, id, BLOCK), frame(DATA, END_STREAM, id, b"\0\0\0\0\x02ok")]
+        .concat()
+}
+
+fn http2_calls(lab: &Lab, pod: &Pod, port: u16, request: fn(u32) -> Vec<u8>) {
+    let stream = lab.client.enter(|| TcpStream::connect((pod.ip(Family::V4), port))).unwrap();
+    let (mut writer, mut reader) = (&stream, BufReader::new(&stream));
+    stream.set_nodelay(true).unwrap();
+    writer.write_all(&[PREFACE, &frame(SETTINGS, 0, 0, &[])].concat()).unwrap();
+    for id in (1..).step_by(2).take(REQUESTS) {
+        writer.write_all(&request(id)).unwrap();
+        let mut is_answered = false;
+        loop {
+            let frame = http2::read_frame(&mut reader).unwrap();
+            is_answered |= frame[3] == DATA && frame.ends_with(b"ok");
+            if matches!(frame[3], DATA | HEADERS) && frame[4] & END_STREAM != 0 {
+                break;
+            }
+        }
+        assert!(is_answered);
+    }
+}
+
 /// `load` runs for our side with 0, and for the rival's with 1.
 fn compare(unit: &str, rounds: usize, amount: usize, least: Option<f64>, load: impl Fn(usize)) {
     let mut rates: [Samples; 2] = Default::default();
@@ -183,7 +217,7 @@ pub fn filters() {
     let pods = [lab.gated_pod("gated"), lab.pod("plain")];
     sh("echo 'daemon off; pid /run/nginx.pid; events {} http { access_log off; keepalive_requests 1000000;
             client_body_temp_path /run; fastcgi_temp_path /run; proxy_temp_path /run; scgi_temp_path /run; uwsgi_temp_path /run;
-            server { listen 80; return 200 ok; } }' >/run/nginx.conf");
+            server { listen 80; listen 81 http2; return 200 ok; } }' >/run/nginx.conf");
     let _servers = pods.each_ref().map(|pod| {
         let server = pod.netns.enter(|| {
             Command::new("nginx").args(["-e", "stderr", "-c", "/run/nginx.conf"]).spawn()
@@ -199,6 +233,16 @@ pub fn filters() {
             let length = stream.write_all(REQUEST).and_then(|()| stream.read(&mut buffer)).unwrap();
             assert!(buffer[..length].ends_with(b"ok"));
         }
+    });
+    compare("HTTP/2 calls to nginx", 1000, REQUESTS, Some(0.95), |rival| {
+        http2_calls(&lab, &pods[rival], 81, get)
+    });
+    debian::mount();
+    let _grpc_servers = pods
+        .each_ref()
+        .map(|pod| pod.netns.enter(|| debian::start("python3 /tmp/fixtures/grpc_server.py")));
+    compare("calls to grpcio", 300, REQUESTS, Some(0.95), |rival| {
+        http2_calls(&lab, &pods[rival], 8080, echo)
     });
     compare("exchanges with no server", 1000, REQUESTS, None, |rival| {
         ping_pong(&lab, &pods[rival])

@@ -1,86 +1,112 @@
 //! A rolling update under load, with no hook, a sleep and the gate.
 
-use std::{thread::sleep, time::Duration};
+use std::{net::SocketAddr, thread::sleep, time::Duration};
 
 use drain_tests::{
+    clients::Client,
     cluster::{self, Cluster, PodSpec, kubectl},
-    load::Load,
+    debian,
+    load::{Load, Tally},
     shell::sh,
 };
-
 use serde_json::json;
 
 use crate::stats::{Samples, in_turn, ratio_at_most, target};
 
-struct Case {
-    name: &'static str,
-    keeps_alive: bool,
-    hook: fn(PodSpec) -> PodSpec,
-    rollouts: usize,
+#[derive(Clone, Copy)]
+enum Clients {
+    NewConnections,
+    KeepAlive,
+    Grpc,
 }
 
-const CASES: [Case; 8] = [
-    Case { name: "keep-alive-gate", keeps_alive: true, hook: |pod| pod.gate(""), rollouts: 20 },
-    Case { name: "keep-alive-sleep-15", keeps_alive: true, hook: |pod| pod.sleep(15), rollouts: 3 },
-    Case { name: "keep-alive-no-hook", keeps_alive: true, hook: |pod| pod, rollouts: 3 },
-    Case {
-        name: "keep-alive-leave",
-        keeps_alive: true,
-        hook: |pod| pod.gate("?keepAlive=leave"),
-        rollouts: 3,
-    },
-    Case { name: "gate", keeps_alive: false, hook: |pod| pod.gate(""), rollouts: 3 },
-    Case { name: "sleep-15", keeps_alive: false, hook: |pod| pod.sleep(15), rollouts: 3 },
-    Case { name: "no-hook", keeps_alive: false, hook: |pod| pod, rollouts: 3 },
-    Case { name: "sleep-15-labelled", keeps_alive: false, hook: labelled, rollouts: 3 },
-];
+/// Its name, its clients, its pod and how many rollouts it gets.
+type Case = (&'static str, Clients, fn(PodSpec) -> PodSpec, usize);
+
+const MOST_ROLLOUTS: usize = 20;
+const GRPC_SERVER: &str = "python3 /tmp/fixtures/grpc_server.py";
+
+pub fn http1() {
+    use Clients::{KeepAlive, NewConnections};
+
+    let cases: [Case; 8] = [
+        ("keep-alive-gate", KeepAlive, |pod| pod.gate(""), MOST_ROLLOUTS),
+        ("keep-alive-sleep-15", KeepAlive, |pod| pod.sleep(15), 3),
+        ("keep-alive-no-hook", KeepAlive, |pod| pod, 3),
+        ("keep-alive-leave", KeepAlive, |pod| pod.gate("?keepAlive=leave"), 3),
+        ("gate", NewConnections, |pod| pod.gate(""), 3),
+        ("sleep-15", NewConnections, |pod| pod.sleep(15), 3),
+        ("no-hook", NewConnections, |pod| pod, 3),
+        ("sleep-15-labelled", NewConnections, labelled, 3),
+    ];
+    run(&Cluster::with_chart(&["gate.inject=true"]), cases, &[(0, 1), (4, 5), (7, 5)]);
+}
+
+pub fn grpc() {
+    let cases: [Case; 4] = [
+        ("gate", Clients::Grpc, |pod| pod.grpc(GRPC_SERVER).gate(""), MOST_ROLLOUTS),
+        ("sleep-15", Clients::Grpc, |pod| pod.grpc(GRPC_SERVER).sleep(15), 3),
+        ("no-hook", Clients::Grpc, |pod| pod.grpc(GRPC_SERVER), 3),
+        ("graceful", Clients::Grpc, |pod| pod.grpc(&format!("{GRPC_SERVER} graceful")), 3),
+    ];
+    debian::mount();
+    let cluster = Cluster::with_chart(&[]);
+    kubectl("label namespace default --overwrite pod-security.kubernetes.io/enforce=privileged");
+    run(&cluster, cases, &[(0, 1)]);
+}
 
 fn labelled(pod: PodSpec) -> PodSpec {
     let pod = pod.sleep(15).container("ports", json!([{"containerPort": cluster::HTTP_PORT}]));
     pod.set(&["metadata", "labels", "cni-drain/gate"], "replace-sleep".into())
 }
 
-pub fn run() {
-    let cluster = Cluster::with_chart(&["gate.inject=true"]);
-    let mut seconds: [Samples; 8] = Default::default();
-    let mut failures: [Vec<usize>; 8] = Default::default();
-    let mut requests = [0; 8];
-    for (turn, index) in in_turn::<8>(CASES[0].rollouts).enumerate() {
-        let case = &CASES[index];
-        if failures[index].len() == case.rollouts {
+impl Clients {
+    fn during(self, cluster: &Cluster, address: SocketAddr, work: impl FnOnce()) -> Tally {
+        if !matches!(self, Self::Grpc) {
+            let (interval, keeps_alive) =
+                (Duration::from_millis(50), matches!(self, Self::KeepAlive));
+            let load = Load { clients: 10, interval, path: "/", keeps_alive };
+            return load.during(&cluster.client, address, work).1;
+        }
+        let words = format!("python3 /tmp/fixtures/grpc_client.py ipv4:{address}");
+        let clients = cluster.client.enter(|| [(); 4].map(|()| Client::start("grpcio", &words)));
+        clients.iter().for_each(Client::await_more_requests);
+        work();
+        clients.map(|client| client.stop().0).into_iter().sum()
+    }
+}
+
+/// `rivals` pairs each gate with the sleep that it must beat, by their places in `cases`.
+fn run<const N: usize>(cluster: &Cluster, cases: [Case; N], rivals: &[(usize, usize)]) {
+    let mut seconds = cases.map(|_| Samples::default());
+    let mut tallies = cases.map(|_| Vec::new());
+    for (turn, index) in in_turn::<N>(MOST_ROLLOUTS).enumerate() {
+        let (name, clients, pod, rollouts) = cases[index];
+        if tallies[index].len() == rollouts {
             continue;
         }
         // New pods each time, because a gate would take the time between rollouts for sparse traffic.
-        let (name, port) = (format!("{}-{turn}", case.name), 30080 + turn as u16);
-        let address = cluster::deploy((case.hook)(PodSpec::new(&name, "workload")), 2, port);
-        let load = Load {
-            clients: 10,
-            interval: Duration::from_millis(50),
-            path: "/",
-            keeps_alive: case.keeps_alive,
-        };
-        let ((), tally) = load.during(&cluster.client, address, || {
+        let (name, port) = (format!("{name}-{turn}"), 30080 + turn as u16);
+        let address = cluster::deploy(pod(PodSpec::new(&name, "workload")), 2, port);
+        tallies[index].push(clients.during(cluster, address, || {
             seconds[index].push(cluster::roll(&name));
             // A request that is lost with its pod shows only later.
             sleep(Duration::from_secs(2));
-        });
+        }));
         kubectl(&format!("delete deployment/{name} service/{name} --wait=false"));
-        failures[index].push(tally.failed);
-        requests[index] += tally.sent;
     }
 
     println!("| case | requests | failed in each rollout | old pods gone after, s |");
-    for (index, case) in CASES.iter().enumerate() {
-        println!(
-            "| {} | {} | {:?} | {:.1} |",
-            case.name, requests[index], failures[index], seconds[index]
-        );
+    for (((name, ..), tallies), seconds) in cases.iter().zip(&tallies).zip(&seconds) {
+        let requests = tallies.iter().copied().sum::<Tally>().sent;
+        let failures = Vec::from_iter(tallies.iter().map(|tally| tally.failed));
+        println!("| {name} | {requests} | {failures:?} | {seconds:.1} |");
     }
-    for (gate, sleep) in [(0, 1), (4, 5), (7, 5)] {
-        let name = CASES[gate].name;
+    for &(gate, sleep) in rivals {
+        let name = cases[gate].0;
         target(
             format_args!("{name} fails no request"),
-            failures[gate].iter().all(|&failed| failed == 0),
+            tallies[gate].iter().all(|tally| tally.failed == 0),
         );
         ratio_at_most(
             &format!("{name}'s time to the sleep's"),
