@@ -1,13 +1,19 @@
 //! What HTTP/2's streams do to a gate, and to the count of what was cut.
 
-use std::{thread, time::Duration};
+use std::{
+    io::Write,
+    net::TcpStream,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+    time::Duration,
+};
 
 use drain_tests::{
     agent,
     gate::{ENDLESS, Hook},
-    http2::{self, Connection, DATA, END_STREAM, PING, RST_STREAM, frame},
+    http2::{self, Connection, DATA, END_STREAM, PING, PREFACE, RST_STREAM, SETTINGS, frame},
     lab::Family,
-    shell::eventually,
+    shell::{PATIENCE, eventually},
 };
 use serde_json::json;
 
@@ -116,5 +122,40 @@ fn cut_calls_are_counted_by_stream() {
         drop((busy.server, idle.server));
         pod.del().finish();
         assert_eq!(agent::drain("web")["requestsCut"], 3);
+    });
+}
+
+/// Each direction then makes the socket's state on a CPU of its own, and one of them comes second.
+#[test]
+fn a_connection_is_followed_when_both_ends_begin_at_once() {
+    const CONNECTIONS: usize = 1000;
+
+    with_gates(&[("web", ENDLESS)], |lab, _agent| {
+        let pod = lab.gated_pod("web");
+        let pairs = pod.connect_many(Family::V4, CONNECTIONS);
+        let (settings, ready) = (frame(SETTINGS, 0, 0, &[]), AtomicUsize::new(0));
+        let begin = |ends: Vec<&TcpStream>, first_bytes: &[u8]| {
+            for (number, mut end) in ends.into_iter().enumerate() {
+                // A barrier that sleeps would wake them too far apart.
+                ready.fetch_add(1, Ordering::Relaxed);
+                while ready.load(Ordering::Relaxed) < 2 * (number + 1) {
+                    thread::yield_now();
+                }
+                end.write_all(first_bytes).unwrap();
+            }
+        };
+        let (servers, clients) = pairs.iter().map(|pair| (&pair.0, &pair.1.stream)).unzip();
+        thread::scope(|scope| {
+            scope.spawn(|| begin(servers, &settings));
+            begin(clients, &[PREFACE, &settings].concat());
+        });
+
+        let _hook = Hook::start(&pod);
+        for (server, client) in pairs {
+            client.stream.set_read_timeout(Some(PATIENCE)).unwrap();
+            let mut connection = Connection { server, client };
+            assert_eq!(http2::read_frame(&mut connection.client.stream).unwrap(), settings);
+            connection.await_goaway();
+        }
     });
 }

@@ -185,11 +185,11 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
 fn open_requests(ctx: &SockOpsContext, socket: TcpSock) -> Option<u32> {
     let common = NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr();
     let (written, bytes_received) = (socket.write_seq(), field!(ctx, bytes_received));
-    if let Some(state) = stored(&drain_connections, common, None).filter(|state| state.is_http()) {
+    if let Some(state) = stored(&drain_connections, common).filter(|state| state.is_http()) {
         return Some(state.is_cut_at(written).into());
     }
-    let of_http2 = stored(&drain_http2, common, None)
-        .and_then(|state| state.calls_cut_at(written, bytes_received));
+    let of_http2 =
+        stored(&drain_http2, common).and_then(|state| state.calls_cut_at(written, bytes_received));
     // The peer's last segment carried data, and the pod has written nothing since.
     let has_spoken_last = || {
         bytes_received > 0

@@ -40,7 +40,7 @@ pub fn offer(ctx: &TcContext, segment: &Segment, socket: Socket, state: &Http2St
 /// For a segment that the shifter has marked. The client is counted only now, when it has the GOAWAY.
 #[inline(always)]
 pub fn note_told(socket: *mut bpf_sock) -> Option<()> {
-    let state = stored(&drain_http2, socket, None).filter(|state| state.note_told(now_ns()))?;
+    let state = stored(&drain_http2, socket).filter(|state| state.note_told(now_ns()))?;
     arrivals::tables(state.netns_cookie.get())?.note_told(Source::unpack(state.source.get())?);
     Some(())
 }

@@ -46,7 +46,7 @@ pub fn sent(ctx: &TcContext, segment: &Segment, state: &Http1State) -> Option<Pa
 
 #[inline(always)]
 pub fn state_of_sender(socket: Socket, segment: &Segment) -> Option<&'static Http1State> {
-    stored(&drain_connections, socket.common, None)
+    stored(&drain_connections, socket.common)
         .or_else(|| first_state(socket, &segment.tuple.reversed()))
 }
 
@@ -64,7 +64,7 @@ pub fn state_of_receiver(socket: *mut bpf_sock, segment: &Segment) -> Option<&'s
             }
             Some(state)
         }
-        tcp_state => stored(&drain_connections, socket, None).or_else(|| {
+        tcp_state => stored(&drain_connections, socket).or_else(|| {
             let socket @ Socket { tcp, .. } = Socket::new(socket)?;
             let state = first_state(socket, &segment.tuple)?;
             // On an outbound connection the SYN counts as an acknowledged byte.
@@ -81,7 +81,7 @@ pub fn state_of_receiver(socket: *mut bpf_sock, segment: &Segment) -> Option<&'s
 /// Gives a socket its early state, if that begins where it did, and otherwise one of unknown kind.
 #[inline(always)]
 fn first_state(socket: Socket, tuple: &Tuple) -> Option<&'static Http1State> {
-    let store = |initial| stored(&drain_connections, socket.common, Some(initial));
+    let store = |initial| sockets::store(&drain_connections, socket.common, initial);
     let Some(early) = early_state(tuple) else { return store(unknown()) };
     let first_sent = socket.tcp.snd_una.wrapping_sub(socket.tcp.bytes_acked as u32);
     let is_its_own = early.began_at(socket.first_received(), first_sent);

@@ -107,16 +107,14 @@ fn state_of(
     tuple: &Tuple,
     may_begin: impl FnOnce() -> bool,
 ) -> Option<&'static Http2State> {
-    let known = stored(&drain_http2, socket.common, None);
+    let known = stored(&drain_http2, socket.common);
     if known.is_some() || socket.tcp.bytes_acked != 0 {
         return known;
     }
     let early =
         early_state(tuple).filter(|early| early.first_received() == socket.first_received());
     let initial = early.or_else(|| may_begin().then(blank))?;
-    // If the other direction has just made one, the first call can fail.
-    let state = stored(&drain_http2, socket.common, Some(initial))
-        .or_else(|| stored(&drain_http2, socket.common, None));
+    let state = sockets::store(&drain_http2, socket.common, initial);
     let _ = drain_http2_early.remove(tuple);
     state
 }

@@ -33,13 +33,21 @@ impl Socket {
     }
 }
 
-/// The socket's value in the map. If it has none, it gets a copy of `initial`.
+/// The socket's value in the map.
 #[inline(always)]
-pub fn stored<T>(
-    map: &SkStorage<T>,
-    socket: *mut bpf_sock,
-    initial: Option<&T>,
-) -> Option<&'static T> {
+pub fn stored<T>(map: &SkStorage<T>, socket: *mut bpf_sock) -> Option<&'static T> {
+    get(map, socket, None)
+}
+
+/// The same. If it has none, it gets a copy of `initial`.
+#[inline(always)]
+pub fn store<T>(map: &SkStorage<T>, socket: *mut bpf_sock, initial: &T) -> Option<&'static T> {
+    // When both directions make one at once, the kernel gives the second nothing.
+    get(map, socket, Some(initial)).or_else(|| stored(map, socket))
+}
+
+#[inline(always)]
+fn get<T>(map: &SkStorage<T>, socket: *mut bpf_sock, initial: Option<&T>) -> Option<&'static T> {
     let map = ptr::from_ref(map).cast_mut().cast();
     let flags = initial.map_or(0, |_| BPF_SK_STORAGE_GET_F_CREATE.into());
     let initial = initial.map_or(ptr::null(), ptr::from_ref).cast_mut().cast();
