@@ -78,10 +78,10 @@ pub async fn run(call: &Flow, site: Site, mut hooks: Vec<Admitted>, context: &Ar
     }
 }
 
-/// `None` once it has gone.
+/// `None` once it has gone. One that was answered stays in TIME_WAIT, and one that gave up does not.
 fn state_of(call: &Flow) -> Option<State> {
     match Diag::open().and_then(|mut diag| diag.refresh([call])) {
-        Ok(found) => Some(found.first()?.state).filter(|state| state.is_live()),
+        Ok(found) => Some(found.first()?.state),
         Err(_) => Some(call.state),
     }
 }
