@@ -207,7 +207,9 @@ fn tunnels_count_if_the_hop_does_not_show_its_client() {
         declare("web", "sleep=0&timeout=0&quiet=0", true);
         let _agent = Agent::start();
         let web = gated(lab, "web", true);
-        web.open_tunnels(1, Duration::from_secs(10));
+        // A real tunnel is encrypted. Half a preface cannot be read either.
+        let mut tunnel = lab::dial(web.pod.client(), web.at(TUNNEL_PORT));
+        tunnel.write_all(b"PRI * HTTP/2.0").unwrap();
         assert_eq!(Hook::call(&web.pod).gate()["outcome"], "drained");
         drop(web.pod.netns.enter(|| TcpStream::connect(web.at(8080))).unwrap());
         assert_eq!(Hook::call(&web.pod).gate()["unproved"], json!(["unknown-protocol"]));

@@ -23,9 +23,10 @@ use serde_json::{Value, json};
 
 use crate::{count::await_count, hold::assert_rescues, on_node, with_agent};
 
-fn attached_programs() -> usize {
+fn attached_counters() -> usize {
     let listing = sh(format!("bpftool --json cgroup show {}", cgroup().display()));
-    serde_json::from_str::<Vec<Value>>(&listing).unwrap().len()
+    let programs: Vec<Value> = serde_json::from_str(&listing).unwrap();
+    programs.iter().filter(|program| program["name"] == "drain_count").count()
 }
 
 fn clock(pod: &Pod) -> Value {
@@ -78,12 +79,12 @@ fn a_restart_during_a_hold_keeps_counts_and_history_and_attaches_once() {
         drop(first);
         flows.extend(steady.connect_many(Family::V6, 2));
         let second = Agent::start();
-        assert_eq!(attached_programs(), 1);
+        assert_eq!(attached_counters(), 1);
         await_count(&steady, 5, 0);
         agent::await_status("held", "held", true);
         second.stop();
         let _third = Agent::start();
-        assert_eq!(attached_programs(), 1);
+        assert_eq!(attached_counters(), 1);
 
         assert_eq!(download.read(), Received::WHOLE);
         assert_eq!(del.finish().outcome(), "drained");
@@ -114,7 +115,7 @@ fn pins_of_another_layout_are_replaced_and_rebuilt() {
             running.stop();
             sh(change);
             running = Agent::start();
-            assert_eq!(attached_programs(), 1);
+            assert_eq!(attached_counters(), 1);
             await_count(&pod, flows.len(), flows.len() as i64);
         }
         assert!(Path::new(PIN_DIR).join("foreign").exists());

@@ -68,15 +68,20 @@ fn a_pods_resets_reach_no_other_pods_connection_from_the_same_ports() {
 fn a_call_from_inside_a_pod_ends_no_hook_and_needs_the_pods_consent() {
     on_node(|lab| {
         gate::declare_with("consents", ENDLESS, json!({"innerHook": {"query": "sleep=0"}}));
-        gate::declare("plain", ENDLESS);
+        // Without consent it is taken for a proxy's, and gets the sleep of the hook that it names.
+        gate::declare_with(
+            "plain",
+            "",
+            json!({"hooks": [{"query": ENDLESS}, {"query": "sleep=0"}]}),
+        );
         let _agent = Agent::start();
-        for (name, gates) in [("consents", 1), ("plain", 0)] {
+        for (name, path, gates) in
+            [("consents", "/cni-drain?min=1h", 1), ("plain", "/cni-drain?sleep=0", 0)]
+        {
             let pod = lab.gated_pod(name);
             pod.netns.sh("ip link set lo up");
             let hook = Hook::start(&pod);
-            let answer = pod
-                .netns
-                .enter(|| http::get(([127, 0, 0, 1], gate::PORT).into(), "/cni-drain?min=1h"));
+            let answer = pod.netns.enter(|| http::get(([127, 0, 0, 1], gate::PORT).into(), path));
             assert_eq!(answer.unwrap().status, 200);
             eventually("its record", || agent::list(&["history", name], "gates").len() == gates);
             assert!(!hook.is_over());
