@@ -38,7 +38,8 @@ pub enum Qdisc {
 pub fn qdisc(ifname: &str) -> io::Result<Option<Qdisc>> {
     let all = dump(RouteNetlinkMessage::GetQueueDiscipline, ifname, TcHandle::CLSACT)?;
     let clsact = TcAttribute::Kind("clsact".to_owned());
-    let mut kinds = all.iter().map(|qdisc| qdisc.attributes.contains(&clsact));
+    let in_place = all.iter().filter(|qdisc| qdisc.header.parent == TcHandle::CLSACT);
+    let mut kinds = in_place.map(|qdisc| qdisc.attributes.contains(&clsact));
     Ok(kinds.next().map(|is_clsact| if is_clsact { Qdisc::Clsact } else { Qdisc::Ingress }))
 }
 
@@ -125,6 +126,7 @@ fn dump(
         found.extend(TcMessage::parse(payload));
         Ok(())
     })?;
-    found.retain(|one| (one.header.index, one.header.parent) == (index, parent));
+    // Not by parent: an `ingress` qdisc gives all its filters that of the last to be added.
+    found.retain(|one| one.header.index == index);
     Ok(found)
 }
