@@ -136,7 +136,8 @@ fn a_retransmission_that_spans_its_place_is_split() {
             let frames = [b"before", b"after!"].map(|text| frame(DATA, 0, 1, text));
             connection.server.write_all(&frames[0]).unwrap();
             let hook = Hook::start(&pod);
-            await_a_younger_one(&pod);
+            // The first may be told in the same look as this one, and before it.
+            (0..2).for_each(|_| await_a_younger_one(&pod));
             // TCP joins both frames and the FIN when it sends them again.
             connection.server.write_all(&frames[1]).unwrap();
             drop(connection.server);
