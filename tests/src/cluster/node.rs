@@ -179,10 +179,10 @@ impl Daemons {
     }
 
     pub fn print_logs(&self) {
-        eprintln!(
-            "{}",
-            sh(format!("cd {STATE}; tail -n 8 kubelet.log containerd.log | cut -c -300"))
-        );
+        // A crash's cause is far from the end of its log.
+        let crashes = "grep -m 1 -A 12 -E '^(fatal error|panic):' *.log";
+        let ends = "tail -n 8 kubelet.log containerd.log";
+        eprintln!("{}", sh(format!("cd {STATE}; ({crashes} || true; {ends}) | cut -c -300")));
     }
 }
 
@@ -298,13 +298,15 @@ fn write_configs(node: NodeSpec, runtime: Runtime) {
         restrict_oom_score_adj = true
         disable_apparmor = true
         cni = { bin_dir = '/opt/cni/bin', conf_dir = '/etc/cni/net.d' }";
+    // With local storage isolation, a starting kubelet writes a map that its status loop reads
+    // unlocked, and now and then dies of that (kubernetes/kubernetes#119637).
     let kubelet = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
         "staticPodPath": STATIC_PODS, "cgroupRoot": format!("/{}", node.name),
         "cgroupDriver": "cgroupfs", "oomScoreAdj": 0, "maxOpenFiles": 4096, "failSwapOn": false, "resolvConf": "",
         "volumePluginDir": "/var/lib/kubelet/volume-plugins", "imageGCHighThresholdPercent": 100,
-        "evictionHard": {"memory.available": "100Mi"},
+        "evictionHard": {"memory.available": "100Mi"}, "localStorageCapacityIsolation": false,
         "authentication": {"anonymous": {"enabled": false}, "x509": {"clientCAFile": format!("{STATE}/ca.crt")}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
     });
