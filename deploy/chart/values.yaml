@@ -38,6 +38,8 @@ gate:
   # Pods with a runtimeClassName get the hook only if it is listed here. Before Linux 6.6, the same
   # goes for the filters that move their clients.
   runtimeClasses: []
+  # The pods of these namespaces get exact counts in the report, with no hook and no change to any byte.
+  followNamespaces: []
   port: 9755
   # The rest are the defaults of a hook's parameters, which docs/gate.md explains.
   # safe, quiet or idle.

@@ -10,6 +10,8 @@ use crate::{
     time::Uptime,
 };
 
+pub const DEFAULT_PORT: u16 = 9755;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GateOutcome {
@@ -30,6 +32,18 @@ pub enum GateOutcome {
 }
 
 impl GateOutcome {
+    pub const ALL: [Self; 9] = [
+        Self::Drained,
+        Self::Busy,
+        Self::Slept,
+        Self::Deadline,
+        Self::Missed,
+        Self::Released,
+        Self::OptedOut,
+        Self::NotDeleting,
+        Self::Unknown,
+    ];
+
     /// Whether a connection that arrives afterwards is one that the gate should have waited for.
     pub fn ends_the_pod(self) -> bool {
         matches!(self, Self::Drained | Self::Busy | Self::Slept | Self::Deadline | Self::Released)
@@ -46,6 +60,54 @@ pub enum HeldBy {
     Min,
     #[serde(other)]
     Other,
+}
+
+impl HeldBy {
+    /// Those that this version gives.
+    pub const ALL: [Self; 4] = [Self::Arrivals, Self::Request, Self::Connection, Self::Min];
+}
+
+/// The traffic that a gate waited for last. It has no address, so anyone may read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HeldOn {
+    pub port: u16,
+    #[serde(default, rename = "udp")]
+    pub is_udp: bool,
+    pub peer: PeerKind,
+    pub why: Unproved,
+    /// Whether the pod serves another port too.
+    pub has_other_port: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PeerKind {
+    /// A process in the node's own network, such as a monitoring agent. For UDP that is not known.
+    Node,
+    #[serde(other)]
+    Network,
+}
+
+impl fmt::Display for HeldOn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.peer {
+            _ if self.is_udp => write!(f, "on UDP port {}", self.port),
+            PeerKind::Node => write!(f, "on port {}, from a process on its node", self.port),
+            PeerKind::Network => write!(f, "on port {}, from another pod or host", self.port),
+        }
+    }
+}
+
+/// A gate's wait, against what the pod had before.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TimeUse {
+    /// 0 if it had no hook, and `None` if its hook does not say.
+    pub sleep_before_ms: Option<u64>,
+    pub added_ms: u64,
+    /// What the app has lost of the time that it had to stop.
+    pub grace_taken_ms: u64,
 }
 
 /// How a hook got to the gate.
@@ -170,9 +232,13 @@ pub struct GateRun {
     /// Those that were open when it began, and those that were accepted while it ran.
     #[serde(default)]
     pub connections_served: u64,
-    /// How much sooner than `sleep` it was drained.
+    /// How much sooner it answered than the sleep that the pod had before.
     #[serde(default)]
     pub saved_ms: u64,
+    #[serde(flatten)]
+    pub time: TimeUse,
+    #[serde(default)]
+    pub held_on: Option<HeldOn>,
     /// Connections whose client was told to leave, and did.
     #[serde(default)]
     pub connections_moved: u64,

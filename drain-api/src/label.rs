@@ -6,6 +6,12 @@ use crate::value::is_word;
 
 pub const KEY: &str = "cni-drain/gate";
 
+/// The annotation that gives the label's gate its parameters.
+pub const PARAMETERS: &str = "cni-drain/gate-parameters";
+
+/// The annotation that gives a pod the filters, and so exact counts, with no gate.
+pub const FOLLOW: &str = "cni-drain/follow";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Off,

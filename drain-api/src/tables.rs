@@ -53,6 +53,7 @@ pub fn history(history: &History, now: Uptime) -> String {
             drain.cost.workload.name.clone(),
             count(drain.cost.requests_cut),
             count(drain.cost.connections_refused),
+            count(drain.cost.connections_cut),
             drain.cost.timeline.duration_ms().map(seconds).unwrap_or_default(),
             drain.reason.clone().unwrap_or_default(),
         ];
@@ -74,6 +75,7 @@ pub fn history(history: &History, now: Uptime) -> String {
         "WORKLOAD",
         "CUT",
         "REFUSED",
+        "CONNECTIONS CUT",
         "TOOK",
         "REASON",
     ];

@@ -1,9 +1,11 @@
 //! What one pod's termination cost. Nothing here names a peer, so it may be served over HTTP.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    gate::GateOutcome,
+    gate::{GateOutcome, HeldOn, TimeUse},
     record::{Drain, Outcome, PodName},
 };
 
@@ -14,6 +16,13 @@ pub struct Workload {
     pub kind: String,
     #[serde(rename = "workload")]
     pub name: String,
+}
+
+/// As kubectl writes it, such as `deployment/web`.
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.kind.to_lowercase(), self.name)
+    }
 }
 
 /// The preStop hook that a pod has. Of several, the last in this list counts.
@@ -27,6 +36,20 @@ pub enum PreStop {
     Gate,
 }
 
+/// What a terminating pod's connections were seen to carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Protocol {
+    Http1,
+    Http2,
+    Tls,
+    /// An HTTP/1 response of unknown length.
+    Stream,
+    Udp,
+    #[serde(other)]
+    Other,
+}
+
 /// The agent adds this to the plugin's record.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -36,11 +59,27 @@ pub struct Cost {
     /// The pod has another attachment, whose record has the rest of this.
     #[serde(rename = "partial")]
     pub is_partial: bool,
-    /// Both are lower bounds, and `None` if they were not measured.
+    /// These two were seen. Each count is `None` if it was not measured.
     pub requests_cut: Option<u64>,
     pub connections_refused: Option<u64>,
+    /// A guess: connections that ended in use, and whose requests could not be seen.
+    pub connections_cut: Option<u64>,
+    pub protocols: Vec<Protocol>,
+    /// Of the requests and the connections that were cut.
+    pub cut_protocols: Vec<Protocol>,
+    /// It had the filters, which read HTTP.
+    #[serde(rename = "followed")]
+    pub was_followed: bool,
+    /// The deletion allowed less time than the pod's spec asks for.
+    #[serde(rename = "forced")]
+    pub was_forced: bool,
     pub timeline: Timeline,
     pub pre_stop: PreStop,
+    /// Its containers' hooks are not all alike.
+    #[serde(rename = "hooksDiffer")]
+    pub do_hooks_differ: bool,
+    /// Where its node's gates listen.
+    pub gate_port: Option<u16>,
     /// The value of the pod's own label `cni-drain/gate`.
     pub label: Option<String>,
     pub sleep: Option<SleepUse>,
@@ -52,7 +91,7 @@ pub struct Cost {
 #[serde(default, rename_all = "camelCase")]
 pub struct Timeline {
     pub deleted_at_ms: Option<u64>,
-    /// Of a connection or a request, or when the pod last sent data to a client.
+    /// Of a connection, a request or a datagram, or when data last passed on a client's connection.
     pub last_arrival_at_ms: Option<u64>,
     pub hook_answered_at_ms: Option<u64>,
     /// When DEL began, which follows it at once.
@@ -77,13 +116,32 @@ pub struct SleepUse {
 pub struct GateUse {
     pub outcome: GateOutcome,
     pub connections_served: u64,
-    /// How much sooner than `sleep` it answered.
+    /// How much sooner it answered than the sleep that the pod had before.
     pub saved_ms: u64,
+    #[serde(flatten)]
+    pub time: TimeUse,
+    pub held_on: Option<HeldOn>,
 }
 
 impl Cost {
     pub fn failed_requests(&self) -> u64 {
         self.requests_cut.unwrap_or(0).saturating_add(self.connections_refused.unwrap_or(0))
+    }
+
+    /// In words, to follow "it".
+    pub fn failures(&self) -> String {
+        let known = |count: Option<u64>| count.map_or("?".to_owned(), |count| count.to_string());
+        let Some(cut) = self.requests_cut else { return "was not watched for failures".to_owned() };
+        let seen = format!(
+            "was seen to cut {cut} requests and refuse {} connections",
+            known(self.connections_refused)
+        );
+        match self.connections_cut {
+            None | Some(0) => seen,
+            Some(count) => {
+                format!("{seen}, and dropped {count} connections whose requests could not be seen")
+            }
+        }
     }
 }
 
@@ -91,6 +149,17 @@ impl Timeline {
     /// From the deletion to the end of the hold.
     pub fn duration_ms(&self) -> Option<u64> {
         Some(self.hold_ended_at_ms?.saturating_sub(self.deleted_at_ms?))
+    }
+
+    pub fn hold_ms(&self) -> Option<u64> {
+        Some(self.hold_ended_at_ms?.saturating_sub(self.containers_ended_at_ms?))
+    }
+}
+
+impl GateUse {
+    /// Whether it is known what the pod had before.
+    pub fn has_baseline(&self) -> bool {
+        self.time.sleep_before_ms.is_some()
     }
 }
 
@@ -117,9 +186,25 @@ pub struct Termination {
     pub outcome: Outcome,
     pub bytes_lost: u64,
     pub bytes_saved: u64,
+    /// DEL did not count those two.
+    #[serde(default, rename = "bytesUnknown")]
+    pub are_bytes_unknown: bool,
     pub ended_at_ms: u64,
     #[serde(flatten)]
     pub cost: Cost,
+}
+
+impl Termination {
+    /// The annotation of an Event in which it is kept as JSON, for those who cannot ask an agent.
+    pub const ANNOTATION: &str = "cni-drain/termination";
+
+    /// A pod whose API object the agent never saw is its own.
+    pub fn workload(&self) -> Workload {
+        if self.cost.workload.name.is_empty() {
+            return Workload { kind: "Pod".to_owned(), name: self.name.pod.clone() };
+        }
+        self.cost.workload.clone()
+    }
 }
 
 impl From<&Drain> for Termination {
@@ -130,6 +215,7 @@ impl From<&Drain> for Termination {
             outcome: drain.outcome,
             bytes_lost: drain.bytes_lost.unwrap_or(0).saturating_add(lost_before),
             bytes_saved: drain.bytes_lost.map_or(0, |lost| drain.bytes_queued.saturating_sub(lost)),
+            are_bytes_unknown: drain.bytes_lost.is_none(),
             ended_at_ms: drain.ended_at_ms,
             cost: Cost::clone(&drain.cost),
         }

@@ -6,7 +6,15 @@ use crate::text::{Plain, clip};
 
 /// Reads a duration as Go writes it (`1m30s`, `1.5s`, `500ms`). A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    const EXPECTED: &str = "expected a duration such as 15s, 1m30s or 500ms";
+    read_duration(text, false).ok_or("expected a duration such as 15s, 1m30s or 500ms")
+}
+
+/// The same, with days too.
+pub fn age(text: &str) -> Result<Duration, &'static str> {
+    read_duration(text, true).ok_or("expected a duration such as 30m, 1h30m or 7d")
+}
+
+fn read_duration(text: &str, has_days: bool) -> Option<Duration> {
     const SECOND: u128 = 1_000_000_000;
 
     let text = text.trim().to_lowercase();
@@ -14,11 +22,11 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
     let mut nanos = 0u128;
     if rest.chars().all(is_numeric) {
-        nanos = scale(rest, SECOND).ok_or(EXPECTED)?;
+        nanos = scale(rest, SECOND)?;
         rest = "";
     }
     while !rest.is_empty() {
-        let (number, tail) = rest.split_at(rest.find(|c| !is_numeric(c)).ok_or(EXPECTED)?);
+        let (number, tail) = rest.split_at(rest.find(|c| !is_numeric(c))?);
         let (unit, tail) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));
         let unit = match unit.trim() {
             "ns" => 1,
@@ -27,12 +35,13 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
             "s" => SECOND,
             "m" => 60 * SECOND,
             "h" => 3600 * SECOND,
-            _ => return Err(EXPECTED),
+            "d" if has_days => 24 * 3600 * SECOND,
+            _ => return None,
         };
-        nanos = nanos.saturating_add(scale(number, unit).ok_or(EXPECTED)?);
+        nanos = nanos.saturating_add(scale(number, unit)?);
         rest = tail;
     }
-    Ok(Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
+    Some(Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
 }
 
 /// A decimal number times `unit`, without the rounding of floating point.

@@ -84,11 +84,6 @@ pub struct Watch {
     pub shielded: u8,
 }
 
-impl Watch {
-    /// For `gating`: a proxy accepts every connection, so it is on `lo` that the app refuses one.
-    pub const GATING_ON_LOOPBACK: u8 = 2;
-}
-
 /// The key of `drain_origins`: a connection from this node to a gated sandbox.
 ///
 /// The source address is left out, because some meshes rewrite it.
@@ -222,7 +217,7 @@ pub struct KernelField {
     pub member: &'static str,
 }
 
-pub const KERNEL_FIELDS: [KernelField; 10] = [
+pub const KERNEL_FIELDS: [KernelField; 11] = [
     KernelField { global: "SK_ERROR", structure: "sock", member: "sk_err" },
     KernelField { global: "TCP_LAST_SEGMENT", structure: "tcp_sock", member: "snd_wl1" },
     KernelField { global: "SK_SHUTDOWN", structure: "sock", member: "sk_shutdown" },
@@ -233,6 +228,7 @@ pub const KERNEL_FIELDS: [KernelField; 10] = [
     KernelField { global: "NET_COOKIE", structure: "net", member: "net_cookie" },
     KernelField { global: "CGROUP_NODE", structure: "cgroup", member: "kn" },
     KernelField { global: "NODE_ID", structure: "kernfs_node", member: "id" },
+    KernelField { global: "TASK_FLAGS", structure: "task_struct", member: "flags" },
 ];
 
 /// The value of `stopwatch`, in the instruments object.

@@ -3,6 +3,8 @@
 use drain_wire::{
     arrivals::Arrivals,
     clients::Clients,
+    endings::Endings,
+    heard::Heard,
     http1::{Http1State, ScrapePath},
     http2::Http2State,
 };
@@ -26,7 +28,7 @@ const fn map<K, V>(name: &'static str, version: u32) -> PinnedMap {
     PinnedMap { name, version, key_size: size_of::<K>(), value_size: size_of::<V>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 22] = [
+pub const PINNED_MAPS: [PinnedMap; 24] = [
     map::<u64, Arrivals>("drain_arrivals", 1),
     map::<Tuple, Call>("drain_calls", 1),
     map::<u64, Clients>("drain_clients", 1),
@@ -35,11 +37,13 @@ pub const PINNED_MAPS: [PinnedMap; 22] = [
     map::<u64, Counts>("drain_counts", 1),
     map::<CutSecond, u64>("drain_cuts", 1),
     map::<Tuple, Http1State>("drain_early", 1),
+    map::<u64, Endings>("drain_endings", 1),
     map::<(), ()>("drain_events", 1),
     map::<u64, u64>("drain_fallback_sleeps", 1),
     map::<u32, Faults>("drain_faults", 1),
     map::<u64, Flow>("drain_flows", 1),
     map::<Address, u64>("drain_gated", 1),
+    map::<u32, Heard>("drain_heard", 1),
     map::<u32, Http2State>("drain_http2", 1),
     map::<Tuple, Http2State>("drain_http2_early", 1),
     map::<u32, Layout>("drain_layout", 1),

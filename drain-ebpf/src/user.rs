@@ -3,6 +3,7 @@
 use drain_wire::{
     arrivals,
     clients::Clients,
+    endings::Endings,
     http1::{Http1State, ScrapePath},
     http2::Http2State,
 };
@@ -77,6 +78,8 @@ pub unsafe trait WireValue: Sized {
 unsafe impl WireValue for arrivals::Arrivals {}
 // SAFETY: as above.
 unsafe impl WireValue for Clients {}
+// SAFETY: as above.
+unsafe impl WireValue for Endings {}
 // SAFETY: as above.
 unsafe impl WireValue for Http1State {}
 // SAFETY: as above.

@@ -5,6 +5,7 @@
 //! counts of that, and `safe.rs` or [`quiet`] judges it.
 
 mod call;
+mod failures;
 mod http;
 #[cfg(feature = "label")]
 pub mod label;
@@ -21,10 +22,10 @@ mod wait;
 
 pub use self::{
     call::{Call, HookFacts},
+    failures::{Failures, Scope},
     http::{Http, Http2},
     moving::{Moves, Poke},
     selector::{ArrivalSelector, PortHints},
     snapshot::Reading,
-    traffic::Failures,
     wait::{Answered, Next, Wait},
 };

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use drain_api::{
     flow::Connection,
-    gate::{GateOutcome, HeldBy, Unproved},
+    gate::{GateOutcome, HeldBy, HeldOn, PeerKind, Unproved},
     tcp::Flow,
     time::Uptime,
 };
+use drain_wire::arrivals::Source;
 
 use crate::{HookFacts, parameters::Parameters, snapshot::Snapshot};
 
@@ -103,10 +104,35 @@ impl Judgement {
 pub struct Held {
     pub by: HeldBy,
     pub flow: Option<Connection>,
+    /// The flow's socket, and why it is not settled.
+    pub unsettled: Option<(u64, Unproved)>,
 }
 
 impl Held {
-    pub fn new(by: HeldBy, flow: Option<&Flow>) -> Self {
-        Self { by, flow: flow.map(Flow::connection) }
+    pub fn new(by: HeldBy, flow: Option<(&Flow, Unproved)>) -> Self {
+        let unsettled = flow.map(|(flow, why)| (flow.cookie, why));
+        Self { by, flow: flow.map(|(flow, _)| flow.connection()), unsettled }
+    }
+
+    /// `None` unless traffic to one port is the cause.
+    pub fn on(&self, snapshot: &Snapshot, unproved: &[Unproved]) -> Option<HeldOn> {
+        let (source, why) = match self.flow.zip(self.unsettled) {
+            Some((flow, (cookie, why))) => {
+                (Source::tcp(snapshot.from_node.contains(&cookie).into(), flow.local.port()), why)
+            }
+            None => {
+                let of_arrivals = [Unproved::Arrivals, Unproved::SparseArrivals];
+                let why = of_arrivals.into_iter().find(|why| unproved.contains(why))?;
+                (snapshot.traffic.expected_at?, why)
+            }
+        };
+        let mut served = snapshot.tcp_ports.iter().chain(&snapshot.udp_ports);
+        Some(HeldOn {
+            port: source.port,
+            is_udp: source.is_udp,
+            peer: if source.cgroup == 0 { PeerKind::Network } else { PeerKind::Node },
+            why,
+            has_other_port: served.any(|&port| port != source.port),
+        })
     }
 }

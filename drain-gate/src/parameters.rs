@@ -56,6 +56,8 @@ pub struct Parameters {
     pub replaces: Option<Replaces>,
     /// The part of the grace period that a default timeout leaves to the app.
     pub reserve: Option<Duration>,
+    /// The first `sleep` in the hook's own query. The label puts the pod's there.
+    pub stated_sleep: Option<Duration>,
 }
 
 impl Default for Parameters {
@@ -72,6 +74,7 @@ impl Default for Parameters {
             keep_alive: KeepAlive::Close,
             replaces: None,
             reserve: None,
+            stated_sleep: None,
         }
     }
 }
@@ -79,13 +82,16 @@ impl Default for Parameters {
 impl Parameters {
     /// These parameters, with those of `query` laid over them. A bad one changes nothing.
     pub fn with_query(&self, query: &str) -> (Self, Vec<Warning>) {
-        let mut new = self.clone();
+        let mut new = Self { stated_sleep: None, ..self.clone() };
         let (mut sleep, mut timeout, mut min, mut zero_timeout) = (None, None, None, None);
         let mut warnings = Vec::new();
         for (key, text) in form_urlencoded::parse(query.trim().as_bytes()) {
             let duration = value::duration(&text);
             let read = match key.trim().to_lowercase().as_str() {
-                "sleep" => duration.map(|limit| sleep = Some(limit)),
+                "sleep" => duration.map(|limit| {
+                    new.stated_sleep.get_or_insert(limit);
+                    sleep = Some(limit);
+                }),
                 "quiet" => duration.map(|limit| new.quiet = limit),
                 "timeout" if duration == Ok(Duration::ZERO) => {
                     zero_timeout = Some(Warning::unreadable(&key, &text, NOT_ZERO));
@@ -168,6 +174,15 @@ impl Parameters {
     #[deprecated = "it is now called `fallback_sleep_within`"]
     pub fn stand_in_within(&self, grace: Duration) -> Duration {
         self.fallback_sleep_within(grace)
+    }
+
+    /// The sleep that the pod had before it had the gate, if the hook says.
+    pub fn sleep_before(&self) -> Option<Duration> {
+        if self.replaces == Some(Replaces::Nothing) {
+            Some(Duration::ZERO)
+        } else {
+            self.stated_sleep
+        }
     }
 
     /// Whether the hook is answered at once for a pod that nobody deleted.

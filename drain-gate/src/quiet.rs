@@ -86,7 +86,8 @@ impl Gate {
                     why_unsettled(flow, snapshot.stage(flow), makes_progress, Duration::MAX);
                 // Under `idle` it is one request after another that holds the gate.
                 let why = of_flow.filter(|_| parameters.until == Until::Quiet);
-                (Held::new(HeldBy::Request, Some(flow)), why.or(Some(Unproved::Arrivals)))
+                let why = why.unwrap_or(Unproved::Arrivals);
+                (Held::new(HeldBy::Request, Some((flow, why))), Some(why))
             }
         };
         let at_timeout =

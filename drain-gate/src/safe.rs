@@ -58,8 +58,8 @@ impl Safe {
             awaited.first_of(&requests, look.snapshot)
         };
         let held = match (request, unsettled.first()) {
-            (Some(flow), _) => Held::new(HeldBy::Request, Some(flow)),
-            (None, Some((flow, _))) => Held::new(HeldBy::Connection, Some(flow)),
+            (Some(flow), _) => Held::new(HeldBy::Request, Some((flow, Unproved::Request))),
+            (None, Some(&first)) => Held::new(HeldBy::Connection, Some(first)),
             (None, None) if now < limits.min => Held::new(HeldBy::Min, None),
             (None, None) => Held::new(HeldBy::Arrivals, None),
         };

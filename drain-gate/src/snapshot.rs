@@ -1,7 +1,7 @@
 //! From all that the kernel says of a pod to what counts for one hook.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     ops::RangeInclusive,
 };
 
@@ -36,6 +36,8 @@ pub struct Reading<'a> {
 pub struct Snapshot {
     /// The live inbound flows that count.
     pub inbound: Vec<Flow>,
+    /// The sockets of those that a process on the node has dialled.
+    pub from_node: HashSet<u64>,
     /// For those whose requests are known, in either version.
     pub http: HashMap<u64, Http>,
     pub http2: HashMap<u64, Http2>,
@@ -72,13 +74,18 @@ impl Snapshot {
                 selector.left_out = call.hints.left_out(served, with_requests.as_ref());
             }
         }
-        inbound
-            .retain(|flow| selector.counts(Source::tcp(origin_of(flow.cookie), flow.local.port())));
+        let mut from_node = HashSet::new();
+        inbound.retain(|flow| {
+            let origin = origin_of(flow.cookie);
+            from_node.extend((origin != 0).then_some(flow.cookie));
+            selector.counts(Source::tcp(origin, flow.local.port()))
+        });
         tcp_ports.retain(|&port| selector.counts(Source::tcp(0, port)));
         udp_ports.retain(|&port| selector.covers(port));
         let had_steady_clients =
             traffic::was_steady_at(call.started, call.parameters.quiet, tables, selector);
         Self {
+            from_node,
             inbound,
             http,
             http2,

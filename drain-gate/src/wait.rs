@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use drain_api::{
-    gate::{GateOutcome, GateRun, Route, Unproved},
+    gate::{GateOutcome, GateRun, HeldOn, Route, TimeUse, Unproved},
     time::{Uptime, millis},
 };
 use drain_wire::pod::Tables;
@@ -12,7 +12,7 @@ use crate::{
     ArrivalSelector, Call, HookFacts, Reading,
     look::{Held, Judgement, Limits, Look},
     moving::{Moves, Stayed},
-    parameters::{KeepAlive, Replaces, Until},
+    parameters::{KeepAlive, Parameters, Replaces, Until},
     quiet::Gate,
     safe::Safe,
     snapshot::Snapshot,
@@ -36,11 +36,13 @@ pub struct Wait {
     traffic: Traffic,
     judgement: Judgement,
     held: Option<Held>,
+    held_on: Option<HeldOn>,
     release: Option<String>,
     is_forced: bool,
     unserved_ports: Vec<u16>,
     forwarded_ports: Vec<u16>,
-    sleep_left: Duration,
+    waited: Duration,
+    grace: Duration,
     /// `None` unless clients are being moved.
     stayed: Option<Stayed>,
     moves: Moves,
@@ -67,11 +69,13 @@ impl Wait {
             traffic: Traffic::default(),
             judgement: Judgement::default(),
             held: None,
+            held_on: None,
             release: None,
             is_forced: false,
             unserved_ports: Vec::new(),
             forwarded_ports: Vec::new(),
-            sleep_left: Duration::ZERO,
+            waited: Duration::ZERO,
+            grace: Duration::ZERO,
             stayed: None,
             moves: Moves::default(),
             can_insert: true,
@@ -115,7 +119,10 @@ impl Wait {
         let (before, open) = self.first.unwrap_or_default();
         let sent_close = self.traffic.sent_close.saturating_sub(before.sent_close);
         let not_moved = self.stayed.unwrap_or_default().not_moved;
-        let is_drained = outcome == Some(GateOutcome::Drained);
+        let waited = self.waited.max(Duration::from_millis(run.waited_ms));
+        let (saved, time) = time_use(&self.call.parameters, self.grace, waited);
+        let has_run_its_course =
+            outcome.is_some_and(|outcome| outcome.ends_the_pod()) && self.release.is_none();
         let run = GateRun {
             outcome: outcome.unwrap_or_default(),
             reason: self.release.clone().or(why_unproved),
@@ -130,7 +137,9 @@ impl Wait {
             unserved_ports: self.unserved_ports.clone(),
             was_forced: self.is_forced,
             connections_served: open + self.traffic.accepted().saturating_sub(before.accepted()),
-            saved_ms: if is_drained { millis(self.sleep_left) } else { 0 },
+            saved_ms: if has_run_its_course { millis(saved) } else { 0 },
+            time,
+            held_on: self.held_on,
             connections_moved: self
                 .stayed
                 .map_or(0, |stayed| sent_close.saturating_sub(stayed.told)),
@@ -194,9 +203,11 @@ impl Wait {
         if facts.has_twin_ended && parameters.replaces.is_some() {
             self.judgement.outcome.get_or_insert(GateOutcome::Busy);
         }
-        self.held = self.judgement.held.or(self.held);
+        if let Some(held) = self.judgement.held {
+            (self.held, self.held_on) = (Some(held), held.on(snapshot, &self.judgement.unproved));
+        }
         self.is_forced = facts.is_forced;
-        self.sleep_left = limits.sleep.saturating_sub(look.now);
+        (self.waited, self.grace) = (look.now, Duration::from_secs(facts.grace_seconds));
         self.unserved_ports.clone_from(&parameters.ports);
         self.forwarded_ports.clone_from(&snapshot.forwarded_ports);
         let is_served =
@@ -218,6 +229,20 @@ impl Wait {
         }
         Next::LookAgainBy(started + look.next_milestone())
     }
+}
+
+/// The time that a wait has saved, and what it has cost.
+fn time_use(parameters: &Parameters, grace: Duration, waited: Duration) -> (Duration, TimeUse) {
+    // kubelet cuts a sleep short at the end of the grace period.
+    let before = parameters.sleep_before().map(|sleep| sleep.min(grace));
+    let added = waited.saturating_sub(before.unwrap_or_default());
+    let raised_by = parameters.reserve.map_or(Duration::ZERO, |own| grace.saturating_sub(own));
+    let time = TimeUse {
+        sleep_before_ms: before.map(millis),
+        added_ms: before.map_or(0, |_| millis(added)),
+        grace_taken_ms: millis(added.saturating_sub(raised_by)),
+    };
+    (before.unwrap_or_default().saturating_sub(waited), time)
 }
 
 /// A hook that was answered, kept to count the connections that come too late.

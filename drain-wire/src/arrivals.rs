@@ -58,8 +58,8 @@ pub struct Tally {
     pub last_ns: Shared<u64>,
     /// Connections whose client was told to close, or has acknowledged a GOAWAY.
     pub sent_close: Counter,
-    /// While the pod terminates: those of `connections` that found no listener, the requests
-    /// that it cut by closing their connection, and when it last sent data on one that has ended.
+    /// While the pod terminates: the connections or datagrams that it refused, the requests that it
+    /// cut by closing their connection, and when data last passed on one that has ended.
     pub refused: Counter,
     pub cut: Counter,
     pub last_sent_ns: Shared<u64>,

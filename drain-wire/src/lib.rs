@@ -10,6 +10,8 @@
 
 pub mod arrivals;
 pub mod clients;
+pub mod endings;
+pub mod heard;
 pub mod http1;
 pub mod http2;
 pub mod inner;

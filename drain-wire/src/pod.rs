@@ -3,6 +3,7 @@
 use crate::{
     arrivals::{Arrivals, MEMORY_NS, Source, TALLIES, Tally},
     clients::{Clients, Peer},
+    endings::{Ending, Endings},
     http1::{Http1State, Patch, Received},
 };
 
@@ -95,12 +96,20 @@ impl<'a> Tables<'a> {
         self.tally(source).sent_close.increment();
     }
 
-    /// For a connection of a terminating pod. `last_sent_ns` is 0 if the pod sent nothing on it.
+    /// For a connection of a terminating pod. `last_used_ns` is 0 if it is not known to have been.
     #[inline(always)]
-    pub fn note_end(self, source: Source, last_sent_ns: u64, requests_cut: u32) {
-        let tally = self.tally(source);
-        tally.cut.add(requests_cut.into());
-        tally.last_sent_ns.set(last_sent_ns.max(tally.last_sent_ns.get()));
+    pub fn note_end(self, endings: &Endings, source: Source, last_used_ns: u64, ending: Ending) {
+        let number = self.arrivals.claim(source);
+        let tally = &self.arrivals.tallies[number % TALLIES];
+        tally.cut.add(ending.requests_cut.into());
+        tally.last_sent_ns.set(last_used_ns.max(tally.last_sent_ns.get()));
+        endings.note(number, ending);
+    }
+
+    /// It is no arrival, because the pod does not serve the port.
+    #[inline(always)]
+    pub fn note_refused_datagram(self, port: u16) {
+        self.tally(Source::udp(port)).refused.increment();
     }
 
     #[inline(always)]

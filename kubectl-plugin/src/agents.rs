@@ -10,20 +10,17 @@ use hyper::{Request, StatusCode, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use indicatif::{ProgressBar, ProgressStyle};
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
-use kube::{
-    Api, Client, Config, ResourceExt,
-    api::ListParams,
-    client::UpgradeConnectionError,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::{Api, Client, ResourceExt, api::ListParams, client::UpgradeConnectionError};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::timeout;
 
-use crate::args::Access;
+use crate::{
+    args::Access,
+    cluster::{self, Cluster, Forbidden},
+};
 
 const SELECTOR: &str = "app.kubernetes.io/name=cni-drain,app.kubernetes.io/component=agent";
 const DEFAULT_PORT: u16 = 9754;
-const PAGE: u32 = 200;
 
 /// Several times a full history.
 const LONGEST_ANSWER: usize = 16 << 20;
@@ -50,30 +47,18 @@ struct Agent {
 pub struct Unanswered {
     pub node: String,
     pub problem: String,
+    #[serde(skip)]
+    pub is_forbidden: bool,
 }
 
 impl Agents {
-    /// Also gives the context's namespace.
-    pub async fn find(access: &Access) -> anyhow::Result<(Self, String)> {
-        let config = config(access).await.context("cannot read the kubeconfig")?;
-        let (namespace, client) = (config.default_namespace.clone(), Client::try_from(config)?);
-        // As with kubectl, zero means no limit.
-        let patience =
-            Some(access.request_timeout).filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX);
-        let pods = Api::<Pod>::namespaced(client.clone(), &access.agent_namespace);
-        let (mut found, mut page) =
-            (Vec::new(), ListParams::default().labels(SELECTOR).limit(PAGE));
-        loop {
-            let list = timeout(patience, pods.list(&page))
-                .await
-                .context("the API server does not answer")?;
-            let list = list.map_err(reason).context("cannot list the agents' pods")?;
-            found.extend(list.items.iter().map(Agent::of));
-            page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-            if page.continue_token.is_none() {
-                break;
-            }
-        }
+    pub async fn find(cluster: &Cluster, access: &Access) -> anyhow::Result<Self> {
+        let Cluster { client, patience, .. } = cluster.clone();
+        let (pods, mut found) =
+            (Api::namespaced(client.clone(), &access.agent_namespace), Vec::new());
+        let agents = ListParams::default().labels(SELECTOR);
+        let listed = cluster.for_each(&pods, agents, |pod| found.push(Agent::of(&pod))).await;
+        listed.context("cannot list the agents' pods")?;
         ensure!(
             !found.is_empty(),
             "there is no agent in the namespace {}: install the chart, or pass --agent-namespace",
@@ -82,10 +67,7 @@ impl Agents {
         // A node has two pods while one replaces the other.
         found.sort_by(|a, b| (&a.node, b.is_running).cmp(&(&b.node, a.is_running)));
         found.dedup_by(|a, b| a.node == b.node);
-        Ok((
-            Self { client, pods, found, concurrency: access.concurrency.into(), patience },
-            namespace,
-        ))
+        Ok(Self { client, pods, found, concurrency: access.concurrency.into(), patience })
     }
 
     /// Passes each node's answer on as it comes, so that only a few are ever in memory.
@@ -105,8 +87,11 @@ impl Agents {
         while let Some((agent, answer)) = answers.next().await {
             match answer {
                 Ok(answer) => take(&agent.node, answer),
-                Err(error) => unanswered
-                    .push(Unanswered { node: agent.node.clone(), problem: format!("{error:#}") }),
+                Err(error) => unanswered.push(Unanswered {
+                    node: agent.node.clone(),
+                    problem: format!("{error:#}"),
+                    is_forbidden: error.is::<Forbidden>(),
+                }),
             }
             progress.inc(1);
         }
@@ -188,31 +173,17 @@ impl Agent {
     }
 }
 
-async fn config(access: &Access) -> anyhow::Result<Config> {
-    let options =
-        KubeConfigOptions { context: access.context.clone(), ..KubeConfigOptions::default() };
-    Ok(match &access.kubeconfig {
-        Some(path) => {
-            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
-        }
-        None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
-        None => Config::infer().await?,
-    })
-}
-
 fn reason(error: kube::Error) -> anyhow::Error {
+    use UpgradeConnectionError::ProtocolSwitch;
+
     match error {
-        kube::Error::Api(status) => anyhow!("{}", status.message),
-        kube::Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(
-            StatusCode::FORBIDDEN,
-        )) => {
-            anyhow!(
-                "you may not port-forward to its agent: that takes get and create on pods/portforward"
-            )
+        kube::Error::UpgradeConnection(ProtocolSwitch(StatusCode::FORBIDDEN)) => {
+            let rights = "that takes get and create on pods/portforward";
+            Forbidden(format!("you may not port-forward to its agent: {rights}")).into()
         }
-        kube::Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(status)) => {
+        kube::Error::UpgradeConnection(ProtocolSwitch(status)) => {
             anyhow!("the API server cannot reach its agent: {status}")
         }
-        other => other.into(),
+        other => cluster::reason(other),
     }
 }

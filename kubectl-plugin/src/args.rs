@@ -8,6 +8,8 @@ use std::{
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use drain_api::value;
 
+use crate::subject::Subject;
+
 pub const BINARY: &str = "kubectl-cni_drain";
 
 /// Shows what pod termination costs each workload, and what cni-drain saved.
@@ -31,15 +33,12 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// One row for each workload, worst first.
-    Report {
-        /// Only terminations as recent as this, such as 30m or 1h [default: all that the agents keep]
-        #[arg(long, value_name = "DURATION", value_parser = value::duration)]
-        since: Option<Duration>,
-    },
+    Report(ReportOptions),
     /// The timeline of a pod's termination, also after the pod has gone.
     Explain {
-        /// NAME, pod/NAME or NAMESPACE/NAME.
-        pod: String,
+        /// A pod as NAME or NAMESPACE/NAME, or a workload such as deployment/web, for its last pod.
+        #[arg(value_name = "NAME")]
+        wanted: String,
     },
     /// The live flows of each pod.
     Status,
@@ -48,6 +47,19 @@ pub enum Command {
     /// Print a shell's completion script.
     #[command(alias = "completion")]
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct ReportOptions {
+    /// Only this workload, such as deployment/web.
+    #[arg(value_name = "KIND/NAME")]
+    pub subject: Option<Subject>,
+    /// Only terminations as recent as this, such as 30m or 2d [default: all that the agents keep]
+    #[arg(long, value_name = "DURATION", value_parser = value::age)]
+    pub since: Option<Duration>,
+    /// Exit with 1 if requests failed or bytes were lost, and with 3 if nothing was measured.
+    #[arg(long)]
+    pub check: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -1,9 +1,10 @@
 //! One function for each subcommand.
 
 use std::{
+    cmp::Reverse,
     fmt::Display,
     io::{self, Write},
-    time::Duration,
+    process::ExitCode,
 };
 
 use anyhow::{Context, ensure};
@@ -11,26 +12,30 @@ use clap::CommandFactory;
 use drain_api::{
     label::Label,
     record::label,
-    report::{Labels, Report, Row},
+    report::{Labels, Report},
     status::{NodeStatus, SandboxStatus},
-    tables::{seconds, table, yes_no},
-    termination::{Selection, Termination, Terminations},
+    tables::{table, yes_no},
+    termination::{Selection, Termination},
     text::Plain,
     time::millis,
 };
-use indicatif::HumanBytes;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     agents::{Agents, Unanswered},
-    args::{BINARY, Cli, Command, Output},
+    args::{Access, BINARY, Cli, Command, Output, ReportOptions},
+    cluster::Cluster,
     health::{Health, Level},
+    history::{Coverage, History},
+    report::{self, Verdict},
+    subject::Subject,
     timeline,
 };
 
-struct View {
-    agents: Agents,
+struct View<'a> {
+    cluster: Cluster,
+    access: &'a Access,
     /// `None` means all.
     namespace: Option<String>,
     output: Output,
@@ -43,106 +48,86 @@ struct OnNode<T> {
     item: T,
 }
 
-pub async fn run(cli: Cli) -> anyhow::Result<()> {
+pub async fn run(cli: &Cli) -> anyhow::Result<ExitCode> {
     let view = async || {
-        let (agents, default) = Agents::find(&cli.access).await?;
-        let namespace = (!cli.all_namespaces).then(|| cli.namespace.clone().unwrap_or(default));
-        anyhow::Ok(View { agents, namespace, output: cli.output })
+        let cluster = Cluster::connect(&cli.access).await?;
+        let namespace = cli.namespace.clone().unwrap_or_else(|| cluster.namespace.clone());
+        let namespace = (!cli.all_namespaces).then_some(namespace);
+        anyhow::Ok(View { cluster, access: &cli.access, namespace, output: cli.output })
     };
     match &cli.command {
-        Command::Report { since } => view().await?.report(*since).await,
-        Command::Explain { pod } => view().await?.explain(pod.trim()).await,
-        Command::Status => view().await?.status().await,
-        Command::Doctor => view().await?.doctor().await,
+        Command::Report(options) => return view().await?.report(options).await,
+        Command::Explain { wanted } => view().await?.explain(wanted.trim()).await?,
+        Command::Status => view().await?.status().await?,
+        Command::Doctor => view().await?.doctor().await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Cli::command(), BINARY, &mut script);
-            Ok(io::stdout().write_all(&script)?)
+            print(String::from_utf8_lossy(&script).trim_end())?;
         }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A reader that has had enough, as `head` has, is no error and changes no verdict.
+pub fn print(text: impl Display) -> anyhow::Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
     }
 }
 
-pub fn print(text: impl Display) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{text}")?)
-}
-
-impl View {
-    async fn report(self, since: Option<Duration>) -> anyhow::Result<()> {
-        let selection =
-            Selection { namespace: self.namespace.clone(), pod: None, since_ms: since.map(millis) };
-        let mut report = Report::default();
-        let add = |_: &str, answer: Terminations| {
-            answer.terminations.into_iter().for_each(|one| report.add(one))
+impl View<'_> {
+    async fn report(self, options: &ReportOptions) -> anyhow::Result<ExitCode> {
+        let history = History::find(&self.cluster, self.access).await?;
+        let selection = Selection {
+            namespace: self.namespace.clone(),
+            pod: None,
+            since_ms: options.since.map(millis),
         };
-        let unanswered = self.agents.ask_all(&selection.to_target(), add).await;
-        let columns = [
-            "NAMESPACE",
-            "WORKLOAD",
-            "TERMINATIONS",
-            "FAILED",
-            "BYTES LOST",
-            "BYTES SAVED",
-            "MEAN TIME",
-            "TIME SAVED",
-            "ADVICE",
-        ];
-        self.show(
-            "workloads",
-            &report.rows_with(&self.agents.labels().await),
-            unanswered,
-            &columns,
-            |Row { namespace, workload, totals, advice }| {
-                let failed = if totals.measured > 0 {
-                    totals.failed_requests().to_string()
-                } else {
-                    "?".to_owned()
-                };
-                vec![
-                    namespace.clone(),
-                    format!("{}/{}", workload.kind.to_lowercase(), workload.name),
-                    totals.terminations.to_string(),
-                    failed,
-                    HumanBytes(totals.bytes_lost).to_string(),
-                    HumanBytes(totals.bytes_saved).to_string(),
-                    totals.mean_ms().map(seconds).unwrap_or_default(),
-                    seconds(totals.saved_ms),
-                    advice.clone().unwrap_or_default(),
-                ]
-            },
-        )
+        let mut report = Report::default();
+        let add = |_: &str, one| {
+            if options.subject.as_ref().is_none_or(|subject| subject.includes(&one)) {
+                report.add(one);
+            }
+        };
+        let coverage = history.for_each(&selection, add).await?;
+        coverage.warn();
+        let rows = match history.labels().await {
+            Some(labels) => report.rows_with(&labels),
+            None => report.rows(),
+        };
+        let json = json!({"workloads": rows, "unanswered": coverage.unanswered, "fromEvents": coverage.from_events});
+        self.show(&json, (!rows.is_empty()).then(|| report::draw(&rows)))?;
+        if !options.check {
+            return Ok(ExitCode::SUCCESS);
+        }
+        let (code, message) = Verdict::of(&rows, coverage.unanswered.is_empty()).exit_code();
+        message.inspect(|text| eprintln!("check: {text}"));
+        Ok(code.into())
     }
 
     async fn explain(self, wanted: &str) -> anyhow::Result<()> {
-        let (namespace, pod) = match wanted.split_once('/') {
-            Some(("pod" | "pods" | "po", pod)) => (self.namespace.clone(), pod),
-            Some((namespace, pod)) => (Some(namespace.to_owned()), pod),
-            None => (self.namespace.clone(), wanted),
-        };
-        let selection = Selection { namespace, pod: Some(pod.to_owned()), since_ms: None };
-        let mut found = Vec::new();
-        let add = |node: &str, answer: Terminations| {
-            let whole = answer.terminations.into_iter().filter(|one| !one.cost.is_partial);
-            found.extend(whole.map(|item| OnNode { node: node.to_owned(), item }));
-        };
-        let unanswered = self.agents.ask_all(&selection.to_target(), add).await;
-        self.warn(&unanswered)?;
-        found.sort_by_key(|one: &OnNode<Termination>| std::cmp::Reverse(one.item.ended_at_ms));
-        let place = selection
-            .namespace
+        let history = History::find(&self.cluster, self.access).await?;
+        let subject = wanted.parse().unwrap_or_else(|_| Subject::pod(wanted));
+        let (mut found, mut coverage) = find(&history, self.namespace.clone(), &subject).await?;
+        if let Some((namespace, pod)) = wanted.split_once('/').filter(|_| found.is_empty())
+            && let Ok(of_pod) = find(&history, Some(namespace.to_owned()), &Subject::pod(pod)).await
+        {
+            (found, coverage) = of_pod;
+        }
+        coverage.warn();
+        let place = (self.namespace.as_ref())
             .map_or("any namespace".to_owned(), |name| format!("the namespace {name}"));
         let newest = found.first().with_context(|| {
-            format!("no agent remembers a termination of {pod:?} in {place}: it may still be running, or need -n")
+            format!("no agent remembers a termination of {wanted:?} in {place}: it may still be running, or need -n")
         })?;
-        match self.output {
-            Output::Json => print(format_args!(
-                "{:#}",
-                json!({"terminations": found, "unanswered": unanswered})
-            )),
-            Output::Table => print(timeline::draw(&newest.node, &newest.item)),
-        }
+        let json = json!({"terminations": found, "unanswered": coverage.unanswered, "fromEvents": coverage.from_events});
+        self.show(&json, Some(timeline::draw(&newest.node, &newest.item)))
     }
 
     async fn status(self) -> anyhow::Result<()> {
+        let agents = Agents::find(&self.cluster, self.access).await?;
         let mut pods: Vec<OnNode<SandboxStatus>> = Vec::new();
         let add = |node: &str, answer: NodeStatus| {
             let is_wanted = |one: &SandboxStatus| {
@@ -156,12 +141,16 @@ impl View {
                     .map(|item| OnNode { node: node.to_owned(), item }),
             );
         };
-        let unanswered = self.agents.ask_all(NodeStatus::ROUTE, add).await;
+        let unanswered = agents.ask_all(NodeStatus::ROUTE, add).await;
+        for Unanswered { node, problem, .. } in &unanswered {
+            eprintln!("warning: node {} is left out: {}", Plain(node), Plain(problem));
+        }
+        ensure!(unanswered.len() < agents.count(), "no node has answered");
         pods.sort_by(|a, b| a.item.name.cmp(&b.item.name));
         // The count is the netns's, whichever interface is asked about.
         pods.dedup_by(|a, b| (&a.node, a.item.netns_cookie) == (&b.node, b.item.netns_cookie));
         let columns = ["NAMESPACE", "POD", "NODE", "FLOWS", "HELD", "GATE"];
-        self.show("pods", &pods, unanswered, &columns, |OnNode { node, item }| {
+        let rows = pods.iter().map(|OnNode { node, item }| {
             let name = item.name.clone();
             vec![
                 name.namespace,
@@ -171,41 +160,38 @@ impl View {
                 yes_no(item.held),
                 label(item.gate),
             ]
-        })
+        });
+        let text = (!pods.is_empty()).then(|| table(&columns, rows));
+        self.show(&json!({"pods": pods, "unanswered": unanswered}), text)
     }
 
     async fn doctor(self) -> anyhow::Result<()> {
-        let mut nodes = Vec::new();
-        let unanswered = self
-            .agents
+        let (agents, mut nodes) = (Agents::find(&self.cluster, self.access).await?, Vec::new());
+        let unanswered = agents
             .ask_all(NodeStatus::ROUTE, |node, status| nodes.push(Health::of(node, &status)))
             .await;
         nodes.extend(
             unanswered.into_iter().map(|one| Health::unseen(one.node, Level::Fail, one.problem)),
         );
-        let uncovered = self.agents.nodes_without_agent().await.into_iter();
+        let uncovered = agents.nodes_without_agent().await.into_iter();
         nodes.extend(
             uncovered
                 .map(|node| Health::unseen(node, Level::Warn, "it has no agent pod".to_owned())),
         );
         nodes.sort_by(|a, b| (b.health, &a.node).cmp(&(a.health, &b.node)));
-        self.show(
-            "nodes",
-            &nodes,
-            Vec::new(),
-            &["NODE", "HEALTH", "VERSION", "SANDBOXES", "PROBLEMS"],
-            |one| {
-                let sandboxes = one.sandboxes.map(|count| count.to_string()).unwrap_or_default();
-                vec![
-                    one.node.clone(),
-                    label(one.health),
-                    one.version.clone(),
-                    sandboxes,
-                    one.problems.join("; "),
-                ]
-            },
-        )?;
-        let Labels { has_policy, namespaces } = self.agents.labels().await;
+        let rows = nodes.iter().map(|one| {
+            let sandboxes = one.sandboxes.map(|count| count.to_string()).unwrap_or_default();
+            vec![
+                one.node.clone(),
+                label(one.health),
+                one.version.clone(),
+                sandboxes,
+                one.problems.join("; "),
+            ]
+        });
+        let text = table(&["NODE", "HEALTH", "VERSION", "SANDBOXES", "PROBLEMS"], rows);
+        self.show(&json!({"nodes": nodes, "unanswered": []}), Some(text))?;
+        let Labels { has_policy, namespaces } = agents.labels().await;
         for (name, value) in namespaces {
             let mistake = Label { value, is_the_pods: false }.mistake(has_policy);
             mistake.inspect(|text| {
@@ -221,36 +207,34 @@ impl View {
         Ok(())
     }
 
-    fn show<T: Serialize>(
-        &self,
-        key: &str,
-        items: &[T],
-        unanswered: Vec<Unanswered>,
-        columns: &[&str],
-        cells: impl Fn(&T) -> Vec<String>,
-    ) -> anyhow::Result<()> {
-        self.warn(&unanswered)?;
-        match (self.output, &self.namespace) {
-            (Output::Json, _) => {
-                return print(format_args!("{:#}", json!({key: items, "unanswered": unanswered})));
-            }
-            (Output::Table, _) if !items.is_empty() => {
-                return print(table(columns, items.iter().map(cells)));
-            }
-            (Output::Table, Some(name)) => {
+    /// `text` is `None` if nothing was found.
+    fn show(&self, json: &Value, text: Option<String>) -> anyhow::Result<()> {
+        match (self.output, text, &self.namespace) {
+            (Output::Json, ..) => return print(format_args!("{json:#}")),
+            (Output::Table, Some(text), _) => return print(text),
+            (Output::Table, None, Some(name)) => {
                 eprintln!("Nothing found in the namespace {}. -A shows all.", Plain(name))
             }
-            (Output::Table, None) => eprintln!("Nothing found."),
+            (Output::Table, None, None) => eprintln!("Nothing found."),
         }
         Ok(())
     }
+}
 
-    /// It is an error only if no node has answered.
-    fn warn(&self, unanswered: &[Unanswered]) -> anyhow::Result<()> {
-        for Unanswered { node, problem } in unanswered {
-            eprintln!("warning: node {} is left out: {}", Plain(node), Plain(problem));
+/// Newest first.
+async fn find(
+    history: &History,
+    namespace: Option<String>,
+    subject: &Subject,
+) -> anyhow::Result<(Vec<OnNode<Termination>>, Coverage)> {
+    let pod = subject.is_pod().then(|| subject.name.clone());
+    let mut found = Vec::new();
+    let add = |node: &str, item: Termination| {
+        if !item.cost.is_partial && subject.includes(&item) {
+            found.push(OnNode { node: node.to_owned(), item });
         }
-        ensure!(unanswered.len() < self.agents.count(), "no node has answered");
-        Ok(())
-    }
+    };
+    let coverage = history.for_each(&Selection { namespace, pod, since_ms: None }, add).await?;
+    found.sort_by_key(|one| Reverse(one.item.ended_at_ms));
+    Ok((found, coverage))
 }

@@ -1,9 +1,10 @@
 //! Draws one termination as a bar chart. Pure.
 
 use drain_api::{
+    gate::GateOutcome,
     record::label,
     tables::seconds,
-    termination::{PreStop, Termination},
+    termination::{GateUse, PreStop, Termination},
     text::Plain,
 };
 use indicatif::HumanBytes;
@@ -14,12 +15,7 @@ pub fn draw(node: &str, termination: &Termination) -> String {
     let Termination { name, cost, outcome, bytes_lost, bytes_saved, .. } = termination;
     let (timeline, workload) = (cost.timeline, &cost.workload);
     let hook = match (cost.gate, cost.sleep) {
-        (Some(gate), _) => format!(
-            "{}, served {} connections, saved {}",
-            label(gate.outcome),
-            gate.connections_served,
-            seconds(gate.saved_ms)
-        ),
+        (Some(gate), _) => describe(gate),
         (_, Some(sleep)) if sleep.outlasted => "traffic outlasted it".to_owned(),
         (_, Some(sleep)) => format!("{} of it after the last arrival", seconds(sleep.idle_ms)),
         _ => String::new(),
@@ -29,12 +25,10 @@ pub fn draw(node: &str, termination: &Termination) -> String {
         _ if cost.pre_stop == PreStop::Script => "with its own preStop hook",
         _ => "",
     };
-    let hold = format!(
-        "{}, saved {}, lost {}",
-        label(outcome),
-        HumanBytes(*bytes_saved),
-        HumanBytes(*bytes_lost)
-    );
+    let [saved, lost] = [bytes_saved, bytes_lost].map(|&bytes| {
+        if termination.are_bytes_unknown { "?".to_owned() } else { HumanBytes(bytes).to_string() }
+    });
+    let hold = format!("{}, saved {saved}, lost {lost}", label(outcome));
     let stopping = timeline.hook_answered_at_ms.or(timeline.deleted_at_ms);
     let phases = [
         ("traffic", timeline.deleted_at_ms, timeline.last_arrival_at_ms, "until the last arrival"),
@@ -55,11 +49,7 @@ pub fn draw(node: &str, termination: &Termination) -> String {
     let start = known.iter().map(|&(_, from, ..)| from).min().unwrap_or(0);
     let total = known.iter().map(|&(_, _, to, _)| to - start).max().unwrap_or(0).max(1);
 
-    let owner = if workload.name.is_empty() {
-        String::new()
-    } else {
-        format!(" of {}/{}", workload.kind.to_lowercase(), workload.name)
-    };
+    let owner = if workload.name.is_empty() { String::new() } else { format!(" of {workload}") };
     let mut lines = vec![format!("{name}{} on {}\n", Plain(owner), Plain(node))];
     for (phase, from, to, note) in known {
         let column = |at: u64| ((at - start).saturating_mul(WIDTH) / total) as usize;
@@ -72,16 +62,21 @@ pub fn draw(node: &str, termination: &Termination) -> String {
         );
         lines.push(line.trim_end().to_owned());
     }
-    lines.push(match cost.requests_cut {
-        Some(cut) => {
-            let refused = cost
-                .connections_refused
-                .map_or("an unknown number of".to_owned(), |count| count.to_string());
-            format!("\nIt cut {cut} requests, and refused {refused} connections.")
-        }
-        None => "\nIts failed requests were not counted.".to_owned(),
-    });
+    lines.push(format!("\nIt {}.", cost.failures()));
     lines.join("\n")
+}
+
+fn describe(gate: GateUse) -> String {
+    let mut text =
+        format!("{}, served {} connections", label(gate.outcome), gate.connections_served);
+    match gate.time.added_ms {
+        _ if !gate.has_baseline() => {}
+        0 => text += &format!(", saved {}", seconds(gate.saved_ms)),
+        added_ms => text += &format!(", added {}", seconds(added_ms)),
+    }
+    let held_on = gate.held_on.filter(|_| gate.outcome != GateOutcome::Drained);
+    text.extend(held_on.map(|held_on| format!("; {} {held_on}", held_on.why)));
+    text
 }
 
 #[cfg(test)]
@@ -108,7 +103,7 @@ sleep    ██████████                                 5.0s  3.
 stopping           ████████████████████████████    14.0s  ended by SIGKILL
 hold                                           ██   1.0s  drained, saved 2.00 KiB, lost 0 B
 
-It cut 2 requests, and refused 0 connections.";
+It was seen to cut 2 requests and refuse 0 connections.";
         assert_eq!(draw("node1", &serde_json::from_value(termination).unwrap()), expected);
     }
 }

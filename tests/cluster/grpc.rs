@@ -12,7 +12,7 @@ use std::{
 use drain_tests::{
     agent,
     clients::{Client, failures_during},
-    cluster::{self, ADMIN_CONFIG, Cluster, HTTP_PORT, NODE_IP, PodSpec, kubectl},
+    cluster::{self, ADMIN_CONFIG, Balancer, Cluster, HTTP_PORT, NODE_IP, PodSpec, kubectl},
     debian, isolated,
     load::beside,
     shell::{eventually, kill, wait_for},
@@ -56,21 +56,13 @@ fn start_nginx(service: SocketAddr) -> (SocketAddr, Child) {
 }
 
 /// The address of a pod that is ready, and is not being deleted.
-fn endpoint(app: &str) -> String {
+fn endpoint(app: &str) -> SocketAddr {
     wait_for("an endpoint", || {
         let pods = cluster::list(&format!("pods?labelSelector=app={app}"));
         let mut ready = pods.iter().filter(|pod| cluster::is_ready(pod));
         let pod = ready.find(|pod| pod["metadata"]["deletionTimestamp"].is_null())?;
-        Some(pod["status"]["podIP"].as_str()?.to_owned())
+        Some(SocketAddr::new(pod["status"]["podIP"].as_str()?.parse().ok()?, HTTP_PORT))
     })
-}
-
-/// A balancer in the client's netns. It sends new connections for `address` to one pod.
-fn route(cluster: &Cluster, address: SocketAddr, pod: &str) {
-    let (ip, port) = (address.ip(), address.port());
-    cluster.client.sh(format!(
-        "nft 'add table ip late{port}; flush table ip late{port}; table ip late{port} {{ chain out {{ type nat hook output priority -100; ip daddr {ip} tcp dport {port} dnat to {pod}:{HTTP_PORT}; }}; }}'"
-    ));
 }
 
 /// The calls that failed during one rolling update, each with its client.
@@ -87,14 +79,13 @@ fn failures_in_a_rollout(cluster: &Cluster, pod: PodSpec, node_port: u16) -> Vec
             "get endpointslices --selector=kubernetes.io/service-name={headless} --output=jsonpath={{..ready}}"
         )) == "true"
     });
-    let late = SocketAddr::from(([10, 255, 0, 1], node_port));
-    route(cluster, late, &endpoint(&app));
+    let late = Balancer::new(&cluster.client, endpoint(&app));
     let hear_late = |_: &AtomicBool| {
         eventually("the deletion", || {
             kubectl(&format!("get pods --selector=app={app}")).contains("Terminating")
         });
         sleep(LAG);
-        route(cluster, late, &endpoint(&app));
+        late.route(endpoint(&app));
     };
 
     let grpcio = |name, target: String| {
@@ -108,7 +99,7 @@ fn failures_in_a_rollout(cluster: &Cluster, pod: PodSpec, node_port: u16) -> Vec
         [
             grpcio("grpcio", format!("ipv4:{service}")),
             grpcio("headless", format!("dns://{NODE_IP}:{DNS_PORT}/{name}:{HTTP_PORT}")),
-            grpcio("late", format!("ipv4:{late}")),
+            grpcio("late", format!("ipv4:{}", late.address)),
             grpcio("nginx", format!("ipv4:{through_nginx}")),
             Client::start("grpc-js", &format!("node /tmp/fixtures/grpc.js {service}")),
             Client::start("node", &format!("node /tmp/fixtures/http2-calls.js {service}")),
@@ -123,9 +114,7 @@ fn compare(server: &str) {
     isolated(|| {
         debian::mount();
         let cluster = Cluster::with_chart(&[]);
-        kubectl(
-            "label namespace default --overwrite pod-security.kubernetes.io/enforce=privileged",
-        );
+        cluster::allow_privileged_pods();
         let (dns, pod) = (start_dns(), |name| PodSpec::new(name, "workload").grpc(server));
         side_by_side(&[
             &|| {

@@ -150,9 +150,7 @@ fn pods_that_the_gate_cannot_serve_are_left_alone_and_doctor_says_why() {
         let cluster = Cluster::with_chart(&["gate.inject=true", "gate.runtimeClasses={listed}"]);
         cluster.start_pods([web("older")]);
         assert!(doctor("older").contains("neither it nor its namespace"));
-        kubectl(
-            "label namespace default --overwrite pod-security.kubernetes.io/enforce=privileged",
-        );
+        cluster::allow_privileged_pods();
         for name in ["listed", "kata"] {
             cluster::create(
                 &json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name}),

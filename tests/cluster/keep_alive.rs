@@ -9,7 +9,7 @@ use std::{
 use drain_tests::{
     agent,
     clients::{Client, failures_during},
-    cluster::{self, Cluster, PodSpec, kubectl},
+    cluster::{self, Cluster, PodSpec},
     debian, isolated,
     shell::{eventually, kill},
 };
@@ -80,9 +80,7 @@ fn compare(server: fn(&str) -> PodSpec) {
     isolated(|| {
         debian::mount();
         let cluster = Cluster::with_chart(&[]);
-        kubectl(
-            "label namespace default --overwrite pod-security.kubernetes.io/enforce=privileged",
-        );
+        cluster::allow_privileged_pods();
         side_by_side(&[
             &|| {
                 let failures = failures_in_a_rollout(&cluster, server("sleep").sleep(15), 30080);

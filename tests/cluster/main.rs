@@ -16,6 +16,7 @@ mod networks;
 mod policy;
 mod readme;
 mod report;
+mod shop;
 mod two_nodes;
 
 use std::{fs, thread};

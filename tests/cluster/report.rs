@@ -36,6 +36,10 @@ fn row(options: &str, workload: &str, terminations: u64) -> Value {
     })
 }
 
+fn check(words: &str) -> i32 {
+    cluster::plugin(&format!("report --check {words}")).output().unwrap().status.code().unwrap()
+}
+
 fn failed(row: &Value) -> usize {
     ["requestsCut", "connectionsRefused"]
         .map(|key| row[key].as_u64().unwrap() as usize)
@@ -52,7 +56,7 @@ fn failures_in_a_rollout(cluster: &Cluster, app: &str, address: SocketAddr) -> u
 fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
     isolated(|| {
         let cluster = Cluster::of_two_nodes();
-        cluster::install_chart(&["plugin.mode=observe", "gate.sleep=25s"]);
+        cluster::install_chart(&["plugin.mode=observe", "gate.followNamespaces={other,Default}"]);
         let server = |name| {
             PodSpec::new(name, "workload")
                 .set(&["spec", "terminationGracePeriodSeconds"], 60.into())
@@ -66,10 +70,8 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
                     counted > 0 && (counted.div_ceil(2)..=counted).contains(&failed(&row)),
                     "{counted}: {row}"
                 );
-                assert_eq!(
-                    (&row["kind"], &row["advice"]),
-                    (&json!("Deployment"), &json!("add the gate"))
-                );
+                assert!(row["advice"].as_str().unwrap().starts_with("add the gate"), "{row}");
+                assert_eq!(check("deploy/web"), 1);
                 assert!(
                     kubectl("get events --field-selector reason=RequestsFailed")
                         .contains("add the gate")
@@ -89,9 +91,12 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
                 );
                 let row = row("-A", "sleepy", 1);
                 assert!(
-                    failed(&row) == 0
-                        && row["advice"].as_str().unwrap().starts_with("sleeps 15 s, needs "),
+                    failed(&row) == 0 && row["terminationMs"].as_u64() >= Some(14_000),
                     "{row}"
+                );
+                assert_eq!(
+                    ["deployment/sleepy --since 2d", "deployment/nobody"].map(check),
+                    [0, 3]
                 );
             },
             &|| {
@@ -118,7 +123,7 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
         assert_eq!(json_of("report")["workloads"][0]["workload"], "web");
         assert_eq!(json_of("report -n kube-public")["workloads"], json!([]));
 
-        let gated = server("web").on_node(SECOND_NODE).readiness_probe().gate("");
+        let gated = server("web").on_node(SECOND_NODE).readiness_probe().gate("?sleep=25");
         cluster::patch("deployment web", &json!({"spec": {"template": {"spec": gated.0["spec"]}}}));
         kubectl("rollout status deployment/web --timeout=60s");
         row("", "web", 4);
@@ -135,10 +140,12 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
         assert!(failed(&recent) == 0 && recent["savedMs"].as_u64() > Some(0), "{recent}");
         assert!(succeed(&mut cluster::plugin("report")).contains("failed only before"));
         let last = cluster.on_second_node(agent::drains).remove(0);
-        println!(
-            "{}",
-            succeed(&mut cluster::plugin(&format!("explain {}", last["pod"].as_str().unwrap())))
-        );
+        let name = last["pod"].as_str().unwrap();
+        for words in [name, &format!("default/{name} -n other"), "deployment/web"] {
+            let chart = succeed(&mut cluster::plugin(&format!("explain {words}")));
+            println!("{chart}");
+            assert!(chart.starts_with(&format!("default/{name} of deployment/web")), "{words}");
+        }
 
         let nodes = Vec::from_iter(
             json_of("status")["pods"].as_array().unwrap().iter().map(|pod| pod["node"].clone()),
@@ -148,10 +155,54 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
         agent::signal(Signal::SIGSTOP);
         let partial = cluster::plugin("report --request-timeout=3s").output().unwrap();
         assert!(partial.status.success() && printed(&partial).contains("deployment/web"));
-        assert!(printed(&partial).contains("node node1 is left out: no answer"));
+        assert!(printed(&partial).contains("node node1 is known only from its Events: no answer"));
+        assert!(printed(&partial).contains("deployment/sleepy"));
+        assert_eq!(check("deployment/sleepy --request-timeout=3s"), 3);
         assert!(
             fail(&mut cluster::plugin("doctor --request-timeout=3s"))
                 .contains("1 of 2 nodes failed")
+        );
+    });
+}
+
+/// A service account with no rights, and a kubeconfig for it.
+fn add_user(name: &str) {
+    kubectl(&format!("create serviceaccount {name}"));
+    fs::copy(cluster::ADMIN_CONFIG, format!("/run/{name}.conf")).unwrap();
+    let (token, config) =
+        (kubectl(&format!("create token {name}")), format!("--kubeconfig=/run/{name}.conf config"));
+    kubectl(&format!("{config} set-credentials {name} --token={token}"));
+    kubectl(&format!("{config} set-context {name} --user={name} --cluster=lab"));
+}
+
+fn as_user(name: &str, words: &str) -> Command {
+    cluster::plugin(&format!("{words} --kubeconfig=/run/{name}.conf --context={name}"))
+}
+
+#[test]
+fn a_namespaces_admin_gets_the_same_figures_from_events() {
+    isolated(|| {
+        let cluster = Cluster::with_chart(&["gate.followNamespaces={default}"]);
+        add_user("owner");
+        kubectl("create rolebinding owner --clusterrole=admin --serviceaccount=default:owner");
+        let web = cluster::deploy(PodSpec::new("web", "workload"), 1, 30080);
+        let [gated] = cluster.start_pods([PodSpec::new("gated", "workload").gate("?sleep=15")]);
+        gated.delete();
+        assert!(failures_in_a_rollout(&cluster, "web", web) > 0);
+        gated.await_gone();
+        let owners = |words: &str| as_user("owner", words).output().unwrap();
+        eventually("the same report", || {
+            let from_events: Value =
+                serde_json::from_slice(&owners("report -o json").stdout).unwrap();
+            let rows = &from_events["workloads"];
+            rows.as_array().unwrap().len() == 2 && *rows == json_of("report")["workloads"]
+        });
+        let report = owners("report --check");
+        assert!(report.status.code() == Some(1) && printed(&report).contains("from Events alone"));
+        assert_eq!(owners("report pod/gated --check").status.code(), Some(0));
+        assert!(printed(&owners("explain deployment/web")).contains("was seen to cut"));
+        assert!(
+            fail(&mut as_user("owner", "report -n kube-public")).contains("cannot list Events")
         );
     });
 }
@@ -160,17 +211,8 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
 fn the_documented_role_is_enough_and_mistakes_are_named() {
     isolated(|| {
         let _cluster = Cluster::with_chart(&[]);
-        kubectl("create serviceaccount reader");
-        fs::copy(cluster::ADMIN_CONFIG, "/run/reader.conf").unwrap();
-        let token = kubectl("create token reader");
-        let cluster_name = kubectl("config view --output=jsonpath={.clusters[0].name}");
-        kubectl(&format!(
-            "--kubeconfig=/run/reader.conf config set-credentials reader --token={token}"
-        ));
-        kubectl(&format!(
-            "--kubeconfig=/run/reader.conf config set-context reader --user=reader --cluster={cluster_name}"
-        ));
-        let as_reader = || cluster::plugin("report --kubeconfig=/run/reader.conf --context=reader");
+        add_user("reader");
+        let as_reader = || as_user("reader", "report");
         assert!(fail(&mut as_reader()).contains("cannot list the agents' pods"));
 
         let page = fs::read_to_string(project("docs").join("report.md")).unwrap();
@@ -189,6 +231,7 @@ fn the_documented_role_is_enough_and_mistakes_are_named() {
             ("report --since yesterday", "--since"),
             ("report --context nowhere", "nowhere"),
             ("status --agent-namespace default", "pass --agent-namespace"),
+            ("report web", "KIND/NAME"),
             ("explain nobody", "no agent remembers"),
         ] {
             assert!(fail(&mut cluster::plugin(words)).contains(cause), "{words}");
@@ -226,8 +269,10 @@ fn every_query_of_the_dashboard_finds_data_in_a_real_prometheus() {
             )
         };
 
-        let address = cluster::deploy(PodSpec::new("web", "workload"), 1, 30080);
-        let [gated] = cluster.start_pods([PodSpec::new("gated", "workload").gate("")]);
+        let followed = PodSpec::new("web", "workload")
+            .set(&["metadata", "annotations"], json!({"cni-drain/follow": " Yes"}));
+        let address = cluster::deploy(followed, 1, 30080);
+        let [gated] = cluster.start_pods([PodSpec::new("gated", "workload").gate("?sleep=15")]);
         eventually("a scrape of both", || {
             values("cni_drain_workload_terminations_total") == [0.0; 2]
         });

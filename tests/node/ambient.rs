@@ -227,7 +227,7 @@ fn the_report_counts_each_failure_once() {
             json!({"isAmbient": true, "hooks": [], "addresses": addresses}),
         );
         let _agent = Agent::start();
-        agent::await_status("web", "shielded", true);
+        filters::await_refusals(&web.pod.netns, "lo");
         let mut pairs = [(); 3].map(|()| web.connect());
         pairs.iter_mut().for_each(|(server, client)| say(client, server, GET));
         let (address, Enrolled { pod, app, _proxy }) = (web.at(8080), web);

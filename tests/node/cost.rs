@@ -2,7 +2,11 @@
 
 use std::{
     io::{Read, Write},
-    net::TcpStream,
+    net::{SocketAddr, TcpStream, UdpSocket},
+    os::fd::OwnedFd,
+    process::{Command, Stdio},
+    thread::sleep,
+    time::Duration,
 };
 
 use drain_tests::{
@@ -10,9 +14,10 @@ use drain_tests::{
     exchanges::DECOY,
     filters, gate, http,
     lab::{self, FAMILIES, Family, Lab, Pod},
-    shell::{eventually, succeed},
+    shell::{eventually, kill, succeed},
 };
 use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
 
 use crate::on_node;
 
@@ -28,14 +33,7 @@ fn terminating<const N: usize>(lab: &Lab, names: [&str; N], more: Value) -> ([Po
         pod
     });
     let agent = Agent::start();
-    for pod in &pods {
-        let cookie = agent::sandbox(&pod.name).unwrap()["netnsCookie"].clone();
-        eventually("the program that counts refusals", || {
-            let pins = drain_tests::shell::sh(format!("ls {}", agent::PIN_DIR));
-            pins.contains(&format!("shield_link_{cookie}_"))
-                || pod.netns.sh("tc filter show dev eth0 ingress").contains("drain_shield")
-        });
-    }
+    pods.iter().for_each(|pod| filters::await_refusals(&pod.netns, "eth0"));
     (pods, agent)
 }
 
@@ -54,10 +52,11 @@ fn converse(pod: &Pod, family: Family, turns: &[&str]) -> (TcpStream, TcpStream)
     (server, client)
 }
 
-fn failures(pod: &Pod) -> [u64; 2] {
+/// Cut requests, refused connections and cut connections.
+fn failures(pod: &Pod) -> [u64; 3] {
     pod.del().finish();
     let drain = agent::drain(&pod.name);
-    ["requestsCut", "connectionsRefused"].map(|key| drain[key].as_u64().unwrap())
+    ["requestsCut", "connectionsRefused", "connectionsCut"].map(|key| drain[key].as_u64().unwrap())
 }
 
 #[test]
@@ -83,7 +82,7 @@ fn only_what_the_pod_leaves_unanswered_or_refuses_is_counted() {
             server.write_all(DECOY.as_bytes()).map(|()| drop(server)).unwrap();
             let (mut server, impatient) = converse(&clean, family, &[GET]);
             socket2::SockRef::from(&impatient)
-                .set_linger(Some(std::time::Duration::ZERO))
+                .set_linger(Some(Duration::ZERO))
                 .map(|()| drop(impatient))
                 .unwrap();
             server.read(&mut [0]).unwrap_err();
@@ -100,7 +99,7 @@ fn only_what_the_pod_leaves_unanswered_or_refuses_is_counted() {
             .unwrap();
         drop(outbound);
 
-        assert_eq!((failures(&failing), failures(&clean)), ([6, 2], [0, 0]));
+        assert_eq!((failures(&failing), &failures(&clean)[..2]), ([6, 2, 0], &[0, 0][..]));
         assert_eq!(agent::list(&["history", "default/failing"], "drains").len(), 1);
         assert!(succeed(&mut agent::command(&["history", "failing"])).contains("WORKLOAD"));
         let served = agent::get("/v1/terminations?pod=failing").unwrap().body;
@@ -127,7 +126,7 @@ fn with_the_gates_filters_an_unfinished_response_is_counted_too() {
         converse(&pod, Family::V4, &[GET, "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf"]);
         converse(&pod, Family::V4, &[GET, "HTTP/1.1 200 OK\r\n\r\nto the close"]);
         converse(&pod, Family::V4, &[GET, DECOY]);
-        assert_eq!(failures(&pod), [1, 0]);
+        assert_eq!(failures(&pod)[..2], [1, 0]);
     });
 }
 
@@ -138,7 +137,7 @@ fn on_a_port_that_is_named_for_metrics_clients_are_counted_and_scrapers_are_not(
         let (pods, _agent) = terminating(lab, ["pushed-to", "scraped"], facts);
         let requests =
             ["PUT /metrics/job/backup HTTP/1.1\r\n\r\n", "GET /metrics HTTP/1.1\r\n\r\n"];
-        for ((pod, request), expected) in pods.iter().zip(requests).zip([[1, 1], [0, 0]]) {
+        for ((pod, request), expected) in pods.iter().zip(requests).zip([[1, 1, 0], [0; 3]]) {
             filters::await_on(&pod.netns, "eth0");
             let listener = pod.netns.enter(|| std::net::TcpListener::bind("0.0.0.0:9090")).unwrap();
             let address = (pod.ip(Family::V4), 9090).into();
@@ -148,5 +147,114 @@ fn on_a_port_that_is_named_for_metrics_clients_are_counted_and_scrapers_are_not(
             lab.client.enter(|| TcpStream::connect(address)).unwrap_err();
             assert_eq!(failures(pod), expected);
         }
+    });
+}
+
+#[test]
+fn a_connection_is_refused_only_if_the_pod_says_so() {
+    on_node(|lab| {
+        let ([reused, redirected, closed], _agent) =
+            terminating(&lab.with_mesh(), ["reused", "redirected", "closed"], json!({"hooks": []}));
+        for family in FAMILIES {
+            redirected.connect_many(family, 10);
+
+            // The pod closes first, so each later SYN finds its tuple in TIME_WAIT.
+            let (listener, _) = reused.listen(family);
+            let address = SocketAddr::new(reused.ip(family), listener.local_addr().unwrap().port());
+            for _ in 0..10 {
+                let domain = Domain::for_address(address);
+                let socket = lab.client.enter(|| Socket::new(domain, Type::STREAM, None)).unwrap();
+                let any = if address.is_ipv4() { "0.0.0.0:4000" } else { "[::]:4000" };
+                socket.set_only_v6(true).ok();
+                eventually("the port", || {
+                    socket.bind(&any.parse::<SocketAddr>().unwrap().into()).is_ok()
+                });
+                socket.connect(&address.into()).unwrap();
+                drop(listener.accept().unwrap());
+                assert_eq!((&socket).read(&mut [0]).unwrap(), 0);
+            }
+
+            let (_, through_redirect) = closed.listen(family);
+            lab.client.enter(|| TcpStream::connect(through_redirect)).unwrap_err();
+            // The second is where a late reply to the pod's own query would go.
+            for port in [53, 40_000] {
+                let socket = lab.client.enter(|| UdpSocket::bind("[::]:0")).unwrap();
+                socket.connect((closed.ip(family), port)).and_then(|()| socket.send(b"?")).unwrap();
+                socket.recv(&mut [0]).unwrap_err();
+            }
+        }
+        assert_eq!([&reused, &redirected, &closed].map(failures), [[0; 3], [0; 3], [0, 4, 0]]);
+    });
+}
+
+#[test]
+fn a_connection_that_cannot_be_read_is_cut_unless_it_ends_in_a_goodbye() {
+    const UPGRADE: &str = "HTTP/1.1 101 Switching Protocols\r\n\r\n";
+
+    on_node(|lab| {
+        let names = ["goodbye", "dropped", "killed"];
+        let ([goodbye, dropped, killed], _agent) = terminating(lab, names, json!({"hooks": []}));
+        for _ in 0..8 {
+            let (mut server, mut client) = converse(&goodbye, Family::V4, &[GET, UPGRADE]);
+            crate::connections::say(&mut client, &mut server, "farewell, friend");
+            drop(server);
+
+            let (mut server, mut client) = converse(&killed, Family::V4, &[GET, UPGRADE]);
+            let copy = Stdio::from(OwnedFd::from(server.try_clone().unwrap()));
+            let process = Command::new("sleep").arg("60").stdin(copy).spawn().unwrap();
+            crate::connections::say(&mut client, &mut server, "farewell, friend");
+            drop(server);
+            kill(process);
+        }
+        let open =
+            [(); 8].map(|()| converse(&dropped, Family::V4, &[GET, UPGRADE, "hello there", "hi"]));
+        // For longer than any goodbye takes.
+        sleep(Duration::from_millis(300));
+        drop(open);
+
+        // On a busy machine a goodbye can be too slow to pass for one.
+        assert!(matches!(failures(&goodbye), [0, 0, ..4]));
+        assert_eq!([&dropped, &killed].map(failures), [[0, 0, 8]; 2]);
+        assert_eq!(agent::drain("killed")["cutProtocols"], json!(["other"]));
+    });
+}
+
+#[test]
+fn a_followed_pod_has_exact_counts_and_no_gate() {
+    const HALF: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n";
+    const SCRAPE: &str = "GET /metrics HTTP/1.1\r\n\r\n";
+
+    on_node(|lab| {
+        let ([pod, scraped], _agent) =
+            terminating(lab, ["web", "scraped"], json!({"hooks": [], "follow": true}));
+        [&pod, &scraped].iter().for_each(|pod| filters::await_on(&pod.netns, "eth0"));
+        converse(&pod, Family::V4, &[GET, HALF]);
+        let (mut server, mut client) = converse(&pod, Family::V4, &[GET]);
+        let mut response = vec![0; DECOY.len()];
+        server.write_all(DECOY.as_bytes()).and_then(|()| client.read_exact(&mut response)).unwrap();
+        assert_eq!(response, DECOY.as_bytes());
+        drop(server);
+        assert_eq!(agent::sandbox("web").unwrap()["gate"], "none");
+        assert_eq!(pod.netns.sh("ss -tlnH"), "");
+        assert_eq!(failures(&pod), [1, 0, 0]);
+        assert_eq!(agent::drain("web")["cutProtocols"], json!(["stream"]));
+
+        let (listener, address) = scraped.listen(Family::V4);
+        let mut scraper = lab::dial(&lab.client, address);
+        crate::connections::say(&mut scraper, &mut listener.accept().unwrap().0, SCRAPE);
+        drop(listener);
+        lab.client.enter(|| TcpStream::connect(address)).unwrap_err();
+        assert_eq!(failures(&scraped), [0; 3]);
+    });
+}
+
+#[test]
+fn every_count_of_gates_starts_at_zero() {
+    on_node(|_| {
+        let _agent = Agent::start();
+        assert_eq!(
+            agent::metric(r#"gates_total{outcome="drained",held_by="arrivals"}"#),
+            Some(0.0)
+        );
     });
 }

@@ -132,9 +132,10 @@ fn filters_that_are_put_back_go_behind_it() {
         let connection = Connection::shifted(&pod, Family::V4);
         DIRECTIONS.into_iter().for_each(|direction| filters::remove(&pod.netns, direction));
         agent::finding(&["web"], "filters");
+        filters::await_refusals(&pod.netns, "eth0");
         let order = DIRECTIONS.map(|direction| filters::order(&pod.netns, direction));
         assert_eq!(order[0][0], "drain_shift_in", "{order:?}");
-        assert_eq!(order[1], ["drain_gate_out", "drain_shift_out"]);
+        assert_eq!(order[1], ["drain_gate_out", "drain_shift_out", "drain_refusals"]);
         assert_whole(connection);
     });
 }

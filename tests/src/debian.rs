@@ -19,6 +19,7 @@ pub fn mount() {
             "mkdir {ROOT}; mount --bind '{}' {ROOT}; cd {ROOT}
             mount -t tmpfs tmpfs tmp; mount --rbind /dev dev; mount -t proc proc proc
             cp -r '{}' tmp/fixtures
+            cp -a etc tmp; echo nobody:x:65534:65534::/tmp: >tmp/etc/passwd; mount --bind tmp/etc etc
             mkdir tmp/node_modules; mount --bind '{}' tmp/node_modules
             openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout tmp/key.pem -out tmp/cert.pem",
             provided("CNI_DRAIN_DEBIAN").display(),

@@ -119,3 +119,10 @@ fn under_tcx(name: &str, netns: &Netns, ifname: &str, direction: Direction) -> V
     programs.retain(|program| program.name().starts_with(name.as_bytes()));
     programs
 }
+
+/// The last program that a terminating pod gets.
+pub fn await_refusals(netns: &Netns, ifname: &str) {
+    eventually("the program that counts refusals", || {
+        !ids_of("drain_refusals", netns, ifname, Direction::Egress).is_empty()
+    });
+}

@@ -78,8 +78,12 @@ impl<'a> Lab<'a> {
         let programs = [
             "base-files",
             "curl",
+            "dash",
             "haproxy",
+            "node-ws",
             "nodejs",
+            "pgbouncer",
+            "postgresql-17",
             "python3",
             "python3-grpcio",
             "python3-grpclib",

@@ -20,7 +20,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 
 {{- define "cni-drain.gateDefaults" -}}
 {{- $pairs := list }}
-{{- range $key, $value := omit .Values.gate "inject" "port" "runtimeClasses" }}
+{{- range $key, $value := omit .Values.gate "inject" "port" "runtimeClasses" "followNamespaces" }}
 {{- $text := ternary (join "," $value) (toString $value | trim) (kindIs "slice" $value) }}
 {{- if $text }}{{ $pairs = append $pairs (printf "%s=%s" $key $text) }}{{ end }}
 {{- end }}

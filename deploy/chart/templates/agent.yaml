@@ -62,6 +62,9 @@ spec:
             {{- with .Values.gate.runtimeClasses }}
             - {name: CNI_DRAIN_GATE_RUNTIME_CLASSES, value: {{ join "," . | quote }}}
             {{- end }}
+            {{- with .Values.gate.followNamespaces }}
+            - {name: CNI_DRAIN_FOLLOW_NAMESPACES, value: {{ join "," . | quote }}}
+            {{- end }}
             {{- if .Values.gate.inject }}
             - {name: CNI_DRAIN_GATE_INJECT, value: "true"}
             - {name: CNI_DRAIN_GATE_PORT, value: {{ int .Values.gate.port | quote }}}

@@ -40,6 +40,7 @@ pub struct Options {
     pub gate_port: u16,
     pub gate_defaults: String,
     pub runtime_classes: Vec<String>,
+    pub follow_namespaces: Vec<String>,
     pub cluster: Option<Cluster>,
 }
 
@@ -116,6 +117,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
         gate_port: *gate_port,
         gate_defaults: gate_defaults.clone(),
         runtime_classes: options.runtime_classes.clone(),
+        follow_namespaces: options.follow_namespaces.clone(),
         notices: cluster.is_some().then(|| notices.clone()),
         deletion_checks: cluster.is_some().then_some(checks),
     };

@@ -206,6 +206,15 @@ pub struct Cluster {
         value_delimiter = ','
     )]
     pub gate_runtime_classes: Vec<String>,
+    /// Read the requests of these namespaces' pods, for exact counts. That changes no byte.
+    #[arg(
+        long,
+        env = "CNI_DRAIN_FOLLOW_NAMESPACES",
+        value_name = "NAMES",
+        default_value = "",
+        hide_default_value = true
+    )]
+    pub follow_namespaces: String,
     /// Stop waiting for labelled pods when this node has a NoExecute taint.
     #[arg(long, value_name = "WHEN", ignore_case = true, requires = "node_name")]
     pub evacuate_after: Option<EvacuateAfter>,

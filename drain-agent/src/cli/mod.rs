@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use clap::{CommandFactory, Parser};
 use drain_api::{
     status::{History, Released},
-    tables,
+    tables, value,
 };
 use drain_core::{protocol::Request, text::Plain, time::Uptime};
 
@@ -69,6 +69,9 @@ fn run_agent(args: Run) -> anyhow::Result<()> {
         max_flows: args.max_flows,
         listen: args.listen,
         runtime_classes: args.cluster.gate_runtime_classes,
+        follow_namespaces: value::list(&args.cluster.follow_namespaces.to_lowercase())
+            .map(str::to_owned)
+            .collect(),
         runtime: args.runtime,
         netns_dir: args.cluster.netns_dir,
         gate_port: args.cluster.gate_port,

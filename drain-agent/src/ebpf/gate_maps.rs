@@ -1,4 +1,4 @@
-//! Typed access to the maps that only gates use.
+//! Typed access to the maps of pods that have a gate, are followed or are terminating.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -11,7 +11,9 @@ use aya::{
 };
 use drain_core::time::Uptime;
 use drain_ebpf::{Address, Call, Dial, Origin, PodPort, Tuple, WireValue};
-use drain_wire::{arrivals::Arrivals, clients::Clients, http1::ScrapePath, pod::Tables};
+use drain_wire::{
+    arrivals::Arrivals, clients::Clients, endings::Endings, http1::ScrapePath, pod::Tables,
+};
 
 use super::maps::{BPF_ANY, BPF_EXIST, BPF_NOEXIST, Find, open};
 
@@ -21,6 +23,7 @@ pub struct GateMaps {
     calls: [HashMap<MapData, Tuple, Call>; 2],
     clients: HashMap<MapData, u64, [u8; size_of::<Clients>()]>,
     closing: HashMap<MapData, PodPort, u64>,
+    endings: HashMap<MapData, u64, [u8; size_of::<Endings>()]>,
     gated: HashMap<MapData, Address, u64>,
     origins: HashMap<MapData, Dial, Origin>,
     fallback_sleeps: HashMap<MapData, u64, u64>,
@@ -46,6 +49,7 @@ impl GateMaps {
             calls: [open(find, "drain_node_calls")?, open(find, "drain_calls")?],
             clients: open(find, "drain_clients")?,
             closing: open(find, "drain_closing")?,
+            endings: open(find, "drain_endings")?,
             gated: open(find, "drain_gated")?,
             origins: open(find, "drain_origins")?,
             fallback_sleeps: open(find, "drain_fallback_sleeps")?,
@@ -73,6 +77,18 @@ impl GateMaps {
         self.clients.insert(netns, no_clients(has_had_traffic), BPF_NOEXIST)
     }
 
+    /// Starts counting how a terminating netns's connections end, unless an earlier agent has.
+    pub fn add_endings(&mut self, netns: u64) -> Result<(), MapError> {
+        if self.endings(netns).is_some() {
+            return Ok(());
+        }
+        self.endings.insert(netns, bytes_of(Endings::default()), BPF_NOEXIST)
+    }
+
+    pub fn endings(&self, netns: u64) -> Option<Endings> {
+        Endings::from_bytes(&self.endings.get(&netns, 0).ok()?)
+    }
+
     /// The netns that has this address, if it has a gate or is terminating.
     pub fn netns_at(&self, ip: IpAddr) -> Option<u64> {
         self.gated.get(&address(ip), 0).ok()
@@ -98,12 +114,14 @@ impl GateMaps {
             .arrivals
             .keys()
             .chain(self.clients.keys())
+            .chain(self.endings.keys())
             .chain(self.fallback_sleeps.keys())
             .chain(self.scrape_paths.keys())
             .flatten();
         for netns in Vec::from_iter(known.filter(|&netns| unwanted(netns))) {
             let _ = self.arrivals.remove(&netns);
             let _ = self.clients.remove(&netns);
+            let _ = self.endings.remove(&netns);
             let _ = self.fallback_sleeps.remove(&netns);
             let _ = self.scrape_paths.remove(&netns);
         }

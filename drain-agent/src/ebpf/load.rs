@@ -30,6 +30,7 @@ use super::{
     link::PinnedLink,
     maps::jiffy,
     pins::{COUNT_LINK, COUNT_PROGRAM, SHIELD_PROGRAM},
+    shield::REFUSALS_PROGRAM,
 };
 use crate::heap;
 
@@ -196,24 +197,23 @@ fn watch_gate_port(ebpf: &mut Ebpf, cgroup: &File) -> anyhow::Result<()> {
 }
 
 fn load_shield(ebpf: &mut Ebpf, pins: Option<&Pins>) -> anyhow::Result<Shield> {
-    let shield: &mut SchedClassifier = program(ebpf, SHIELD_PROGRAM)?;
-    shield.load()?;
+    let (shield, refusals) =
+        (classifier(ebpf, SHIELD_PROGRAM)?, classifier(ebpf, REFUSALS_PROGRAM)?);
     if let Some(pins) = pins {
-        shield.pin(pins.path(SHIELD_PROGRAM))?;
+        program::<SchedClassifier>(ebpf, SHIELD_PROGRAM)?.pin(pins.path(SHIELD_PROGRAM))?;
     }
-    Ok(Shield::new(
-        SchedClassifier::from_program_info(shield.info()?, SHIELD_PROGRAM.into())?,
-        pins,
-    ))
+    Ok(Shield::new(shield, refusals, pins))
 }
 
 fn load_filters(ebpf: &mut Ebpf) -> anyhow::Result<Filters> {
-    let mut load = |name: &'static str| {
-        let filter: &mut SchedClassifier = program(ebpf, name)?;
-        filter.load()?;
-        anyhow::Ok(SchedClassifier::from_program_info(filter.info()?, name.into())?)
-    };
-    Ok(Filters::new(load(INGRESS_PROGRAM)?, load(EGRESS_PROGRAM)?))
+    Ok(Filters::new(classifier(ebpf, INGRESS_PROGRAM)?, classifier(ebpf, EGRESS_PROGRAM)?))
+}
+
+/// Loads it, and gives a handle that another thread can own.
+fn classifier(ebpf: &mut Ebpf, name: &'static str) -> anyhow::Result<SchedClassifier> {
+    let loaded: &mut SchedClassifier = program(ebpf, name)?;
+    loaded.load()?;
+    Ok(SchedClassifier::from_program_info(loaded.info()?, name.into())?)
 }
 
 pub(super) fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>

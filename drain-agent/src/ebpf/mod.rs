@@ -19,4 +19,4 @@ pub use gate_maps::GateMaps;
 pub use load::{Loaded, Programs, Setup, load};
 pub use maps::Maps;
 pub use pins::Pins;
-pub use shield::Shield;
+pub use shield::{Place, Shield, ShieldJob};

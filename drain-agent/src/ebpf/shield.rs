@@ -1,7 +1,12 @@
-//! Attaches the shield to a pod's interface. An attach waits for an RCU grace period.
+//! Attaches the shield to a terminating pod's interface, and the program that counts its refusals.
+//! An attach waits for an RCU grace period.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+};
 
+use anyhow::ensure;
 use aya::programs::{
     LinkOrder, ProgramId, SchedClassifier, TcAttachType,
     links::FdLink,
@@ -9,49 +14,88 @@ use aya::programs::{
 };
 use drain_core::netns::Netns;
 
-use super::{Pins, pins::SHIELD_PROGRAM, shifter, tcx::Tcx};
+use super::{
+    Pins,
+    clsact::{self, Qdisc},
+    pins::SHIELD_PROGRAM,
+    shifter,
+    tcx::Tcx,
+};
 
 const LINK_PREFIX: &str = "drain_shield_link_";
 
+pub const REFUSALS_PROGRAM: &str = "drain_refusals";
+
 pub struct Shield {
     program: SchedClassifier,
+    refusals: SchedClassifier,
     links: Links,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ShieldJob {
+    Shield,
+    CountRefusals,
+}
+
+/// One of the two programs on one interface.
+#[derive(Clone)]
+pub struct Place {
+    pub netns: u64,
+    pub ifname: String,
+    pub job: ShieldJob,
+}
+
 impl Shield {
-    pub fn new(program: SchedClassifier, pins: Option<&Pins>) -> Self {
+    pub fn new(program: SchedClassifier, refusals: SchedClassifier, pins: Option<&Pins>) -> Self {
         let links = pins.cloned().map_or_else(|| Links::Owned(HashMap::new()), Links::Pinned);
-        Self { program, links }
+        Self { program, refusals, links }
     }
 
-    pub fn attach(&mut self, netns: &Netns, ifname: &str) -> anyhow::Result<()> {
-        let name = link_name(netns.cookie(), ifname);
+    pub fn attach(&mut self, netns: &Netns, place: &Place) -> anyhow::Result<()> {
+        let name = place.link_name();
         if self.links.has(&name) {
             return Ok(());
         }
-        let link = netns.enter(|| Ok(attach_here(&mut self.program, ifname)))??;
+        let link = netns.enter(|| {
+            Ok(match place.job {
+                ShieldJob::Shield => attach_shield(&mut self.program, &place.ifname),
+                ShieldJob::CountRefusals => attach_refusals(&mut self.refusals, &place.ifname),
+            })
+        })??;
         link.map_or(Ok(()), |link| self.links.keep(name, link))
     }
 
     /// A clsact filter has no link. It goes with its interface, and is idle until then.
-    pub fn detach(&mut self, netns: u64, ifname: &str) -> anyhow::Result<()> {
-        self.links.remove(&link_name(netns, ifname))
+    pub fn detach(&mut self, place: &Place) -> anyhow::Result<()> {
+        self.links.remove(&place.link_name())
     }
 
-    /// Removes what an earlier agent attached, but for these netns and interfaces.
-    pub fn detach_all_but(&mut self, kept: &[(u64, String)]) -> anyhow::Result<()> {
+    /// Removes what an earlier agent attached, but for these.
+    pub fn detach_all_but(&mut self, kept: &[Place]) -> anyhow::Result<()> {
         let Links::Pinned(pins) = &self.links else { return Ok(()) };
-        let kept: HashSet<_> =
-            kept.iter().map(|(netns, ifname)| link_name(*netns, ifname)).collect();
+        let kept: HashSet<_> = kept.iter().map(Place::link_name).collect();
         let is_stale = |name: &String| name.starts_with(LINK_PREFIX) && !kept.contains(name);
         pins.names().into_iter().filter(is_stale).try_for_each(|name| Ok(pins.remove(&name)?))
     }
 }
 
-fn link_name(netns: u64, ifname: &str) -> String {
-    // bpffs allows no dot in a name.
-    let ifname: String = ifname.bytes().map(|byte| format!("{byte:02x}")).collect();
-    format!("{LINK_PREFIX}{netns}_{ifname}")
+impl Place {
+    /// Both have the one prefix, so that an older agent removes both after a rollback.
+    fn link_name(&self) -> String {
+        // bpffs allows no dot in a name.
+        let ifname: String = self.ifname.bytes().map(|byte| format!("{byte:02x}")).collect();
+        let kind = if self.job == ShieldJob::Shield { "" } else { "out_" };
+        format!("{LINK_PREFIX}{kind}{}_{ifname}", self.netns)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let program =
+            if self.job == ShieldJob::Shield { "the shield" } else { "the counter of refusals" };
+        write!(f, "{program} to {}", self.ifname)
+    }
 }
 
 /// What keeps tcx links attached, by name.
@@ -86,7 +130,7 @@ impl Links {
 }
 
 /// Gives the tcx link, or `None` for a clsact filter.
-fn attach_here(program: &mut SchedClassifier, ifname: &str) -> anyhow::Result<Option<FdLink>> {
+fn attach_shield(program: &mut SchedClassifier, ifname: &str) -> anyhow::Result<Option<FdLink>> {
     let ingress = TcAttachType::Ingress;
     // First in line, because a program that accepts a packet hides it from those behind it. But it
     // compares acknowledgements with the socket's numbers, and so must follow a shifter.
@@ -108,15 +152,35 @@ fn attach_here(program: &mut SchedClassifier, ifname: &str) -> anyhow::Result<Op
             return Ok(Some(link.try_into()?));
         }
     }
-    // tcx came with Linux 6.6. The qdisc, and an earlier agent's filter, may be there already.
+    attach_to_qdisc(program, SHIELD_PROGRAM, ifname, ingress).map(|()| None)
+}
+
+/// The same. It goes last, and so comes between no two programs that must stay together.
+fn attach_refusals(program: &mut SchedClassifier, ifname: &str) -> anyhow::Result<Option<FdLink>> {
+    let (egress, last) = (TcAttachType::Egress, TcAttachOptions::TcxOrder(LinkOrder::last()));
+    if let Ok(id) = program.attach_with_options(ifname, egress, last) {
+        return Ok(Some(program.take_link(id)?.try_into()?));
+    }
+    ensure!(
+        clsact::qdisc(ifname)? != Some(Qdisc::Ingress),
+        "it has an ingress qdisc, beside which that can run only from Linux 6.6"
+    );
+    attach_to_qdisc(program, REFUSALS_PROGRAM, ifname, egress).map(|()| None)
+}
+
+/// tcx came with Linux 6.6.
+fn attach_to_qdisc(
+    program: &mut SchedClassifier,
+    name: &str,
+    ifname: &str,
+    direction: TcAttachType,
+) -> anyhow::Result<()> {
+    // The qdisc, and an earlier agent's filter, may be there already.
     let _ = tc::qdisc_add_clsact(ifname);
-    let _ = tc::qdisc_detach_program(ifname, ingress, SHIELD_PROGRAM);
-    let id = program.attach_with_options(
-        ifname,
-        ingress,
-        TcAttachOptions::Netlink(NlOptions::default()),
-    )?;
+    let _ = tc::qdisc_detach_program(ifname, direction, name);
+    let options = TcAttachOptions::Netlink(NlOptions::default());
+    let id = program.attach_with_options(ifname, direction, options)?;
     // Dropping the link would detach by interface index, in whatever netns the thread is in then.
     std::mem::forget(program.take_link(id)?);
-    Ok(None)
+    Ok(())
 }

@@ -126,14 +126,19 @@ impl Drop for Listener {
 /// Also gives the pod's addresses, at which kubelet may call. This can block.
 pub fn bind(netns: &Netns, port: u16) -> io::Result<(net::TcpListener, Vec<IpAddr>)> {
     netns.enter(|| {
-        let addresses = attachment::addresses()?.into_iter().map(|address| address.ip);
         let socket = listen::bind((Ipv4Addr::UNSPECIFIED, port).into())?;
         // These probes are what lets the filters end a call that a frozen agent never answers.
         let second = Duration::from_secs(1);
         let probes = TcpKeepalive::new().with_time(second).with_interval(second).with_retries(3);
         SockRef::from(&socket).set_tcp_keepalive(&probes)?;
-        Ok((socket, addresses.filter(|ip| !ip.is_loopback()).collect()))
+        Ok((socket, own_addresses()?))
     })
+}
+
+/// Those at which clients can reach this thread's netns.
+pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    let all = attachment::addresses()?.into_iter().map(|address| address.ip);
+    Ok(all.filter(|ip| !ip.is_loopback()).collect())
 }
 
 async fn accept(

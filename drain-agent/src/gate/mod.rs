@@ -26,7 +26,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
     dial::{OwnCalls, filters_see_a_call, reach},
-    listener::{Listener, Place, Site, bind},
+    listener::{Listener, Place, Site, bind, own_addresses},
     request::Request,
 };
 use crate::{

@@ -6,7 +6,7 @@ use std::{
 };
 
 use drain_api::{
-    gate::{GateOutcome, GateRun},
+    gate::{GateOutcome, GateRun, HeldBy},
     report::Totals,
     status::{GateState, Status},
     termination::Workload,
@@ -57,19 +57,24 @@ pub struct Metrics {
     pub config_writes: Counter,
     faults: Labelled<Counter, 1>,
     /// In the order of `BY_WORKLOAD`.
-    by_workload: [Labelled<Counter<f64, AtomicU64>, 3>; 9],
+    by_workload: [Labelled<Counter<f64, AtomicU64>, 3>; 11],
 }
 
 type Figure = (&'static str, &'static str, fn(&Totals) -> f64);
 
-const BY_WORKLOAD: [Figure; 9] = [
+const BY_WORKLOAD: [Figure; 11] = [
     ("terminations", "Pods that have ended", |totals| totals.terminations as f64),
-    ("requests_cut", "Connections that a terminating pod closed on a request", |totals| {
+    ("requests_cut", "Requests that a terminating pod was seen to cut", |totals| {
         totals.requests_cut as f64
     }),
     ("connections_refused", "Connections that a terminating pod refused", |totals| {
         totals.connections_refused as f64
     }),
+    (
+        "connections_cut",
+        "Connections that ended in use, and whose requests could not be seen",
+        |totals| totals.connections_cut as f64,
+    ),
     ("bytes_lost", "Bytes that were written and never acknowledged", |totals| {
         totals.bytes_lost as f64
     }),
@@ -83,9 +88,10 @@ const BY_WORKLOAD: [Figure; 9] = [
     ("termination_seconds", "Time from those deletions to the end of DEL", |totals| {
         seconds(totals.termination_ms)
     }),
-    ("saved_seconds", "Time by which gates were sooner than their sleep", |totals| {
+    ("saved_seconds", "Time by which gates were sooner than the sleep that pods had", |totals| {
         seconds(totals.saved_ms)
     }),
+    ("added_seconds", "Time that gates and holds have added", |totals| seconds(totals.added_ms)),
 ];
 
 pub fn new_registry() -> Registry {
@@ -204,7 +210,19 @@ impl Metrics {
         for fault in Fault::ALL {
             metrics.count_faults(fault, 0);
         }
+        for outcome in GateOutcome::ALL {
+            for held_by in HeldBy::ALL.map(Some).into_iter().chain([None]) {
+                metrics.count_gates(outcome, held_by, 0);
+            }
+        }
         metrics
+    }
+
+    fn count_gates(&self, outcome: GateOutcome, held_by: Option<HeldBy>, times: u64) {
+        let held_by = held_by.map_or("nothing".to_owned(), label);
+        self.gates
+            .get_or_create(&[("outcome", label(outcome)), ("held_by", held_by)])
+            .inc_by(times);
     }
 
     /// Counts a fault and logs it.
@@ -231,8 +249,7 @@ impl Metrics {
     }
 
     pub fn count_gate(&self, run: &GateRun) {
-        let held_by = run.held_by.map_or("nothing".to_owned(), label);
-        self.gates.get_or_create(&[("outcome", label(run.outcome)), ("held_by", held_by)]).inc();
+        self.count_gates(run.outcome, run.held_by, 1);
         if !matches!(run.outcome, GateOutcome::NotDeleting | GateOutcome::Missed) {
             self.gate_duration.observe(seconds(run.waited_ms));
         }

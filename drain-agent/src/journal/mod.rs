@@ -7,7 +7,7 @@ mod workloads;
 use drain_api::{
     gate::GateRun,
     status,
-    termination::{Selection, Termination, Terminations},
+    termination::{Selection, Termination, Terminations, Timeline},
 };
 use drain_core::{
     record::{Drain, PodName, label},
@@ -23,6 +23,8 @@ use self::{history::History, metrics::METRICS, workloads::Workloads};
 pub enum Notice {
     Drained(Drain),
     RequestsFailed(Drain),
+    /// All that will be known of a pod's termination is known.
+    Terminated(Drain),
     /// The one of a pod's hooks that says most.
     GateOpened(GateRun),
     LateConnections(GateRun),
@@ -88,6 +90,9 @@ impl Journal {
             self.workloads
                 .change(&drain.name.namespace, &drain.cost.workload, |totals| totals.sigkills += 1);
         }
+        if !is_complete(&before) && is_complete(&drain.cost.timeline) {
+            self.notify(Notice::Terminated(drain.clone()));
+        }
         self.drains.amend(drain);
     }
 
@@ -102,6 +107,7 @@ impl Journal {
             flows_not_reset = drain.flows_not_reset,
             requests_cut = drain.cost.requests_cut,
             connections_refused = drain.cost.connections_refused,
+            connections_cut = drain.cost.connections_cut,
             reason = drain.reason,
             "sandbox finished"
         );
@@ -112,6 +118,9 @@ impl Journal {
         self.notify(Notice::Drained(drain.clone()));
         if drain.cost.failed_requests() > 0 {
             self.notify(Notice::RequestsFailed(drain.clone()));
+        }
+        if is_complete(&drain.cost.timeline) {
+            self.notify(Notice::Terminated(drain.clone()));
         }
         self.drains.put(drain);
     }
@@ -159,6 +168,11 @@ impl Journal {
             let _ = notices.try_send(notice);
         }
     }
+}
+
+/// The cluster says how a pod's containers ended some time before or after its DEL.
+fn is_complete(timeline: &Timeline) -> bool {
+    timeline.sigkill.is_some() || timeline.gone_at_ms.is_some()
 }
 
 /// Goes on without a file that could not be read or written.

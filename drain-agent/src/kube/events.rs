@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use drain_api::termination::Termination;
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
@@ -14,7 +15,10 @@ use kube::{Api, Client};
 use tokio::sync::mpsc;
 use tracing::{debug, warn};
 
-use super::{rate::Rate, wording::PodEvent};
+use super::{
+    rate::Rate,
+    wording::{PodEvent, TERMINATED},
+};
 use crate::journal::Notice;
 
 const COMPONENT: &str = "cni-drain";
@@ -49,6 +53,7 @@ pub struct Recorder {
     /// Apart, so that a flood of good news cannot crowd out a warning.
     normal: Rate,
     warnings: Rate,
+    terminations: Rate,
 }
 
 impl Recorder {
@@ -58,12 +63,18 @@ impl Recorder {
             host,
             normal: Rate::new(INTERVAL, BURST),
             warnings: Rate::new(INTERVAL, BURST),
+            terminations: Rate::new(INTERVAL, BURST),
         }
     }
 
     /// Sends the Event in the background, or drops it if there have been too many.
     fn record(&mut self, event: PodEvent) {
-        if (if event.is_warning { &mut self.warnings } else { &mut self.normal }).take() {
+        let rate = match event.reason {
+            TERMINATED => &mut self.terminations,
+            _ if event.is_warning => &mut self.warnings,
+            _ => &mut self.normal,
+        };
+        if rate.take() {
             tokio::spawn(self.send(event));
         } else {
             debug!(pod = %event.pod, "dropped an Event over the rate limit");
@@ -72,13 +83,15 @@ impl Recorder {
 
     pub fn send(
         &self,
-        PodEvent { pod, is_warning, reason, message }: PodEvent,
+        PodEvent { pod, is_warning, reason, message, record }: PodEvent,
     ) -> impl Future<Output = ()> + use<> {
         let api: Api<Event> = Api::namespaced(self.client.clone(), &pod.namespace);
         let now = Time(Timestamp::now());
+        let json = record.and_then(|record| serde_json::to_string(&record).ok());
         let event = Event {
             metadata: ObjectMeta {
                 generate_name: Some(format!("{COMPONENT}-")),
+                annotations: json.map(|json| [(Termination::ANNOTATION.to_owned(), json)].into()),
                 ..ObjectMeta::default()
             },
             involved_object: ObjectReference {

@@ -1,6 +1,13 @@
 //! Reads from a Pod object the little that the node needs.
 
-use drain_core::{hook::Parameters, record::PodName, text::clip, time::unix_millis};
+use drain_api::label::FOLLOW;
+use drain_core::{
+    hook::Parameters,
+    record::PodName,
+    text::clip,
+    time::unix_millis,
+    value::{self, Warning},
+};
 use drain_gate::label;
 use k8s_openapi::api::core::v1::{Pod as PodObject, PodSpec};
 use kube::ResourceExt;
@@ -65,6 +72,8 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
     pod.has_crashed = stop::has_crashed(object);
     pod.scrape_path = object.annotations().get(SCRAPE_PATH_ANNOTATION).map(|path| clip(path));
     (pod.pre_stop, pod.sleep_ms) = stop::pre_stop(spec);
+    pod.do_hooks_differ = stop::do_hooks_differ(spec);
+    read_follow(object, &mut pod);
     if pod.is_terminating {
         (pod.deleted_at_ms, pod.was_killed) =
             (stop::deleted_at_ms(object, unix_millis()), stop::was_killed(object));
@@ -78,4 +87,15 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
         && pod.grace_seconds > 0
         && running.any(|status| hooks::is_meant_for_us(spec, &status.name));
     pod
+}
+
+fn read_follow(object: &PodObject, pod: &mut Pod) {
+    for (key, text) in object.annotations().iter().filter(|(key, _)| value::is_word(key, FOLLOW)) {
+        match value::boolean(text) {
+            Ok(is_wanted) => pod.follow = Some(is_wanted),
+            Err(expected) => {
+                pod.hook_problems.push(Warning::unreadable(key, text, expected).to_string())
+            }
+        }
+    }
 }

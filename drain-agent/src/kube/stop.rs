@@ -25,6 +25,14 @@ pub fn pre_stop(spec: &PodSpec) -> (PreStop, Option<u64>) {
     (kind, sleep_ms)
 }
 
+/// A native sidecar counts if it has a hook.
+pub fn do_hooks_differ(spec: &PodSpec) -> bool {
+    let mut own = spec.containers.iter().map(|one| hooks::pre_stop(one).map(only_sleep_ms));
+    let first = own.next().flatten();
+    let mut sidecars = spec.init_containers.iter().flatten();
+    own.any(|other| other != first) || sidecars.any(|one| hooks::pre_stop(one).is_some())
+}
+
 fn only_sleep_ms(handler: &LifecycleHandler) -> Option<u64> {
     if let Some(sleep) = &handler.sleep {
         return u64::try_from(sleep.seconds).ok()?.checked_mul(1000);

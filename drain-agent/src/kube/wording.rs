@@ -1,9 +1,10 @@
 //! The reason and the words of each Event that the agent leaves.
 
 use drain_api::{
+    advice::{Evidence, Labelling},
     flow::Verdict,
     gate::{GateOutcome, GateRun, Route, Unproved},
-    termination::PreStop,
+    termination::{Cost, PreStop, Termination},
 };
 use drain_core::{
     record::{Drain, Outcome, PodName, label},
@@ -12,23 +13,28 @@ use drain_core::{
 
 use crate::journal::Notice;
 
+pub const TERMINATED: &str = "Terminated";
+
 pub struct PodEvent {
     pub pod: PodName,
     pub is_warning: bool,
     pub reason: &'static str,
     pub message: String,
+    /// For `kubectl cni-drain`, where it cannot ask the agent.
+    pub record: Option<Termination>,
 }
 
 impl PodEvent {
     pub fn warning(pod: PodName, reason: &'static str, message: String) -> Self {
-        Self { pod, is_warning: true, reason, message }
+        Self { pod, is_warning: true, reason, message, record: None }
     }
 
     /// `None` for what is not worth an Event.
     pub fn of(notice: Notice) -> Option<Self> {
         match notice {
             Notice::Drained(drain) => drained(drain),
-            Notice::RequestsFailed(drain) => Some(requests_failed(drain)),
+            Notice::RequestsFailed(drain) => Some(requests_failed(&drain)),
+            Notice::Terminated(drain) => terminated(&drain),
             Notice::GateOpened(run) => gate_opened(run),
             Notice::LateConnections(run) => {
                 let message = format!(
@@ -85,23 +91,36 @@ fn drained(drain: Drain) -> Option<PodEvent> {
     }
     let is_warning = has_lost || drain.outcome != Outcome::Drained;
     let reason = if is_warning { "DrainIncomplete" } else { "Drained" };
-    Some(PodEvent { pod: drain.name, is_warning, reason, message })
+    Some(PodEvent { record: Some((&drain).into()), pod: drain.name, is_warning, reason, message })
 }
 
-fn requests_failed(Drain { name, cost, .. }: Drain) -> PodEvent {
-    let remedy = match cost.pre_stop {
-        PreStop::None => "add the gate, with the label cni-drain/gate or a preStop hook",
-        PreStop::Script => "call the gate from the pod's preStop hook",
-        PreStop::Sleep => {
-            "traffic outlasted its sleep: replace that with the gate, which also moves keep-alive clients"
-        }
-        PreStop::Gate => "the gate's own Event says what it could not wait for",
-    };
-    let (cut, refused) = (cost.requests_cut.unwrap_or(0), cost.connections_refused.unwrap_or(0));
-    let message = format!(
-        "its termination cut at least {cut} requests and refused {refused} connections; {remedy}"
-    );
-    PodEvent::warning(name, "RequestsFailed", message)
+fn requests_failed(drain: &Drain) -> PodEvent {
+    let (termination, mut evidence) = (Termination::from(drain), Evidence::default());
+    evidence.add(&termination);
+    let advice = evidence.advice(Labelling::default()).map(|advice| format!("; {advice}"));
+    let message =
+        format!("its termination {}{}", drain.cost.failures(), advice.unwrap_or_default());
+    PodEvent {
+        record: Some(termination),
+        ..PodEvent::warning(drain.name.clone(), "RequestsFailed", message)
+    }
+}
+
+/// It carries the record. A pod with no hook and no client has nothing to tell.
+fn terminated(drain: &Drain) -> Option<PodEvent> {
+    let Cost { timeline, pre_stop, connections_cut, .. } = &*drain.cost;
+    let took = seconds(timeline.duration_ms()?);
+    let has_news = *pre_stop != PreStop::None
+        || timeline.last_arrival_at_ms.is_some()
+        || *connections_cut > Some(0)
+        || timeline.sigkill == Some(true);
+    has_news.then(|| PodEvent {
+        pod: drain.name.clone(),
+        is_warning: false,
+        reason: TERMINATED,
+        message: format!("its termination took {took:.1}s, and {}", drain.cost.failures()),
+        record: Some(drain.into()),
+    })
 }
 
 fn gate_opened(run: GateRun) -> Option<PodEvent> {
@@ -127,7 +146,10 @@ fn gate_opened(run: GateRun) -> Option<PodEvent> {
         (Some(flow), Some(held_by)) => {
             message += &format!(", last for a {} from {flow}", label(held_by))
         }
-        (None, Some(held_by)) => message += &format!(", last for {}", label(held_by)),
+        (None, Some(held_by)) => {
+            message += &format!(", last for {}", label(held_by));
+            message.extend(run.held_on.map(|held_on| format!(" {held_on}")));
+        }
         (_, None) => {}
     }
     message += &format!(", {} connections busy", run.busy_connections);
@@ -140,7 +162,7 @@ fn gate_opened(run: GateRun) -> Option<PodEvent> {
     for remedy in remedies(&run) {
         message += &format!("; {remedy}");
     }
-    Some(PodEvent { is_warning: run.is_warning(), pod: run.name, reason, message })
+    Some(PodEvent { is_warning: run.is_warning(), pod: run.name, reason, message, record: None })
 }
 
 fn remedies(run: &GateRun) -> Vec<String> {

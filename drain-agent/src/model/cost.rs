@@ -8,15 +8,17 @@ use drain_core::{
     record::Drain,
     time::{Uptime, millis},
 };
-use drain_gate::Failures;
+use drain_gate::{Failures, Scope};
 
-use super::{Model, Part, Pod, netns::Netns, parts::Progress};
+use super::{Cookie, Hook, Model, Part, Pod, netns::Netns};
 
 /// Puts eBPF's counts into the record, before it is given to the model.
 pub fn note_failures(drain: &mut Drain, failures: Failures) {
     drain.cost.timeline.last_arrival_at_ms = failures.last_used.map(|last| wall_clock(drain, last));
     drain.cost.requests_cut = Some(failures.requests_cut);
     drain.cost.connections_refused = Some(failures.connections_refused);
+    drain.cost.connections_cut = Some(failures.connections_cut);
+    (drain.cost.protocols, drain.cost.cut_protocols) = (failures.protocols, failures.cut_protocols);
 }
 
 fn wall_clock(drain: &Drain, at: Uptime) -> u64 {
@@ -24,6 +26,15 @@ fn wall_clock(drain: &Drain, at: Uptime) -> u64 {
 }
 
 impl Model {
+    pub fn scope(&self, cookie: Cookie, kubelet_cgroup: u64) -> Scope {
+        let scope = Scope { kubelet_cgroup, gate_port: self.setup.gate_port, ..Scope::default() };
+        let Some((_, pod)) = self.pod_in(cookie) else { return scope };
+        let ports_of = |hook: &Hook| self.setup.gate_defaults.with_query(&hook.query).0.ports;
+        let named = Vec::from_iter(pod.hooks.iter().chain(&pod.inner_hook).map(ports_of));
+        let hook_ports = if named.iter().any(Vec::is_empty) { Vec::new() } else { named.concat() };
+        Scope { hints: pod.hints.clone(), hook_ports, ..scope }
+    }
+
     /// The pod whose sandbox this was, also if no agent ran when it ended.
     pub(super) fn pod_of(&self, drain: &Drain) -> Option<&Pod> {
         let netns = self.netns.get(&drain.netns_cookie);
@@ -54,11 +65,9 @@ impl Model {
             .map(|hook| wall_clock(drain, hook.ended));
 
         // With no netns, the agent before this one did the counting.
-        let has_done =
-            |part: Part| netns.is_none_or(|netns| netns.parts.get(&part) == Some(&Progress::Done));
+        let has_done = |part: Part| netns.is_none_or(|netns| netns.has_done(&part));
         let was_counted = pod.is_terminating && has_done(Part::Meter) && self.setup.has_shield;
-        let saw_refusals =
-            was_counted && has_done(Part::Shield { ifname: drain.key.ifname.clone() });
+        let saw_refusals = was_counted && has_done(pod.refusals(&drain.key.ifname));
         let gate = hook.map(|hook| hook.summary);
         let sleep = pod.sleep_ms.zip(pod.deleted_at_ms).filter(|_| gate.is_none() && was_counted);
         let sleep = sleep.map(|(sleep_ms, deleted)| {
@@ -75,6 +84,13 @@ impl Model {
             is_partial: false,
             requests_cut: counted.requests_cut.filter(|_| was_counted),
             connections_refused: counted.connections_refused.filter(|_| saw_refusals),
+            connections_cut: counted.connections_cut.filter(|_| was_counted),
+            protocols: counted.protocols,
+            cut_protocols: counted.cut_protocols,
+            was_followed: netns.is_some_and(Netns::has_filters),
+            was_forced: pod.is_forced,
+            do_hooks_differ: pod.do_hooks_differ,
+            gate_port: Some(self.setup.gate_port),
             timeline,
             pre_stop: if gate.is_some() { PreStop::Gate } else { pod.pre_stop },
             label: pod.label.clone(),

@@ -47,6 +47,8 @@ pub struct Setup {
     pub gate_port: u16,
     /// The runtime classes whose pods are ordinary containers.
     pub runtime_classes: Vec<String>,
+    /// Their pods get the filters with no gate.
+    pub follow_namespaces: Vec<String>,
     /// What the kernel has loaded.
     pub has_shield: bool,
     pub has_filters: bool,

@@ -85,21 +85,25 @@ impl Netns {
         self.attachments.values().any(Attachment::is_held)
     }
 
-    /// What is wrong with its port, its listener and its filters.
+    pub fn has_done(&self, part: &Part) -> bool {
+        self.parts.get(part) == Some(&Progress::Done)
+    }
+
+    /// What is wrong with its gate's port, listener and filters.
     pub fn gate_problems(&self) -> impl Iterator<Item = String> {
-        let of_gate = self
-            .parts
-            .iter()
-            .filter(|(part, _)| matches!(part, Part::Listener | Part::Filters { .. }));
+        let has_gate = self.parts.contains_key(&Part::Listener);
+        let of_gate = (self.parts.iter()).filter(move |(part, _)| {
+            has_gate && matches!(part, Part::Listener | Part::Filters { .. })
+        });
         let of_parts = of_gate.filter_map(|(_, progress)| Some(progress.problem()?.to_owned()));
         self.port_conflict.clone().into_iter().chain(of_parts)
     }
 
     /// Whether the gate's filters are on every interface.
     pub fn has_filters(&self) -> bool {
-        self.attachments.keys().all(|ifname| {
-            self.parts.get(&Part::Filters { ifname: ifname.clone() }) == Some(&Progress::Done)
-        })
+        self.attachments
+            .keys()
+            .all(|ifname| self.has_done(&Part::Filters { ifname: ifname.clone() }))
     }
 }
 

@@ -14,13 +14,19 @@ pub enum Part {
     /// That the agent can open the netns at all.
     Access,
     Listener,
+    /// For a pod with no gate: the entries by which the filters read its requests.
+    Follow,
     /// The entries by which eBPF counts what a terminating pod fails.
     Meter,
     Filters {
         ifname: String,
     },
-    /// Its program counts refused connections too, and changes nothing unless the plan `is_shielded`.
+    /// Its program also hears what clients send, and changes nothing unless the plan `is_shielded`.
     Shield {
+        ifname: String,
+    },
+    /// The program that counts what a terminating pod refuses.
+    Refusals {
         ifname: String,
     },
 }

@@ -26,8 +26,6 @@ pub struct Plan {
     /// Whether eBPF should say when a flow ends.
     pub wakes_holds: bool,
     pub is_shielded: bool,
-    /// A proxy accepts every client, and passes it on to the app over `lo`.
-    pub is_ambient: bool,
     /// For how long the filters should keep a hook waiting when no agent answers it.
     pub fallback_sleep: Option<Duration>,
     pub scrape_path: Option<ScrapePath>,
@@ -38,7 +36,11 @@ pub struct Plan {
 
 impl Plan {
     pub fn counts_arrivals(&self) -> bool {
-        self.parts.contains(&Part::Listener) || self.parts.contains(&Part::Meter)
+        self.reads_requests() || self.parts.contains(&Part::Meter)
+    }
+
+    pub fn reads_requests(&self) -> bool {
+        self.parts.contains(&Part::Listener) || self.parts.contains(&Part::Follow)
     }
 }
 
@@ -51,23 +53,28 @@ impl Model {
             Plan { parts: [Part::Access].into(), wakes_holds: netns.is_held(), ..Plan::default() };
         let has_given_up_port = |pod: &Pod| netns.port_conflict.is_some() && pod.has_crashed;
         let has_gate = pod.is_some_and(|pod| pod.has_gate() && !has_given_up_port(pod));
-        plan.is_ambient = pod.is_some_and(|pod| pod.hints.is_ambient);
+        let is_ambient = pod.is_some_and(|pod| pod.hints.is_ambient);
         if has_gate {
             plan.parts.insert(Part::Listener);
         }
         for (ifname, attachment) in &netns.attachments {
-            let ifnames =
-                [ifname.clone()].into_iter().chain(plan.is_ambient.then(|| "lo".to_owned()));
-            if has_gate && self.setup.has_filters {
+            let ifnames = [ifname.clone()].into_iter().chain(is_ambient.then(|| "lo".to_owned()));
+            let is_opted_in = self.policy(&attachment.record, pod) != Policy::OptedOut;
+            let is_followed = !has_gate && is_opted_in && pod.is_some_and(|pod| self.follows(pod));
+            if (has_gate || is_followed) && self.setup.has_filters {
+                plan.parts.extend(is_followed.then_some(Part::Follow));
                 plan.parts.extend(ifnames.clone().map(|ifname| Part::Filters { ifname }));
             }
-            let is_metered = pod.is_some_and(|pod| pod.is_terminating)
-                && self.policy(&attachment.record, pod) != Policy::OptedOut;
+            let is_metered = is_opted_in && pod.is_some_and(|pod| pod.is_terminating);
             plan.parts.extend(is_metered.then_some(Part::Meter));
             let is_shielded = self.wants_shield(attachment, pod);
             plan.is_shielded |= is_shielded;
             if is_shielded || (is_metered && self.setup.has_shield) {
                 plan.parts.extend(ifnames.map(|ifname| Part::Shield { ifname }));
+            }
+            // Attaches wait their turn, and where many pods go at once their shields come first.
+            if is_metered && netns.has_done(&Part::Shield { ifname: ifname.clone() }) {
+                plan.parts.extend(pod.map(|pod| pod.refusals(ifname)));
             }
             let Some(hold) = attachment.hold() else { continue };
             plan.directives
@@ -77,7 +84,7 @@ impl Model {
             let is_opted_out = self.policy(&attachment.record, Some(pod)) == Policy::OptedOut;
             // With no listener of ours, the port may be the pod's own.
             let has_port = netns.parts.get(&Part::Listener).and_then(Progress::problem).is_none();
-            if has_port && !is_opted_out && pod.release.is_none() {
+            if has_gate && has_port && !is_opted_out && pod.release.is_none() {
                 let grace = Duration::from_secs(pod.grace_seconds);
                 let of_probe = pod.probe_grace_seconds.filter(|_| !pod.is_terminating);
                 let of = |hook: &Hook| {
@@ -125,6 +132,11 @@ impl Model {
     pub(super) fn policy(&self, record: &Sandbox, pod: Option<&Pod>) -> Policy {
         let annotations = pod.map_or(&record.annotations, |pod| &pod.annotations);
         self.settings(record).policy(&record.name.namespace, annotations).0
+    }
+
+    /// The pod's own annotation wins.
+    fn follows(&self, pod: &Pod) -> bool {
+        pod.follow.unwrap_or_else(|| self.setup.follow_namespaces.contains(&pod.name.namespace))
     }
 
     /// It is armed as soon as the pod terminates, to cover the time from the server's close to DEL.

@@ -10,6 +10,8 @@ use drain_core::{hook::Parameters, record::PodName, settings::Annotations, time:
 use drain_gate::PortHints;
 use serde::{Deserialize, Serialize};
 
+use super::Part;
+
 /// Kept in the run dir too, so that gates come back after a restart with the API server away.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -45,6 +47,9 @@ pub struct Pod {
     #[serde(flatten)]
     pub workload: Workload,
     pub pre_stop: PreStop,
+    pub do_hooks_differ: bool,
+    /// Whether it asks for the filters, or asks not to have them.
+    pub follow: Option<bool>,
     /// The value of its own label.
     pub label: Option<String>,
     /// The longest of its hooks that are only a sleep.
@@ -80,8 +85,8 @@ pub struct LastHook {
 
 impl From<&GateRun> for LastHook {
     fn from(run: &GateRun) -> Self {
-        let &GateRun { ended, outcome, connections_served, saved_ms, .. } = run;
-        Self { ended, summary: GateUse { outcome, connections_served, saved_ms } }
+        let &GateRun { ended, outcome, connections_served, saved_ms, time, held_on, .. } = run;
+        Self { ended, summary: GateUse { outcome, connections_served, saved_ms, time, held_on } }
     }
 }
 
@@ -96,6 +101,11 @@ impl Pod {
 
     pub fn has_gate(&self) -> bool {
         !self.hooks.is_empty() || self.inner_hook.is_some()
+    }
+
+    /// Under an ambient mesh a proxy accepts every client, so it is on `lo` that the app refuses one.
+    pub fn refusals(&self, ifname: &str) -> Part {
+        Part::Refusals { ifname: if self.hints.is_ambient { "lo" } else { ifname }.to_owned() }
     }
 
     /// All that is wrong with its hooks, their parameters included.

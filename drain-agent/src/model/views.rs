@@ -72,8 +72,7 @@ impl Model {
 
     /// Whether the agent has opened this netns.
     pub fn has_opened(&self, cookie: Cookie) -> bool {
-        self.netns.get(&cookie).and_then(|netns| netns.parts.get(&Part::Access))
-            == Some(&Progress::Done)
+        self.netns.get(&cookie).is_some_and(|netns| netns.has_done(&Part::Access))
     }
 
     pub fn has_ended(&self, record: &Sandbox) -> bool {

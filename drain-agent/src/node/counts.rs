@@ -60,10 +60,7 @@ impl Counts {
             evicted: known.unwrap_or_else(|| self.maps.watch(cookie)).evicted,
             held: plan.wakes_holds.into(),
             has_gate: plan.counts_arrivals().into(),
-            gating: match plan.parts.contains(&Part::Meter) {
-                true if plan.is_ambient => Watch::GATING_ON_LOOPBACK,
-                is_metered => is_metered.into(),
-            },
+            gating: plan.parts.contains(&Part::Meter).into(),
             shielded: plan.is_shielded.into(),
         };
         if known != Some(watch) {

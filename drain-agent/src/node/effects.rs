@@ -14,7 +14,7 @@ use super::{
     access::{self, Access},
 };
 use crate::{
-    ebpf::Shield,
+    ebpf::{Place, Shield, ShieldJob},
     gate::{self, Listener, Site},
     journal::{Notice, metrics::METRICS},
     model::{Cookie, Effect, Input, Part, Target},
@@ -25,7 +25,10 @@ impl Node {
         match effect {
             Effect::Start(target, Part::Access) => self.probe(target),
             Effect::Start(target, Part::Listener) => self.listen(target),
-            Effect::Start(target, Part::Shield { ifname }) => self.attach_shield(target, ifname),
+            Effect::Start(target, Part::Follow) => self.follow(target),
+            Effect::Start(target, part @ (Part::Shield { .. } | Part::Refusals { .. })) => {
+                self.attach_shield(target, part);
+            }
             Effect::Start(target, Part::Filters { ifname }) => self.attach_filters(target, ifname),
             // The filters go with their interface.
             Effect::Stop(_, Part::Access | Part::Filters { .. }) => {}
@@ -35,9 +38,10 @@ impl Node {
                 self.stop_counting_arrivals(cookie);
             }
             Effect::Start(target, Part::Meter) => self.start_meter(target.cookie),
-            Effect::Stop(cookie, Part::Meter) => self.stop_counting_arrivals(cookie),
-            Effect::Stop(cookie, Part::Shield { ifname }) => {
-                self.detach_shields(move |shield| shield.detach(cookie, &ifname));
+            Effect::Stop(cookie, Part::Meter | Part::Follow) => self.stop_counting_arrivals(cookie),
+            Effect::Stop(cookie, part @ (Part::Shield { .. } | Part::Refusals { .. })) => {
+                let Some(place) = place_of(cookie, &part) else { return };
+                self.detach_shields(move |shield| shield.detach(&place));
             }
             Effect::Failed { pod, part, problem } => self.report_failure(pod, &part, problem),
             Effect::SaveRecord(record) => self.records.save_sandbox(&record),
@@ -65,10 +69,10 @@ impl Node {
     pub(super) fn detach_leftover_shields(&self) {
         let mut kept = Vec::new();
         for Target { cookie, .. } in self.model.targets() {
-            for part in self.model.plan(cookie).into_iter().flat_map(|plan| plan.parts) {
-                if let Part::Shield { ifname } = part {
-                    kept.push((cookie, ifname));
-                }
+            let parts = self.model.plan(cookie).into_iter().flat_map(|plan| plan.parts);
+            // The refusals' program is planned only once the shield is known to be there.
+            for shield in parts.filter_map(|part| place_of(cookie, &part)) {
+                kept.extend([Place { job: ShieldJob::CountRefusals, ..shield.clone() }, shield]);
             }
         }
         self.detach_shields(move |shield| shield.detach_all_but(&kept));
@@ -117,10 +121,7 @@ impl Node {
         socket: TcpListener,
         mut addresses: Vec<IpAddr>,
     ) -> anyhow::Result<()> {
-        addresses.retain(|address| !self.model.is_anothers_address(cookie, address));
-        let is_new = self.counts.is_unused(cookie);
-        self.gate.maps().add_clients(cookie, is_new)?;
-        self.gate.maps().add(cookie, &addresses, is_new)?;
+        self.read_requests(cookie, &mut addresses)?;
         let address = addresses.first().map(|&ip| (ip, self.gate.port).into());
         // The agent's own bind is among them, and must not be taken for an app's.
         self.read_events();
@@ -131,12 +132,34 @@ impl Node {
         Ok(())
     }
 
+    fn follow(&self, target: Target) {
+        let (handle, cookie) = (self.handle.clone(), target.cookie);
+        self.netns_worker.run(move |_| {
+            let addresses = open(&target).and_then(|netns| Ok(netns.enter(gate::own_addresses)?));
+            handle.tell(move |node| {
+                let result = addresses
+                    .and_then(|mut addresses| node.read_requests(cookie, &mut addresses))
+                    .map_err(|error| format!("cannot follow its requests: {error:#}"));
+                node.apply(Input::Tried { cookie, part: Part::Follow, result });
+            });
+        });
+    }
+
+    /// Makes the entries that the filters need. It drops the addresses that are not the pod's to have.
+    fn read_requests(&self, cookie: Cookie, addresses: &mut Vec<IpAddr>) -> anyhow::Result<()> {
+        addresses.retain(|address| !self.model.is_anothers_address(cookie, address));
+        let (is_new, mut maps) = (self.counts.is_unused(cookie), self.gate.maps());
+        maps.add_clients(cookie, is_new)?;
+        Ok(maps.add(cookie, addresses, is_new)?)
+    }
+
     /// It needs no worker, and takes the addresses that the cluster gave: SIGTERM may be moments away.
     fn start_meter(&self, cookie: Cookie) {
         self.handle.tell(move |node| {
             let addresses = node.model.pod_in(cookie).map(|(_, pod)| pod.addresses.as_slice());
             let is_new = node.counts.is_unused(cookie);
             let result = node.gate.maps().add(cookie, addresses.unwrap_or_default(), is_new);
+            let result = result.and_then(|()| node.gate.maps().add_endings(cookie));
             let result =
                 result.map_err(|error| format!("cannot count its failed requests: {error}"));
             node.apply(Input::Tried { cookie, part: Part::Meter, result });
@@ -150,17 +173,16 @@ impl Node {
         }
     }
 
-    fn attach_shield(&self, target: Target, ifname: String) {
-        let (Some(worker), handle) = (&self.shield_worker, self.handle.clone()) else { return };
+    fn attach_shield(&self, target: Target, part: Part) {
+        let (handle, cookie) = (self.handle.clone(), target.cookie);
+        let Some((worker, place)) = self.shield_worker.as_ref().zip(place_of(cookie, &part)) else {
+            return;
+        };
         worker.run(move |shield| {
             let result = open(&target)
-                .and_then(|netns| shield.attach(&netns, &ifname))
-                .map_err(|error| format!("cannot attach the shield to {ifname}: {error:#}"));
-            handle.send(Input::Tried {
-                cookie: target.cookie,
-                part: Part::Shield { ifname },
-                result,
-            });
+                .and_then(|netns| shield.attach(&netns, &place))
+                .map_err(|error| format!("cannot attach {place}: {error:#}"));
+            handle.send(Input::Tried { cookie, part, result });
         });
     }
 
@@ -188,13 +210,22 @@ impl Node {
             Part::Access => Fault::Netns,
             Part::Listener | Part::Filters { .. } => Fault::Gate,
             Part::Shield { .. } => Fault::Shield,
-            Part::Meter => Fault::Other,
+            Part::Meter | Part::Follow | Part::Refusals { .. } => Fault::Other,
         };
         METRICS.fault(fault, format_args!("{pod}: {problem}; trying again"));
         if fault == Fault::Gate {
             self.journal.notify(Notice::GateFailed { pod, problem });
         }
     }
+}
+
+fn place_of(netns: Cookie, part: &Part) -> Option<Place> {
+    let (job, ifname) = match part {
+        Part::Shield { ifname } => (ShieldJob::Shield, ifname),
+        Part::Refusals { ifname } => (ShieldJob::CountRefusals, ifname),
+        _ => return None,
+    };
+    Some(Place { netns, ifname: ifname.clone(), job })
 }
 
 pub(super) fn open(target: &Target) -> anyhow::Result<Netns> {

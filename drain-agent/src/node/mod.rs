@@ -47,7 +47,7 @@ use crate::{
     gate::{self, DeletionCheck, Listener, OwnCalls},
     journal::{Journal, Notice, metrics::METRICS},
     kubelet::Kubelet,
-    model::{Cookie, HoldId, HookId, Input, Model, Part, Setup},
+    model::{Cookie, HoldId, HookId, Input, Model, Setup},
     readable::Readable,
 };
 
@@ -58,6 +58,7 @@ pub struct Config {
     pub gate_port: u16,
     pub gate_defaults: Parameters,
     pub runtime_classes: Vec<String>,
+    pub follow_namespaces: Vec<String>,
     pub kubelet: Arc<Kubelet>,
     /// Both are `None` when the agent runs with no cluster.
     pub notices: Option<mpsc::Sender<Notice>>,
@@ -116,6 +117,7 @@ pub fn start(
             gate_defaults: config.gate_defaults,
             gate_port: config.gate_port,
             runtime_classes: config.runtime_classes,
+            follow_namespaces: config.follow_namespaces,
             has_shield: shield.is_some(),
             has_filters: filters.is_some(),
         }),
@@ -180,7 +182,7 @@ impl Node {
         if self.counts.follow(cookie, &plan) {
             self.janitor.unpark();
         }
-        if plan.parts.contains(&Part::Listener) {
+        if plan.reads_requests() {
             let mut maps = self.gate.maps();
             if let Err(error) = maps.set_fallback_sleep(cookie, plan.fallback_sleep) {
                 METRICS

@@ -68,12 +68,11 @@ impl Node {
     pub(super) fn finish_del(&mut self, mut drain: Drain) {
         let cookie = drain.netns_cookie;
         drain.flows_shielded = self.counts.maps.counts(cookie).shielded;
-        if let Some(copy) = self.gate.maps().tables(cookie) {
-            let hints =
-                self.model.pod_in(cookie).map(|(_, pod)| pod.hints.clone()).unwrap_or_default();
-            let failures =
-                Failures::of(copy.tables(), &hints, self.gate.kubelet.cgroup(), self.gate.port);
-            note_failures(&mut drain, failures);
+        let tables = self.gate.maps().tables(cookie);
+        if let Some(copy) = tables {
+            let endings = self.gate.maps().endings(cookie).unwrap_or_default();
+            let scope = self.model.scope(cookie, self.gate.kubelet.cgroup());
+            note_failures(&mut drain, Failures::of(copy.tables(), &endings, &scope));
         }
         self.apply(Input::DelFinished(drain));
     }

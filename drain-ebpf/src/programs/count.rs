@@ -14,19 +14,18 @@ use aya_ebpf::{
     programs::SockOpsContext,
 };
 use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Tail, TailSlot};
-use drain_wire::arrivals::Source;
+use drain_wire::{arrivals::Source, endings::Close};
 
 use crate::{
     address::{V4_MAPPED, is_loopback, leaves_the_pod},
     arrivals,
+    endings::{self, End},
     gate_port::GATE_PORT,
     kernel::TcpSock,
     maps::{
-        add, atomic_add, drain_connections, drain_counts, drain_cuts, drain_flows, drain_http2,
-        drain_tails, fault, send, watch,
+        add, atomic_add, drain_counts, drain_cuts, drain_flows, drain_tails, fault, send, watch,
     },
     origin, ports,
-    sockets::stored,
 };
 
 /// The most entries that one sandbox may have in `drain_flows`.
@@ -156,8 +155,7 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
     }
 }
 
-/// For an inbound connection of a terminating pod: when it was last used, and the requests that the
-/// pod cuts by closing it.
+/// For an inbound connection of a terminating pod.
 #[inline(always)]
 fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     let netns_cookie = netns_cookie(ctx);
@@ -167,36 +165,28 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     // SAFETY: the value is copied at once.
     let origin_cgroup = unsafe { drain_flows.get(socket_cookie(ctx)) }?.origin_cgroup;
 
-    let is_pods_doing =
-        new_state == BPF_TCP_FIN_WAIT1 || (new_state == BPF_TCP_CLOSE && !socket.has_error());
-    let requests_cut = if is_pods_doing { open_requests(ctx, socket)? } else { 0 };
-    let idle_ns = u64::from(socket.jiffies_since_data_sent()) * JIFFY_NS.load();
-    let last_sent_ns =
-        if field!(ctx, data_segs_out) > 0 { origin::now_ns().saturating_sub(idle_ns) } else { 0 };
-    arrivals::tables(netns_cookie)?.note_end(
-        Source::tcp(origin_cgroup, port),
-        last_sent_ns,
-        requests_cut,
-    );
-    Some(())
-}
-
-#[inline(always)]
-fn open_requests(ctx: &SockOpsContext, socket: TcpSock) -> Option<u32> {
     let common = NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr();
+    let is_reset = new_state == BPF_TCP_CLOSE && !socket.has_error();
     let (written, bytes_received) = (socket.write_seq(), field!(ctx, bytes_received));
-    if let Some(state) = stored(&drain_connections, common).filter(|state| state.is_http()) {
-        return Some(state.is_cut_at(written).into());
-    }
-    let of_http2 =
-        stored(&drain_http2, common).and_then(|state| state.calls_cut_at(written, bytes_received));
-    // The peer's last segment carried data, and the pod has written nothing since.
-    let has_spoken_last = || {
-        bytes_received > 0
+    let now_ns = origin::now_ns();
+    let idle_ns = u64::from(socket.jiffies_since_data_sent()) * JIFFY_NS.load();
+    let close = Close {
+        is_abrupt: is_reset || socket.is_closed_by_exit(),
+        written,
+        has_unsent: written != field!(ctx, snd_nxt),
+        has_peer_spoken_last: bytes_received > 0
             && socket.last_segment_seq() != field!(ctx, rcv_nxt)
-            && written == field!(ctx, snd_una)
+            && written == field!(ctx, snd_una),
+        last_sent_ns: if field!(ctx, data_segs_out) > 0 {
+            now_ns.saturating_sub(idle_ns)
+        } else {
+            0
+        },
+        now_ns,
     };
-    of_http2.or_else(|| Some(has_spoken_last().into()))
+    let (source, is_pods_doing) =
+        (Source::tcp(origin_cgroup, port), is_reset || new_state == BPF_TCP_FIN_WAIT1);
+    endings::note(&End { netns_cookie, source, is_pods_doing, bytes_received, close }, common)
 }
 
 /// Notes what a socket has sent as it enters FIN_WAIT2, so that DEL can spare a peer that is reading.

@@ -2,21 +2,17 @@
 
 use aya_ebpf::{
     Global,
-    bindings::{BPF_TCP_ESTABLISHED, bpf_sock},
-    helpers::{bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp},
+    bindings::bpf_sock,
+    helpers::{bpf_sk_release, bpf_skc_lookup_tcp},
     macros::classifier,
     programs::TcContext,
 };
-use drain_ebpf::Tuple;
-use drain_wire::arrivals::FIRST_EPHEMERAL_PORT;
 
 use crate::{
-    address::leaves_the_pod,
-    arrivals, close, fallback_sleep,
+    close, datagram, fallback_sleep,
     gate_port::GATE_PORT,
     goaway, http1, http2,
     marks::Mark,
-    origin,
     packet::{NEXT, Packet, UDP, find_socket},
     segment::{RST, SYN, Segment},
     sockets::Socket,
@@ -26,14 +22,12 @@ use crate::{
 #[unsafe(no_mangle)]
 static HAS_LOOP: Global<u8> = Global::new(0);
 
-const DNS: u16 = 53;
-
 /// It changes and drops nothing.
 #[classifier]
 pub fn drain_gate_in(ctx: TcContext) -> i32 {
     let Some(packet) = Packet::parse(&ctx) else { return NEXT };
     if packet.protocol == UDP {
-        note_datagram(&ctx, &packet);
+        datagram::note(&ctx, &packet);
     } else if let Some(segment) = Segment::parse(&ctx, &packet) {
         if segment.ports()[1] == GATE_PORT.load() {
             fallback_sleep::note_call(&segment);
@@ -103,22 +97,4 @@ fn sent(ctx: &TcContext, segment: &Segment, socket: Socket) -> i32 {
         close::choose(ctx, segment, state, line);
     }
     close::rewrite(ctx, segment, state.patch())
-}
-
-#[inline(always)]
-fn note_datagram(ctx: &TcContext, packet: &Packet) -> Option<()> {
-    let ports: [u16; 2] = ctx.load(packet.start).ok()?;
-    let tuple = Tuple { source: packet.source, destination: packet.destination, ports };
-    let netns_cookie = origin::gated_netns(&tuple.destination)?;
-    let socket = find_socket(ctx, bpf_sk_lookup_udp, &tuple, packet.is_v4);
-    // SAFETY: the lookup took a reference to the socket.
-    let is_connected = unsafe { socket.as_ref() }?.state == BPF_TCP_ESTABLISHED;
-    // SAFETY: as above, and the socket is not used again.
-    unsafe { bpf_sk_release(socket.cast()) };
-    let [source_port, port] = ports.map(u16::from_be);
-    let is_reply = port >= FIRST_EPHEMERAL_PORT && (is_connected || source_port == DNS);
-    if !is_reply && leaves_the_pod(&tuple.destination, &tuple.source) {
-        arrivals::tables(netns_cookie)?.note_datagram(port, &tuple.source, origin::now_ns());
-    }
-    Some(())
 }

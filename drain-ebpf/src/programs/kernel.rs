@@ -1,10 +1,10 @@
-//! Reads the fields of a socket that no helper exposes.
+//! Reads the fields of a socket or a task that no helper exposes.
 
 use core::ffi::c_void;
 
 use aya_ebpf::{
     Global,
-    helpers::{bpf_jiffies64, bpf_skc_to_tcp_sock},
+    helpers::{bpf_get_current_task_btf, bpf_jiffies64, bpf_skc_to_tcp_sock},
 };
 
 // See `drain_ebpf::KERNEL_FIELDS`. All stay 0 on a kernel without BTF.
@@ -28,8 +28,11 @@ static NET_COOKIE: Global<u32> = Global::new(0);
 static CGROUP_NODE: Global<u32> = Global::new(0);
 #[unsafe(no_mangle)]
 static NODE_ID: Global<u32> = Global::new(0);
+#[unsafe(no_mangle)]
+static TASK_FLAGS: Global<u32> = Global::new(0);
 
 const BOTH_DIRECTIONS: u8 = 3;
+const PF_EXITING: u32 = 4;
 
 /// A pointer to a kernel struct whose type the verifier knows.
 #[derive(Clone, Copy)]
@@ -69,6 +72,14 @@ impl TcpSock {
     #[inline(always)]
     pub fn is_closed(self) -> bool {
         self.0.read::<u8>(&SK_SHUTDOWN) & BOTH_DIRECTIONS == BOTH_DIRECTIONS
+    }
+
+    /// While it is being closed: whether that is because its process has exited.
+    #[inline(always)]
+    pub fn is_closed_by_exit(self) -> bool {
+        // SAFETY: the helper takes no arguments.
+        let task = Typed(unsafe { bpf_get_current_task_btf() }.cast());
+        task.read::<u32>(&TASK_FLAGS) & PF_EXITING != 0
     }
 
     /// Whether it was reset or has timed out.

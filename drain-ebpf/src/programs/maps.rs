@@ -17,6 +17,8 @@ use drain_ebpf::{
 use drain_wire::{
     arrivals::Arrivals,
     clients::Clients,
+    endings::Endings,
+    heard::Heard,
     http1::{Http1State, ScrapePath},
     http2::Http2State,
 };
@@ -46,6 +48,13 @@ pub static drain_arrivals: HashMap<u64, Arrivals, MAX_SANDBOXES, ON_DEMAND> = Ha
 
 #[btf_map]
 pub static drain_clients: HashMap<u64, Clients, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+#[btf_map]
+pub static drain_endings: HashMap<u64, Endings, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+/// Only for the sockets of a terminating pod.
+#[btf_map]
+pub static drain_heard: SkStorage<Heard> = SkStorage::new();
 
 #[btf_map]
 pub static drain_scrape_paths: HashMap<u64, ScrapePath, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();

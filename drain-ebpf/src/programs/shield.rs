@@ -1,7 +1,7 @@
 //! Keeps a peer's payload away from closed sockets that still owe it data.
 //!
 //! Linux answers new data for such a socket with a reset, and drops what the socket had queued.
-//! The shield changes only the segments that would cause that.
+//! The shield changes only the segments that would cause that. It also listens, for the pod's counts.
 
 use aya_ebpf::{
     bindings::{
@@ -11,30 +11,25 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use drain_ebpf::{Dial, Watch};
-use drain_wire::arrivals::Source;
 
 use crate::{
-    address::leaves_the_pod,
-    arrivals,
+    datagram, endings,
     kernel::TcpSock,
     maps::{add, drain_counts, drain_shielded, watch},
-    origin,
-    packet::{NEXT, Packet},
+    packet::{NEXT, Packet, UDP},
     ports,
     segment::{ACK, FIN, RST, SYN, Segment},
 };
 
 #[classifier]
 pub fn drain_shield(ctx: TcContext) -> i32 {
-    let Some(segment) = Packet::parse(&ctx).and_then(|packet| Segment::parse(&ctx, &packet)) else {
-        return NEXT;
-    };
-    let mut socket = segment.lookup_socket(&ctx, segment.ports()[1]);
-    if segment.flags & (SYN | ACK) == SYN && socket.is_null() {
-        report_refused(&ctx, &segment);
+    let Some(packet) = Packet::parse(&ctx) else { return NEXT };
+    if packet.protocol == UDP {
+        datagram::note(&ctx, &packet);
         return NEXT;
     }
+    let Some(segment) = Segment::parse(&ctx, &packet) else { return NEXT };
+    let mut socket = segment.lookup_socket(&ctx, segment.ports()[1]);
     // SAFETY: the lookup took a reference to the socket.
     if !socket.is_null() && unsafe { (*socket).state } == BPF_TCP_LISTEN {
         // SAFETY: as above, and the socket is not used again.
@@ -47,6 +42,7 @@ pub fn drain_shield(ctx: TcContext) -> i32 {
     if socket.is_null() {
         return NEXT;
     }
+    endings::hear(&ctx, &segment, socket);
     let flags = safe_flags(&segment, socket);
     // SAFETY: the lookup took this reference, and the socket is not used again.
     unsafe { bpf_sk_release(socket.cast()) };
@@ -137,26 +133,5 @@ fn count_once(socket: *mut bpf_sock, netns_cookie: u64) {
     {
         *mark = 1;
         add!(counts.shielded, 1);
-    }
-}
-
-/// Counts a connection that finds the server gone. `sock_ops` never sees those.
-#[inline(always)]
-fn report_refused(ctx: &TcContext, segment: &Segment) {
-    const LOOPBACK: u32 = 1;
-
-    // SAFETY: the kernel passes a valid context.
-    let is_on_loopback = unsafe { (*ctx.skb.skb).ifindex } == LOOPBACK;
-    let is_counted_here = |watch: &Watch| {
-        watch.gating != 0 && (watch.gating == Watch::GATING_ON_LOOPBACK) == is_on_loopback
-    };
-    let dial = Dial::of(&segment.tuple);
-    if let Some(netns_cookie) = origin::gated_netns(&dial.address)
-        && watch(netns_cookie).is_some_and(is_counted_here)
-        && leaves_the_pod(&dial.address, &segment.tuple.source)
-        && let Some(tables) = arrivals::tables(netns_cookie)
-    {
-        let source = Source::tcp(origin::cgroup_of(&dial), dial.port);
-        tables.note_connection(source, &segment.tuple.source, true, origin::now_ns());
     }
 }

@@ -10,6 +10,7 @@ mod reason;
 
 use std::collections::BTreeMap;
 
+pub use drain_api::label::PARAMETERS;
 use drain_api::{
     label::{self, Label, Mode},
     value,
@@ -23,8 +24,7 @@ use self::original::OwnHook;
 pub use self::{exemption::has_sidecar, original::undo, reason::Reason};
 use crate::parameters::PATH;
 
-/// The annotations that a pod's owner sets.
-pub const PARAMETERS: &str = "cni-drain/gate-parameters";
+/// The annotation in which a pod's owner names the containers to gate.
 pub const CONTAINERS: &str = "cni-drain/gate-containers";
 
 /// What was changed, for people.

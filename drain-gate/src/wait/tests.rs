@@ -241,3 +241,29 @@ fn a_hook_that_did_not_come_straight_ends_early_only_on_evidence() {
         assert_eq!(waited.as_secs(), seconds, "{route:?} {was_seen_by_filters} {query} {load:?}");
     }
 }
+
+#[test]
+fn time_is_saved_and_added_against_what_the_pod_had() {
+    let (idle, request) = (&[][..], &[Load::Request { until: 20 }][..]);
+    // The sleep before, and the time saved, added and taken from the app's, in seconds.
+    for (query, loads, expected) in [
+        ("replaces=nothing&reserve=15", idle, (Some(0), 0, 2, 0)),
+        ("replaces=nothing&reserve=15&timeout=25", request, (Some(0), 0, 20, 5)),
+        ("sleep=10", idle, (Some(10), 8, 0, 0)),
+        ("sleep=10", request, (Some(10), 0, 10, 10)),
+        ("sleep=600", idle, (Some(30), 28, 0, 0)),
+        ("sleep=5&replaces=sleep&sleep=8", idle, (Some(5), 0, 3, 3)),
+        ("", idle, (None, 0, 0, 2)),
+    ] {
+        let GateRun { saved_ms, time, .. } = play(query, &deleted(), loads).1;
+        let [saved, added, taken] =
+            [saved_ms, time.added_ms, time.grace_taken_ms].map(|ms| ms / 1000);
+        assert_eq!(
+            (time.sleep_before_ms.map(|ms| ms / 1000), saved, added, taken),
+            expected,
+            "{query}"
+        );
+    }
+    let released = HookFacts { release: Some("by hand".to_owned()), ..deleted() };
+    assert_eq!(play("sleep=10", &released, request).1.saved_ms, 0);
+}

@@ -99,7 +99,7 @@ impl<'a> Caller<'a> {
         if self.pieces.is_some() && spares_requests {
             return;
         }
-        kernel.close_by_server(self.id);
+        kernel.close_by_server(self.id, !spares_requests);
         if self.pieces.is_some() {
             self.finish(kernel.now, Some(Failure::Cut));
         } else if let Some(Connection { made, first_used: None, .. }) = self.connection {

@@ -4,7 +4,7 @@ use drain_api::gate::GateOutcome;
 
 use crate::{
     client::{Exchange, Failure},
-    history::{History, MEMORY},
+    history::{History, MEMORY, MINUTE},
     limits::Limit,
     play::{Played, TICK},
     world::{Cause, Client, Filters, Ms, OwnHook, Protocol, Reuse, Role, SECOND, Shape, World},
@@ -265,12 +265,23 @@ fn miscounts(history: &History<'_>) -> bool {
             && history.can_read(client, one)
             && history.sees_packets_at_the_end()
     };
-    let may_be_a_call = |client: &Client, _: &Exchange| {
-        client.is_user() || (client.role, client.protocol) == (Role::Monitor, Protocol::Http2)
+    let leaves_a_trace = |client: &Client, one: &Exchange| {
+        (client.role, client.reuse != Reuse::HalfCloses) == (Role::User, true)
+            && !client.port.is_named_for_monitoring
+            && history.played.stops[0].sigkill - one.began < MINUTE
     };
-    let counted = history.played.failures;
+    let may_be_a_call = |client: &Client, one: &Exchange| {
+        let is_known = client.protocol == Protocol::Http1 && history.can_read(client, one);
+        client.is_user() || (client.role == Role::Monitor && !is_known)
+    };
+    let counted = &history.played.failures;
     counted.connections_refused > count(Failure::Refused, &may_be_users)
         || counted.requests_cut < count(Failure::Cut, &was_read)
         || (history.sees_packets_at_the_end()
             && counted.requests_cut > count(Failure::Cut, &may_be_a_call))
+        || counted.requests_cut > count(Failure::Cut, &|client, _| client.is_http())
+        || counted.requests_cut + counted.connections_cut < count(Failure::Cut, &leaves_a_trace)
+        || (counted.connections_cut > 0
+            && history.exchanges().all(|(client, one)| history.can_read(client, one))
+            && history.sees_packets_at_the_end())
 }

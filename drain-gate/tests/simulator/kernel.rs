@@ -11,6 +11,8 @@ use drain_gate::{Http, Http2, Moves, Reading};
 use drain_wire::{
     arrivals::{Arrivals, Source},
     clients::Clients,
+    endings::{Close, Ending, Endings},
+    heard::{Heard, Protocol},
     http1::{Http1State, ScrapePath},
     http2::Http2State,
     payload::Slice,
@@ -29,6 +31,7 @@ pub struct Kernel<'a> {
     pub now: Ms,
     arrivals: Arrivals,
     clients: Clients,
+    pub endings: Endings,
     scrape_path: Option<ScrapePath>,
     /// By the number of their client.
     sockets: BTreeMap<usize, Socket>,
@@ -49,6 +52,8 @@ struct Socket {
     last_received: Ms,
     last_sent: Ms,
     has_peer_closed: bool,
+    has_peer_spoken_last: bool,
+    heard: Heard,
 }
 
 impl<'a> Kernel<'a> {
@@ -58,6 +63,7 @@ impl<'a> Kernel<'a> {
             now: 0,
             arrivals: Arrivals::default(),
             clients: Clients::default(),
+            endings: Endings::default(),
             scrape_path: ScrapePath::new(SCRAPE_PATH),
             sockets: BTreeMap::new(),
             last_cookie: 0,
@@ -98,6 +104,8 @@ impl<'a> Kernel<'a> {
             last_received: self.now,
             last_sent: self.now,
             has_peer_closed: false,
+            has_peer_spoken_last: false,
+            heard: Heard::default(),
         };
         self.sockets.insert(number, socket);
     }
@@ -125,8 +133,10 @@ impl<'a> Kernel<'a> {
                 self.tables().note_received(*source, peer, begun, self.now_ns());
             }
         }
+        self.hear(&self.sockets[&number], bytes);
         let now = self.now;
         let socket = self.socket(number);
+        socket.has_peer_spoken_last = true;
         (socket.received, socket.last_received) = (socket.received + bytes.len() as u32, now);
     }
 
@@ -150,6 +160,7 @@ impl<'a> Kernel<'a> {
         let (now, length) = (self.now, bytes.len() as u32);
         let socket = self.socket(number);
         (socket.sent, socket.last_sent) = (socket.sent + length, now);
+        socket.has_peer_spoken_last = false;
         socket.queued = socket.queued.saturating_sub(length);
         changed
     }
@@ -183,18 +194,31 @@ impl<'a> Kernel<'a> {
         self.sockets.remove(&number);
     }
 
-    /// Whether a connection of unknown kind was cut is the kernel's to guess, and is left out here.
-    pub fn close_by_server(&mut self, number: usize) {
-        let Some(Socket { source, state, http2, sent, received, has_peer_closed: false, .. }) =
-            self.sockets.remove(&number)
+    pub fn close_by_server(&mut self, number: usize, is_abrupt: bool) {
+        let Some(socket) = self.sockets.remove(&number).filter(|socket| !socket.has_peer_closed)
         else {
             return;
         };
         // A server that is cut off has not written all of its response.
-        let written = FIRST_SEQ[1].wrapping_add(sent);
-        let of_http1 = u32::from(state.is_http() && state.is_cut_at(written));
-        let of_http2 = http2.and_then(|state| state.calls_cut_at(written, received.into()));
-        self.tables().note_end(source, 0, of_http2.unwrap_or(of_http1));
+        let (written, source) = (FIRST_SEQ[1].wrapping_add(socket.sent), socket.source);
+        let close = Close {
+            is_abrupt,
+            written,
+            has_unsent: false,
+            has_peer_spoken_last: socket.has_peer_spoken_last,
+            last_sent_ns: if socket.sent > 0 {
+                self.uptime(socket.last_sent).as_nanos()
+            } else {
+                0
+            },
+            now_ns: self.now_ns(),
+        };
+        let of_http2 =
+            socket.http2.and_then(|state| state.read_at(written, socket.received.into()));
+        let read = of_http2.unwrap_or_else(|| socket.state.read_at(written));
+        let ending =
+            Ending::by_pod(&close, read, &socket.heard, self.endings.is_http1_port(source.port));
+        self.tables().note_end(&self.endings, source, 0, ending);
     }
 
     pub fn read<T>(&self, judge: impl FnOnce(Reading<'_>) -> T) -> T {
@@ -227,6 +251,15 @@ impl<'a> Kernel<'a> {
         })
     }
 
+    /// The shield does this, from the deletion on.
+    fn hear(&self, socket: &Socket, bytes: &[u8]) {
+        let start = bytes.first_chunk().copied().unwrap_or_default();
+        let ack = FIRST_SEQ[1].wrapping_add(socket.sent);
+        if self.now >= 0 && socket.heard.note(start, ack, self.now_ns()) == Protocol::Http1 {
+            self.endings.note_http1_port(socket.source.port);
+        }
+    }
+
     fn begin(&mut self, number: usize, first_bytes: &[u8]) {
         let now_ns = self.now_ns();
         let socket = self.socket(number);
@@ -236,6 +269,7 @@ impl<'a> Kernel<'a> {
             state.begin_client(FIRST_SEQ[0]);
             state.begin_server(FIRST_SEQ[1]);
         } else {
+            socket.state.netns_cookie.set(1);
             socket.state.begin(FIRST_SEQ[0], FIRST_SEQ[1]);
         }
     }

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use drain_api::{gate::GateRun, time::millis};
-use drain_gate::{Call, Failures, HookFacts, Moves, Next, PortHints, Wait};
+use drain_gate::{Call, Failures, HookFacts, Moves, Next, PortHints, Scope, Wait};
 
 use crate::{
     client::{Caller, Exchange},
@@ -77,7 +77,8 @@ pub fn play(world: &World, pod: &Stored) -> Played {
     stage.hang_up(false);
     stage.run_until(NEVER, false);
 
-    let failures = Failures::of(stage.kernel.tables(), &hints(world), KUBELET_CGROUP, 0);
+    let scope = Scope { hints: hints(world), kubelet_cgroup: KUBELET_CGROUP, ..Scope::default() };
+    let failures = Failures::of(stage.kernel.tables(), &stage.kernel.endings, &scope);
     let (exchanges, dials) =
         stage.callers.into_iter().map(|one| (one.exchanges, one.dials)).unzip();
     Played { sigterm, stops, exchanges, dials, run, failures }

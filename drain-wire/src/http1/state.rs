@@ -6,6 +6,8 @@ use super::{
     reader::{Phase, Reader, Step},
 };
 use crate::{
+    endings::Read,
+    heard::Protocol,
     is_after,
     payload::Payload,
     shared::{Flag, Shared},
@@ -280,6 +282,24 @@ impl Http1State {
             && !self.is_monitor()
             && self.responses.phase() != Phase::UNTIL_CLOSE
             && self.responses.next.get() == written
+    }
+
+    /// What is known of the connection, for a close after all that was written ends at `written`.
+    #[inline(always)]
+    pub fn read_at(&self, written: u32) -> Read {
+        let Self { responses, .. } = self;
+        let is_answering = responses.phase() != Phase::START_LINE && self.status.get() >= 200;
+        let is_stream = is_answering && responses.is_open_ended();
+        let protocol = if is_stream { Protocol::Stream } else { Protocol::Http1 };
+        let is_cut = self.is_cut_at(written);
+        if !self.is_http() {
+            let has_begun = self.netns_cookie.get() != 0;
+            if has_begun { Read::Unreadable(Protocol::Other) } else { Read::Nothing }
+        } else if is_cut || self.unanswered() == 0 || self.is_monitor() {
+            Read::Requests { protocol, cut: is_cut.into() }
+        } else {
+            Read::Unreadable(protocol)
+        }
     }
 
     /// Gives `false`, as a step does when there is no other.

@@ -6,6 +6,8 @@ use super::{
     streams::{OpenStreams, Streams},
 };
 use crate::{
+    endings::Read,
+    heard::Protocol,
     http1::Received,
     is_after,
     payload::Payload,
@@ -267,12 +269,16 @@ impl Http2State {
         bytes_acked >= self.responses_end.get()
     }
 
-    /// The calls that a close now cuts, if all that was written ends at `written`. Bytes that have
-    /// not been sent yet may finish them. `None` if the streams are not known.
+    /// What is known of the connection, for a close after all that was written ends at `written`.
+    /// `None` unless it is HTTP/2.
     #[inline(always)]
-    pub fn calls_cut_at(&self, written: u32, bytes_received: u64) -> Option<u32> {
-        let count = || if self.server.next() == written { self.streams.count() } else { 0 };
-        self.knows_streams(bytes_received).then(count)
+    pub fn read_at(&self, written: u32, bytes_received: u64) -> Option<Read> {
+        let (protocol, cut) = (Protocol::Http2, self.streams.count());
+        // Bytes that have not been sent yet may finish the calls.
+        if self.knows_streams(bytes_received) && (cut == 0 || self.server.next() == written) {
+            return Some(Read::Requests { protocol, cut });
+        }
+        self.is_http2().then_some(Read::Unreadable(protocol))
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! A real Kubernetes inside the isolated machine, with a client outside it.
 
 mod api;
+mod balancer;
 mod node;
 mod pods;
 mod rollout;
@@ -13,6 +14,7 @@ use std::{
 };
 
 pub use api::{dry_run_quickly, get, list};
+pub use balancer::Balancer;
 pub use node::{ADMIN_CONFIG, CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
 pub use rollout::{await_routes, deploy, roll};
@@ -107,6 +109,11 @@ pub fn kubectl(words: &str) -> String {
     succeed(tool("kubectl").args(words.split_whitespace()))
 }
 
+/// Lets pods run Debian's programs, and do all else that Pod Security forbids.
+pub fn allow_privileged_pods() {
+    kubectl("label namespace default --overwrite pod-security.kubernetes.io/enforce=privileged");
+}
+
 #[track_caller]
 pub fn create(object: &Value) {
     submit(object, "none");
@@ -166,9 +173,11 @@ pub fn event(pod: &str, reason: &str) -> String {
     wait_for(&selector, || Some(get(&selector)?["items"][0]["message"].as_str()?.to_owned()))
 }
 
-/// The reasons of the Events that we have left on the pod.
+/// The reasons of the Events that we have left on the pod, but for the one that carries its record.
 pub fn event_reasons(pod: &str) -> Vec<String> {
-    let events = list(&format!("events?fieldSelector=involvedObject.name={pod},source=cni-drain"));
+    let events = list(&format!(
+        "events?fieldSelector=involvedObject.name={pod},source=cni-drain,reason!=Terminated"
+    ));
     events.iter().map(|event| event["reason"].as_str().unwrap().to_owned()).collect()
 }
 

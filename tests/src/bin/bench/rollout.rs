@@ -51,7 +51,7 @@ pub fn grpc() {
     ];
     debian::mount();
     let cluster = Cluster::with_chart(&[]);
-    kubectl("label namespace default --overwrite pod-security.kubernetes.io/enforce=privileged");
+    cluster::allow_privileged_pods();
     run(&cluster, cases, &[(0, 1)]);
 }
 

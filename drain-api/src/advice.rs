@@ -1,0 +1,335 @@
+//! What to change in a workload, from what was seen of its terminations. Pure.
+//!
+//! Where the evidence is thin, or no change is known to help, there is no advice.
+
+use std::fmt;
+
+use crate::{
+    gate::{DEFAULT_PORT, GateOutcome, HeldOn, Unproved},
+    label::{self, Label},
+    record::Outcome,
+    termination::{Cost, PreStop, Protocol, Termination},
+    time::seconds,
+};
+
+/// What is kept of one workload's terminations: the newest of each kind.
+#[derive(Default)]
+pub struct Evidence {
+    newest: Option<Termination>,
+    failed: Option<Termination>,
+    killed: Option<Termination>,
+    lossy: Option<Termination>,
+    /// It cut connections whose requests could not be seen.
+    cut: Option<Termination>,
+    /// The longest that traffic went on into a sleep.
+    needed_ms: u64,
+}
+
+/// What the cluster says of the label now, for one namespace.
+#[derive(Clone, Copy, Default)]
+pub struct Labelling<'a> {
+    /// `None` if that is not known.
+    pub has_policy: Option<bool>,
+    pub of_namespace: Option<&'a String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Advice {
+    MendLabel(String),
+    AskWhyNoGate,
+    AskWhyMissed,
+    ReadEvents,
+    FailedBeforeGate,
+    AddGate(Hook),
+    CallGate,
+    ReplaceOutlastedSleep(Hook),
+    ReplaceLongSleep {
+        hook: Hook,
+        sleep_ms: u64,
+        needed_seconds: u64,
+    },
+    RaiseSleep,
+    RaiseMin,
+    RaiseTimeout,
+    EndStreams,
+    CloseGracefully,
+    Follow,
+    /// `None` if it has the gate already.
+    UntilQuiet(Option<Hook>),
+    GateSlept(HeldOn),
+    GiveGraceBack {
+        seconds: u64,
+    },
+    ExitAtSigterm,
+    Enforce,
+    RaiseDeadline,
+    AskWhyBytesWereLost,
+}
+
+/// How a workload can get the gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hook {
+    is_by_label: bool,
+    sleep_ms: Option<u64>,
+    port: u16,
+}
+
+impl Evidence {
+    pub fn add(&mut self, termination: &Termination) {
+        let cost = &termination.cost;
+        let needed_ms = cost.sleep.map_or(0, |sleep| sleep.sleep_ms.saturating_sub(sleep.idle_ms));
+        self.needed_ms = self.needed_ms.max(needed_ms);
+        for (kept, qualifies) in [
+            (&mut self.newest, !cost.is_partial),
+            (&mut self.failed, cost.failed_requests() > 0),
+            (&mut self.killed, cost.timeline.sigkill == Some(true)),
+            (&mut self.lossy, termination.bytes_lost > 0),
+            (&mut self.cut, cost.connections_cut > Some(0)),
+        ] {
+            let is_newer =
+                kept.as_ref().is_none_or(|kept| kept.ended_at_ms <= termination.ended_at_ms);
+            if qualifies && is_newer {
+                *kept = Some(termination.clone());
+            }
+        }
+    }
+
+    /// The worst thing first.
+    pub fn advice(&self, labelling: Labelling<'_>) -> Option<Advice> {
+        let newest = &self.newest.as_ref()?.cost;
+        // What happened under another hook, or in a forced deletion, says nothing of this one.
+        let current = |kept: &'_ Option<Termination>| {
+            let cost = kept.as_ref().map(|termination| termination.cost.clone());
+            cost.filter(|cost| cost.pre_stop == newest.pre_stop && !cost.was_forced)
+        };
+        let (failed, cut) = (current(&self.failed), current(&self.cut));
+        let hook = Hook::for_pod(newest, labelling);
+        let of_label = on_label(newest, failed.is_some(), labelling);
+        if of_label.is_some() {
+            return of_label;
+        }
+        if let Some(failed) = failed {
+            return on_failure(&failed, hook);
+        }
+        let of_harm = (current(&self.killed).as_ref().map(on_sigkill))
+            .or_else(|| self.lossy.as_ref().map(on_loss));
+        match (of_harm, cut) {
+            (Some(advice), _) => Some(advice),
+            (None, Some(cut)) => on_cut(&cut, newest),
+            (None, None) => self.on_time(newest, hook).or_else(|| {
+                let had_no_gate = |one: &Termination| one.cost.pre_stop != PreStop::Gate;
+                (newest.pre_stop == PreStop::Gate && self.failed.as_ref().is_some_and(had_no_gate))
+                    .then_some(Advice::FailedBeforeGate)
+            }),
+        }
+    }
+
+    /// For a workload that harms no client.
+    fn on_time(&self, cost: &Cost, hook: Hook) -> Option<Advice> {
+        use Protocol::{Http1, Http2, Tls};
+
+        let has_only = |these: &[Protocol]| {
+            !cost.protocols.is_empty() && cost.protocols.iter().all(|one| these.contains(one))
+        };
+        // `until=quiet` cuts a gRPC call, a stream and all UDP.
+        let is_tls = has_only(&[Tls, Http1]) && cost.protocols.contains(&Tls);
+        if let Some(gate) = cost.gate {
+            let has_slept = matches!(gate.outcome, GateOutcome::Slept | GateOutcome::Busy);
+            let held_on = gate.held_on.filter(|_| has_slept)?;
+            let waits_for_tls = is_tls && held_on.why == Unproved::UnknownProtocol;
+            return Some(if waits_for_tls {
+                Advice::UntilQuiet(None)
+            } else {
+                Advice::GateSlept(held_on)
+            });
+        }
+        // Hooks that differ are an order, whose reason no traffic shows.
+        let sleep =
+            cost.sleep.filter(|_| !cost.do_hooks_differ && cost.connections_cut.is_some())?;
+        if sleep.outlasted {
+            let of_tls = is_tls.then_some(Advice::UntilQuiet(Some(hook)));
+            return of_tls
+                .or(has_only(&[Http1, Http2]).then_some(Advice::ReplaceOutlastedSleep(hook)));
+        }
+        let (sleep_ms, needed_seconds) = (sleep.sleep_ms, self.needed_ms.div_ceil(1000));
+        (needed_seconds > 0 && needed_seconds.saturating_mul(2000) <= sleep_ms)
+            .then_some(Advice::ReplaceLongSleep { hook, sleep_ms, needed_seconds })
+    }
+}
+
+/// For a pod that has the label and no gate.
+fn on_label(cost: &Cost, has_failed: bool, labelling: Labelling<'_>) -> Option<Advice> {
+    let label = Label::of(cost.label.as_ref(), labelling.of_namespace)
+        .filter(|_| cost.pre_stop != PreStop::Gate)?;
+    // A script can call the gate with no policy.
+    let is_script = cost.pre_stop == PreStop::Script;
+    let keeps_sleep = cost.pre_stop == PreStop::Sleep && label.mode() == Some(label::Mode::Enabled);
+    let was_passed_over = label.is_on() && has_failed && !is_script && !keeps_sleep;
+    let mistake =
+        label.mistake(labelling.has_policy != Some(false) || is_script).map(Advice::MendLabel);
+    mistake.or(was_passed_over.then_some(Advice::AskWhyNoGate))
+}
+
+fn on_failure(cost: &Cost, hook: Hook) -> Option<Advice> {
+    let has_cut = |protocol| cost.cut_protocols.contains(&protocol);
+    let has_cut_requests = has_cut(Protocol::Http1) || has_cut(Protocol::Http2);
+    let has_refused = cost.connections_refused > Some(0);
+    let outcome = cost.gate.map(|gate| gate.outcome);
+    Some(match cost.pre_stop {
+        _ if outcome == Some(GateOutcome::Missed) => Advice::AskWhyMissed,
+        // A flow of UDP stays with its pod, however long that waits.
+        _ if has_cut(Protocol::Udp) && cost.protocols.iter().all(|&one| one == Protocol::Udp) => {
+            return None;
+        }
+        _ if has_cut(Protocol::Stream) && !has_cut_requests && !has_refused => Advice::EndStreams,
+        PreStop::None => Advice::AddGate(hook),
+        PreStop::Script => Advice::CallGate,
+        // While new connections still come, moving a client may only bring it back.
+        PreStop::Sleep if has_refused => Advice::RaiseSleep,
+        PreStop::Sleep => return has_cut_requests.then_some(Advice::ReplaceOutlastedSleep(hook)),
+        // What never stopped coming may be a monitor, which no wait would help.
+        PreStop::Gate if has_refused => {
+            let held_on = cost.gate.and_then(|gate| gate.held_on);
+            let has_slept = outcome != Some(GateOutcome::Drained);
+            held_on
+                .filter(|held_on| has_slept && may_be_a_monitor(held_on))
+                .map_or(Advice::RaiseMin, Advice::GateSlept)
+        }
+        PreStop::Gate if has_cut_requests && outcome == Some(GateOutcome::Deadline) => {
+            Advice::RaiseTimeout
+        }
+        PreStop::Gate => Advice::ReadEvents,
+    })
+}
+
+fn may_be_a_monitor(held_on: &HeldOn) -> bool {
+    held_on.has_other_port && matches!(held_on.why, Unproved::Arrivals | Unproved::SparseArrivals)
+}
+
+fn on_cut(cost: &Cost, newest: &Cost) -> Option<Advice> {
+    let has_cut = |protocol| cost.cut_protocols.contains(&protocol);
+    if has_cut(Protocol::Stream) {
+        Some(Advice::EndStreams)
+    } else if has_cut(Protocol::Tls) || (has_cut(Protocol::Other) && cost.was_followed) {
+        Some(Advice::CloseGracefully)
+    } else {
+        (!newest.was_followed && newest.pre_stop != PreStop::Gate).then_some(Advice::Follow)
+    }
+}
+
+fn on_sigkill(cost: &Cost) -> Advice {
+    match cost.gate.map_or(0, |gate| gate.time.grace_taken_ms) {
+        // kubelet counts in whole seconds.
+        ..1000 => Advice::ExitAtSigterm,
+        taken_ms => Advice::GiveGraceBack { seconds: taken_ms.div_ceil(1000) },
+    }
+}
+
+fn on_loss(termination: &Termination) -> Advice {
+    match termination.outcome {
+        Outcome::Observed => Advice::Enforce,
+        Outcome::Deadline => Advice::RaiseDeadline,
+        _ => Advice::AskWhyBytesWereLost,
+    }
+}
+
+impl Hook {
+    fn for_pod(cost: &Cost, labelling: Labelling<'_>) -> Self {
+        Self {
+            is_by_label: labelling.has_policy == Some(true) && !cost.do_hooks_differ,
+            sleep_ms: cost.sleep.map(|sleep| sleep.sleep_ms),
+            port: cost.gate_port.unwrap_or(DEFAULT_PORT),
+        }
+    }
+
+    /// `more` is a parameter for the gate.
+    fn change(self, more: Option<&str>) -> String {
+        let Self { is_by_label, sleep_ms, port } = self;
+        if is_by_label {
+            let mode = if sleep_ms.is_some() { "replace-sleep" } else { "enabled" };
+            let annotation =
+                more.map(|more| format!(", and annotate them {}={more}", label::PARAMETERS));
+            return format!(
+                "label its pods {}={mode}{}",
+                label::KEY,
+                annotation.unwrap_or_default()
+            );
+        }
+        let sleep = sleep_ms.map(|millis| format!("sleep={}", seconds(millis)));
+        let query = Vec::from_iter(sleep.as_deref().into_iter().chain(more)).join("&");
+        let mark = if query.is_empty() { "" } else { "?" };
+        format!("set its preStop to an httpGet of /cni-drain{mark}{query} on port {port}")
+    }
+}
+
+impl fmt::Display for Advice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const QUIET: &str = "its TLS connections close gracefully, so it need not wait for them";
+
+        let text = match self {
+            Self::MendLabel(mistake) => mistake,
+            Self::AskWhyNoGate => {
+                "failed with no gate, despite the label: `drain-agent doctor POD` says why"
+            }
+            Self::AskWhyMissed => "its hook got no gate: run doctor",
+            Self::ReadEvents => {
+                "fails despite the gate: its gate's Event says what it could not wait for"
+            }
+            Self::FailedBeforeGate => "failed only before it had the gate",
+            Self::AddGate(hook) => &format!("add the gate: {}", hook.change(None)),
+            Self::CallGate => {
+                &format!("call the gate from its hook, and label its pods {}=enabled", label::KEY)
+            }
+            Self::ReplaceOutlastedSleep(hook) => &format!(
+                "HTTP clients outlast its sleep, and the gate moves them: {}",
+                hook.change(None)
+            ),
+            Self::ReplaceLongSleep { hook, sleep_ms, needed_seconds } => &format!(
+                "sleeps {} s, needs {needed_seconds} s: {}",
+                seconds(*sleep_ms),
+                hook.change(None)
+            ),
+            Self::RaiseSleep => {
+                "refuses clients after its sleep: lengthen the sleep, and keep another replica ready"
+            }
+            Self::RaiseMin => {
+                "refuses clients after its gate: set the gate's min to the time that balancers take to hear, and keep another replica ready"
+            }
+            Self::RaiseTimeout => {
+                "requests outlast its gate: raise the gate's timeout, and terminationGracePeriodSeconds by as much"
+            }
+            Self::EndStreams => "cuts streams: have the server finish or end them at SIGTERM",
+            Self::CloseGracefully => {
+                "drops connections that no gate can move: have the server close them gracefully at SIGTERM"
+            }
+            Self::Follow => &format!(
+                "drops connections that may be in use: to count their requests, annotate its pods {}=true",
+                label::FOLLOW
+            ),
+            Self::UntilQuiet(Some(hook)) => {
+                &format!("{QUIET}: {}", hook.change(Some("until=quiet")))
+            }
+            Self::UntilQuiet(None) => &format!("{QUIET}: give its gate until=quiet"),
+            Self::GateSlept(held_on) => {
+                let remedy = "; if that is no client, name the clients' ports in the gate's ports";
+                let remedy = if may_be_a_monitor(held_on) { remedy } else { "" };
+                &format!("its gate slept, as {} {held_on}{remedy}", held_on.why)
+            }
+            Self::GiveGraceBack { seconds } => &format!(
+                "was killed after the gate took {seconds} s of its time to stop: add {seconds} to terminationGracePeriodSeconds"
+            ),
+            Self::ExitAtSigterm => {
+                "ignores SIGTERM, or needs longer: have it exit then, or raise terminationGracePeriodSeconds"
+            }
+            Self::Enforce => "loses bytes: set the chart's plugin.mode to enforce",
+            Self::RaiseDeadline => {
+                "loses bytes: raise its deadline, with the annotation cni-drain/deadline"
+            }
+            Self::AskWhyBytesWereLost => "loses bytes: read its Events",
+        };
+        f.write_str(text)
+    }
+}
+
+#[cfg(test)]
+mod tests;

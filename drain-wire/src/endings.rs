@@ -1,0 +1,247 @@
+//! What it means for its client that a terminating pod closes a connection.
+//!
+//! A request counts as cut only on evidence. Where requests cannot be seen, a connection that ends
+//! in use counts as cut instead, which is a guess.
+
+use crate::{
+    arrivals::{MEMORY_NS, TALLIES},
+    heard::{Heard, Protocol},
+    shared::{Counter, Flag, Shared},
+};
+
+const MILLISECOND: u64 = 1_000_000;
+
+/// A close is part of a goodbye if it comes this soon after the pod's last words, or the client's.
+/// For those the server must first be woken.
+const AFTER_OWN_WORDS_NS: u64 = 25 * MILLISECOND;
+const AFTER_CLIENTS_WORDS_NS: u64 = 250 * MILLISECOND;
+
+/// A response that was still being sent this long after its request may be a stream.
+const SHORT_RESPONSE_NS: u64 = 200 * MILLISECOND;
+
+/// The socket, as the pod closes it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Close {
+    /// By a reset, or because its process has exited.
+    pub is_abrupt: bool,
+    /// The sequence number after all that was written.
+    pub written: u32,
+    pub has_unsent: bool,
+    /// The peer's last segment carried data, and the pod has written nothing since.
+    pub has_peer_spoken_last: bool,
+    /// 0 if the pod has sent nothing.
+    pub last_sent_ns: u64,
+    pub now_ns: u64,
+}
+
+/// What the filters have made of the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    /// They have not followed it from its start.
+    Nothing,
+    /// They have, and cannot tell what a close does to its requests.
+    Unreadable(Protocol),
+    Requests {
+        protocol: Protocol,
+        cut: u32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ending {
+    pub requests_cut: u32,
+    pub is_connection_cut: bool,
+    pub protocol: Option<Protocol>,
+}
+
+impl Ending {
+    /// For a connection that its peer has ended.
+    #[inline(always)]
+    pub fn by_peer(heard: &Heard) -> Self {
+        Self { protocol: heard.protocol(), ..Self::default() }
+    }
+
+    /// `is_http1_port` says that an HTTP/1 request was heard on some connection to the same port.
+    #[inline(always)]
+    pub fn by_pod(close: &Close, read: Read, heard: &Heard, is_http1_port: bool) -> Self {
+        let of_requests = |protocol, requests_cut| Self {
+            requests_cut,
+            is_connection_cut: false,
+            protocol: Some(protocol),
+        };
+        let guess = |protocol| Self {
+            requests_cut: 0,
+            is_connection_cut: close.is_in_use(heard) && !close.is_goodbye(heard),
+            protocol,
+        };
+        match (read, heard.protocol()) {
+            (Read::Requests { cut: 0, .. }, None) => Self::default(),
+            (Read::Requests { protocol, cut }, _) => of_requests(protocol, cut),
+            (_, Some(Protocol::Http1)) if heard.is_unanswered_at(close.written) => {
+                of_requests(Protocol::Http1, 1)
+            }
+            (Read::Unreadable(Protocol::Other), Some(Protocol::Tls)) => guess(Some(Protocol::Tls)),
+            (Read::Unreadable(protocol), _) => guess(Some(protocol)),
+            (Read::Nothing, None) if is_http1_port && close.has_peer_spoken_last => {
+                of_requests(Protocol::Http1, 1)
+            }
+            (Read::Nothing, Some(Protocol::Http1)) => {
+                let is_long = close.last_sent_ns > heard.at_ns() + SHORT_RESPONSE_NS;
+                if is_long || close.has_unsent {
+                    guess(None)
+                } else {
+                    of_requests(Protocol::Http1, 0)
+                }
+            }
+            (Read::Nothing, protocol) => guess(protocol),
+        }
+    }
+}
+
+impl Close {
+    #[inline(always)]
+    fn is_in_use(&self, heard: &Heard) -> bool {
+        let last_ns = self.last_sent_ns.max(heard.at_ns());
+        self.has_peer_spoken_last || self.has_unsent || self.is_within(last_ns, MEMORY_NS)
+    }
+
+    #[inline(always)]
+    fn is_goodbye(&self, heard: &Heard) -> bool {
+        let answers_client = heard.is_unanswered_at(self.written)
+            && self.is_within(heard.at_ns(), AFTER_CLIENTS_WORDS_NS);
+        let ends_own_words =
+            self.has_unsent || self.is_within(self.last_sent_ns, AFTER_OWN_WORDS_NS);
+        !self.is_abrupt && (answers_client || ends_own_words)
+    }
+
+    #[inline(always)]
+    fn is_within(&self, of_ns: u64, span_ns: u64) -> bool {
+        of_ns != 0 && self.now_ns < of_ns + span_ns
+    }
+}
+
+/// How a terminating pod's connections have ended. Its cut requests are in its tallies.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Endings {
+    /// In the order of the pod's tallies.
+    pub tallies: [EndTally; TALLIES],
+    /// A port can push another out, which loses evidence and invents none.
+    http1_ports: [Shared<u16>; 16],
+}
+
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct EndTally {
+    pub connections_cut: Counter,
+    pub used: Protocols,
+    /// Of the requests and the connections that were cut.
+    pub cut: Protocols,
+}
+
+/// A set. Each has a byte of its own, so that two CPUs at once lose nothing.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Protocols([Flag; 8]);
+
+impl Protocols {
+    pub fn has(&self, protocol: Protocol) -> bool {
+        self.flag(protocol).get()
+    }
+
+    #[inline(always)]
+    fn flag(&self, protocol: Protocol) -> &Flag {
+        &self.0[protocol as usize % 8]
+    }
+}
+
+impl Endings {
+    #[inline(always)]
+    pub fn note_http1_port(&self, port: u16) {
+        self.http1_ports[usize::from(port) % 16].set(port);
+    }
+
+    #[inline(always)]
+    pub fn is_http1_port(&self, port: u16) -> bool {
+        self.http1_ports[usize::from(port) % 16].get() == port
+    }
+
+    #[inline(always)]
+    pub(crate) fn note(&self, tally: usize, ending: Ending) {
+        let tally = &self.tallies[tally % TALLIES];
+        tally.connections_cut.add(ending.is_connection_cut.into());
+        if let Some(protocol) = ending.protocol {
+            tally.used.flag(protocol).set(true);
+            if ending.is_connection_cut || ending.requests_cut > 0 {
+                tally.cut.flag(protocol).set(true);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: u64 = 100_000 * MILLISECOND;
+    const WRITTEN: u32 = 500;
+
+    fn ago(millis: u64) -> u64 {
+        NOW - millis * MILLISECOND
+    }
+
+    fn heard(start: &[u8; 9], millis_ago: u64, was_answered: bool) -> Heard {
+        let heard = Heard::default();
+        heard.note(*start, WRITTEN - u32::from(was_answered), ago(millis_ago));
+        heard
+    }
+
+    #[test]
+    fn requests_are_cut_on_evidence_and_connections_by_a_guess() {
+        let sent = |millis_ago| Close {
+            written: WRITTEN,
+            last_sent_ns: ago(millis_ago),
+            now_ns: NOW,
+            ..Close::default()
+        };
+        let killed = |millis_ago| Close { is_abrupt: true, ..sent(millis_ago) };
+        let asked = |close| Close { has_peer_spoken_last: true, ..close };
+        let (get, frame, unheard) = (b"GET / HTT", b"\x88\x82mask\x03\xe8\0", Heard::default);
+        let (unread, upgraded) = (Read::Nothing, Read::Unreadable(Protocol::Other));
+        let calls = |cut| Read::Requests { protocol: Protocol::Http2, cut };
+        for (case, close, read, heard, is_http1_port, expected) in [
+            ("a request", killed(900), unread, heard(get, 5, false), true, (1, false)),
+            ("an older one", asked(killed(900)), unread, unheard(), true, (1, false)),
+            ("on an unknown port", asked(killed(900)), unread, unheard(), false, (0, true)),
+            ("a pool", killed(890), unread, heard(get, 900, true), true, (0, false)),
+            ("a stream", killed(5), unread, heard(get, 900, true), true, (0, true)),
+            ("an older stream", killed(5), unread, unheard(), true, (0, true)),
+            ("a long silence", killed(61_000), unread, unheard(), true, (0, false)),
+            (
+                "never used",
+                Close { last_sent_ns: 0, ..killed(0) },
+                unread,
+                unheard(),
+                true,
+                (0, false),
+            ),
+            (
+                "a client's goodbye",
+                asked(sent(900)),
+                unread,
+                heard(frame, 90, false),
+                true,
+                (0, false),
+            ),
+            ("the pod's goodbye", sent(4), upgraded, unheard(), true, (0, false)),
+            ("no goodbye", sent(90), upgraded, heard(frame, 95, true), true, (0, true)),
+            ("an exit", asked(killed(4)), unread, heard(frame, 1, false), true, (0, true)),
+            ("a dropped upgrade", asked(killed(900)), upgraded, unheard(), true, (0, true)),
+            ("calls", killed(5), calls(87), unheard(), false, (87, false)),
+            ("no calls", asked(killed(5)), calls(0), heard(frame, 1, false), true, (0, false)),
+        ] {
+            let ending = Ending::by_pod(&close, read, &heard, is_http1_port);
+            assert_eq!((ending.requests_cut, ending.is_connection_cut), expected, "{case}");
+        }
+    }
+}
