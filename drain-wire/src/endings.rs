@@ -87,7 +87,7 @@ impl Ending {
             }
             (Read::Nothing, Some(Protocol::Http1)) => {
                 let is_long = close.last_sent_ns > heard.at_ns() + SHORT_RESPONSE_NS;
-                if is_long || close.has_unsent {
+                if is_long || close.is_abrupt {
                     guess(None)
                 } else {
                     of_requests(Protocol::Http1, 0)
@@ -213,8 +213,9 @@ mod tests {
             ("a request", killed(900), unread, heard(get, 5, false), true, (1, false)),
             ("an older one", asked(killed(900)), unread, unheard(), true, (1, false)),
             ("on an unknown port", asked(killed(900)), unread, unheard(), false, (0, true)),
-            ("a pool", killed(890), unread, heard(get, 900, true), true, (0, false)),
-            ("a stream", killed(5), unread, heard(get, 900, true), true, (0, true)),
+            ("a pool", sent(890), unread, heard(get, 900, true), true, (0, false)),
+            ("a slow stream", killed(890), unread, heard(get, 900, true), true, (0, true)),
+            ("a stream", sent(90), unread, heard(get, 900, true), true, (0, true)),
             ("an older stream", killed(5), unread, unheard(), true, (0, true)),
             ("a long silence", killed(61_000), unread, unheard(), true, (0, false)),
             (

@@ -51,7 +51,9 @@ pub fn note(end: &End, socket: *mut bpf_sock) -> Option<()> {
     let ending = if end.is_pods_doing {
         let read = stored(&drain_http2, socket)
             .and_then(|state| state.read_at(close.written, end.bytes_received))
-            .or_else(|| Some(stored(&drain_connections, socket)?.read_at(close.written)));
+            .or_else(|| {
+                Some(stored(&drain_connections, socket)?.read_at(close.written, end.bytes_received))
+            });
         let is_http1_port = endings.is_http1_port(source.port);
         Ending::by_pod(close, read.unwrap_or(Read::Nothing), heard, is_http1_port)
     } else {

@@ -267,6 +267,7 @@ fn miscounts(history: &History<'_>) -> bool {
     };
     let leaves_a_trace = |client: &Client, one: &Exchange| {
         (client.role, client.reuse != Reuse::HalfCloses) == (Role::User, true)
+            && client.protocol != Protocol::Udp
             && !client.port.is_named_for_monitoring
             && history.played.stops[0].sigkill - one.began < MINUTE
     };
@@ -275,13 +276,21 @@ fn miscounts(history: &History<'_>) -> bool {
         client.is_user() || (client.role == Role::Monitor && !is_known)
     };
     let counted = &history.played.failures;
-    counted.connections_refused > count(Failure::Refused, &may_be_users)
-        || counted.requests_cut < count(Failure::Cut, &was_read)
-        || (history.sees_packets_at_the_end()
-            && counted.requests_cut > count(Failure::Cut, &may_be_a_call))
-        || counted.requests_cut > count(Failure::Cut, &|client, _| client.is_http())
-        || counted.requests_cut + counted.connections_cut < count(Failure::Cut, &leaves_a_trace)
-        || (counted.connections_cut > 0
-            && history.exchanges().all(|(client, one)| history.can_read(client, one))
-            && history.sees_packets_at_the_end())
+    // A port that has had an HTTP/1 request lends that kind to its other connections.
+    let may_be_a_request = |client: &Client, _: &Exchange| {
+        let lends = |other: &Client| (other.port, other.protocol) == (client.port, Protocol::Http1);
+        client.is_http() || history.world.clients.iter().any(lends)
+    };
+    let (requests, connections) = (counted.requests_cut, counted.connections_cut);
+    let was_all_read = history.sees_packets_at_the_end()
+        && history.exchanges().all(|(client, one)| history.can_read(client, one));
+    let mistakes = [
+        counted.connections_refused > count(Failure::Refused, &may_be_users),
+        requests < count(Failure::Cut, &was_read),
+        history.sees_packets_at_the_end() && requests > count(Failure::Cut, &may_be_a_call),
+        requests > count(Failure::Cut, &may_be_a_request),
+        requests + connections < count(Failure::Cut, &leaves_a_trace),
+        was_all_read && connections > 0,
+    ];
+    mistakes.contains(&true)
 }

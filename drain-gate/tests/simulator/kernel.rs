@@ -204,7 +204,7 @@ impl<'a> Kernel<'a> {
         let close = Close {
             is_abrupt,
             written,
-            has_unsent: false,
+            has_unsent: socket.queued > 0,
             has_peer_spoken_last: socket.has_peer_spoken_last,
             last_sent_ns: if socket.sent > 0 {
                 self.uptime(socket.last_sent).as_nanos()
@@ -215,7 +215,8 @@ impl<'a> Kernel<'a> {
         };
         let of_http2 =
             socket.http2.and_then(|state| state.read_at(written, socket.received.into()));
-        let read = of_http2.unwrap_or_else(|| socket.state.read_at(written));
+        let read =
+            of_http2.unwrap_or_else(|| socket.state.read_at(written, socket.received.into()));
         let ending =
             Ending::by_pod(&close, read, &socket.heard, self.endings.is_http1_port(source.port));
         self.tables().note_end(&self.endings, source, 0, ending);

@@ -2,6 +2,7 @@
 
 use super::line::Line;
 use crate::{
+    is_after,
     payload::Payload,
     shared::{Flag, Shared, TryLock},
 };
@@ -64,6 +65,12 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// Whether it has got as far as this many bytes.
+    #[inline(always)]
+    pub fn has_read(&self, bytes: u64) -> bool {
+        !is_after(self.first.get().wrapping_add(bytes as u32), self.next.get())
+    }
+
     #[inline(always)]
     pub fn begin(&self, first: u32) {
         self.first.set(first);

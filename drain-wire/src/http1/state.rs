@@ -250,13 +250,8 @@ impl Http1State {
 
     /// `None` unless this accounts for the bytes that the kernel has received and delivered.
     pub fn stage(&self, bytes_received: u64, bytes_acked: u64) -> Option<Stage> {
-        let has_read = |reader: &Reader, bytes: u64| {
-            !is_after(reader.first.get().wrapping_add(bytes as u32), reader.next.get())
-        };
         let Self { requests, responses, .. } = self;
-        if !self.is_http()
-            || !has_read(requests, bytes_received)
-            || !has_read(responses, bytes_acked)
+        if !self.is_http() || !requests.has_read(bytes_received) || !responses.has_read(bytes_acked)
         {
             return None;
         }
@@ -286,13 +281,13 @@ impl Http1State {
 
     /// What is known of the connection, for a close after all that was written ends at `written`.
     #[inline(always)]
-    pub fn read_at(&self, written: u32) -> Read {
+    pub fn read_at(&self, written: u32, bytes_received: u64) -> Read {
         let Self { responses, .. } = self;
         let is_answering = responses.phase() != Phase::START_LINE && self.status.get() >= 200;
         let is_stream = is_answering && responses.is_open_ended();
         let protocol = if is_stream { Protocol::Stream } else { Protocol::Http1 };
         let is_cut = self.is_cut_at(written);
-        if !self.is_http() {
+        if !self.is_http() || !self.requests.has_read(bytes_received) {
             let has_begun = self.netns_cookie.get() != 0;
             if has_begun { Read::Unreadable(Protocol::Other) } else { Read::Nothing }
         } else if is_cut || self.unanswered() == 0 || self.is_monitor() {
