@@ -85,10 +85,28 @@ spec:
     spec:
       serviceAccountName: cni-drain
       hostNetwork: true
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       terminationGracePeriodSeconds: 120
       tolerations:
         - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: kubernetes.io/arch
+                operator: In
+                values:
+                - amd64
+                - arm64
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       nodeSelector:
         kubernetes.io/os: linux
       containers:
@@ -98,7 +116,7 @@ spec:
           args:
             - run
             - --install
-            - --daemon-set=kube-system/cni-drain
+            - --daemon-set=$(OWN_NAMESPACE)/$(OWN_NAME)
             - --listen=127.0.0.1:9754
             - --max-flows=262144
             - --netns-dir=/var/run/netns
@@ -107,6 +125,8 @@ spec:
             - --log-format=text
             - --log-level=info
           env:
+            - {name: OWN_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: OWN_NAME, valueFrom: {fieldRef: {fieldPath: spec.serviceAccountName}}}
             - {name: CNI_DRAIN_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: CNI_DRAIN_PLUGIN_CONFIG, value: "{\"deadline\":\"10s\",\"idleAfter\":\"2s\",\"mode\":\"enforce\",\"namespaces\":[],\"reset\":true,\"runDir\":\"/run/cni-drain\",\"shield\":true,\"silentAfter\":\"3s\"}"}
             - {name: CNI_DRAIN_RUN_DIR, value: "/run/cni-drain"}

@@ -1,3 +1,5 @@
+# A value that is left blank means its default.
+
 image:
   # The name that `cargo xtask image` gives it.
   repository: localhost/cni-drain
@@ -33,7 +35,7 @@ cni:
 
 gate:
   # Give the hook to new pods that have the label cni-drain/gate, or whose namespace has it.
-  # It takes Kubernetes 1.36, or a feature gate. See docs/injection.md.
+  # It takes Kubernetes 1.36, or a feature gate. For other clusters, see docs/injection.md.
   inject: false
   # Pods with a runtimeClassName get the hook only if it is listed here. Before Linux 6.6, the same
   # goes for the filters that move their clients.
@@ -65,6 +67,7 @@ evacuation:
   dryRun: false
   deletionsPerMinute: 30
   nodeSelector: {}
+  priorityClassName: system-cluster-critical
   resources:
     requests:
       cpu: 5m
@@ -73,7 +76,14 @@ evacuation:
 # For hosts whose SELinux policy stops a container that is not privileged.
 privileged: false
 maxFlows: 262144
+# Where the agent runs. It is always kept off Fargate, virtual nodes, Windows and other architectures
+# than amd64 and arm64.
 nodeSelector: {}
+affinity: {}
+tolerations:
+  - operator: Exists
+# Or none.
+priorityClassName: system-node-critical
 podAnnotations: {}
 # A stopping agent finishes its running gates, so this should cover the longest gate.
 terminationGracePeriodSeconds: 120

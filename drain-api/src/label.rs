@@ -19,6 +19,23 @@ pub enum Mode {
     ReplaceSleep,
 }
 
+impl Mode {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::Enabled => "enabled",
+            Self::ReplaceSleep => "replace-sleep",
+        }
+    }
+
+    /// However it was typed.
+    pub fn of(text: &str) -> Option<Self> {
+        [Self::Off, Self::Enabled, Self::ReplaceSleep]
+            .into_iter()
+            .find(|mode| is_word(text, mode.word()))
+    }
+}
+
 /// The one that counts for a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
@@ -35,9 +52,7 @@ impl Label {
 
     /// `None` if it is mistyped.
     pub fn mode(&self) -> Option<Mode> {
-        let all =
-            [("off", Mode::Off), ("enabled", Mode::Enabled), ("replace-sleep", Mode::ReplaceSleep)];
-        all.into_iter().find(|(word, _)| is_word(&self.value, word)).map(|(_, mode)| mode)
+        Mode::of(&self.value)
     }
 
     pub fn is_on(&self) -> bool {
@@ -51,7 +66,7 @@ impl Label {
         } else {
             (self.is_on() && !has_policy).then(|| {
                 format!(
-                    "{self} does nothing with no policy: set gate.inject, or write the hook by hand"
+                    "{self} does nothing with no policy: set gate.inject, or use `kubectl cni-drain inject`"
                 )
             })
         }

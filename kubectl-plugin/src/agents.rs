@@ -1,42 +1,32 @@
 //! Finds the agents, and asks them through the API server's port-forward.
 
-use std::time::Duration;
-
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use drain_api::{label, report::Labels};
 use futures_util::{StreamExt, stream};
-use http_body_util::{BodyExt, Limited};
-use hyper::{Request, StatusCode, client::conn::http1, header};
-use hyper_util::rt::TokioIo;
 use indicatif::{ProgressBar, ProgressStyle};
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
-use kube::{Api, Client, ResourceExt, api::ListParams, client::UpgradeConnectionError};
+use k8s_openapi::api::core::v1::{Event, Pod};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::time::timeout;
 
 use crate::{
     args::Access,
-    cluster::{self, Cluster, Forbidden},
+    cluster::{Cluster, Object, PodPort, Refusal, path},
 };
 
 const SELECTOR: &str = "app.kubernetes.io/name=cni-drain,app.kubernetes.io/component=agent";
 const DEFAULT_PORT: u16 = 9754;
 
-/// Several times a full history.
-const LONGEST_ANSWER: usize = 16 << 20;
+/// The chart keeps the agent to the same.
+const CAPABLE_NODES: &str = "kubernetes.io/os=linux,kubernetes.io/arch in (amd64,arm64),eks.amazonaws.com/compute-type!=fargate,type!=virtual-kubelet";
 
-pub struct Agents {
-    client: Client,
-    pods: Api<Pod>,
+pub struct Agents<'a> {
+    cluster: &'a Cluster,
     found: Vec<Agent>,
     concurrency: usize,
-    patience: Duration,
 }
 
 struct Agent {
-    pod: String,
     node: String,
-    port: u16,
+    port: PodPort,
     is_running: bool,
     /// The chart tells it that the policy is installed.
     has_policy: bool,
@@ -51,23 +41,20 @@ pub struct Unanswered {
     pub is_forbidden: bool,
 }
 
-impl Agents {
-    pub async fn find(cluster: &Cluster, access: &Access) -> anyhow::Result<Self> {
-        let Cluster { client, patience, .. } = cluster.clone();
-        let (pods, mut found) =
-            (Api::namespaced(client.clone(), &access.agent_namespace), Vec::new());
-        let agents = ListParams::default().labels(SELECTOR);
-        let listed = cluster.for_each(&pods, agents, |pod| found.push(Agent::of(&pod))).await;
+impl<'a> Agents<'a> {
+    pub async fn find(cluster: &'a Cluster, access: &Access) -> anyhow::Result<Self> {
+        let (pods, mut found) = (path("api/v1", Some(&access.agent_namespace), "pods"), Vec::new());
+        let listed = cluster
+            .for_each(&pods, &[("labelSelector", SELECTOR)], |pod| found.push(Agent::of(&pod)))
+            .await;
         listed.context("cannot list the agents' pods")?;
-        ensure!(
-            !found.is_empty(),
-            "there is no agent in the namespace {}: install the chart, or pass --agent-namespace",
-            access.agent_namespace
-        );
+        if found.is_empty() {
+            bail!("{}", why_none(cluster, &access.agent_namespace).await);
+        }
         // A node has two pods while one replaces the other.
         found.sort_by(|a, b| (&a.node, b.is_running).cmp(&(&b.node, a.is_running)));
         found.dedup_by(|a, b| a.node == b.node);
-        Ok(Self { client, pods, found, concurrency: access.concurrency.into(), patience })
+        Ok(Self { cluster, found, concurrency: access.concurrency.into() })
     }
 
     /// Passes each node's answer on as it comes, so that only a few are ever in memory.
@@ -79,10 +66,8 @@ impl Agents {
         let style = ProgressStyle::with_template("asking nodes {bar:30} {pos}/{len}");
         let progress = ProgressBar::new(self.found.len() as u64)
             .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        let asking = stream::iter(&self.found).map(|agent| async move {
-            let answer = timeout(self.patience, self.ask(agent, target)).await;
-            (agent, answer.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", self.patience))))
-        });
+        let asking = stream::iter(&self.found)
+            .map(|agent| async move { (agent, self.ask(agent, target).await) });
         let (mut answers, mut unanswered) = (asking.buffer_unordered(self.concurrency), Vec::new());
         while let Some((agent, answer)) = answers.next().await {
             match answer {
@@ -90,7 +75,7 @@ impl Agents {
                 Err(error) => unanswered.push(Unanswered {
                     node: agent.node.clone(),
                     problem: format!("{error:#}"),
-                    is_forbidden: error.is::<Forbidden>(),
+                    is_forbidden: Refusal::is_forbidden(&error),
                 }),
             }
             progress.inc(1);
@@ -104,16 +89,11 @@ impl Agents {
         self.found.len()
     }
 
-    /// Empty for a user who may not list nodes.
+    /// Those that could run one. Empty for a user who may not list nodes.
     pub async fn nodes_without_agent(&self) -> Vec<String> {
-        let (nodes, linux) = (
-            Api::<Node>::all(self.client.clone()),
-            ListParams::default().labels("kubernetes.io/os=linux"),
-        );
-        let Ok(Ok(list)) = timeout(self.patience, nodes.list_metadata(&linux)).await else {
-            return Vec::new();
-        };
-        let names = list.iter().map(ResourceExt::name_any);
+        let nodes = self.cluster.list("/api/v1/nodes", &[("labelSelector", CAPABLE_NODES)]).await;
+        let names =
+            nodes.unwrap_or_default().into_iter().filter_map(|node: Object| node.metadata.name);
         names
             .filter(|name| self.found.binary_search_by(|agent| agent.node.cmp(name)).is_err())
             .collect()
@@ -121,51 +101,46 @@ impl Agents {
 
     /// It has no namespaces for a user who may not list them.
     pub async fn labels(&self) -> Labels {
-        let (api, labelled) =
-            (Api::<Namespace>::all(self.client.clone()), ListParams::default().labels(label::KEY));
-        let listed = timeout(self.patience, api.list_metadata(&labelled)).await;
-        let namespaces = listed.into_iter().flatten().flatten();
+        let listed =
+            self.cluster.list("/api/v1/namespaces", &[("labelSelector", label::KEY)]).await;
+        let value =
+            |Object { metadata }| Some((metadata.name?, metadata.labels?.remove(label::KEY)?));
         Labels {
             has_policy: self.found.iter().any(|agent| agent.has_policy),
-            namespaces: namespaces
-                .filter_map(|one| Some((one.name_any(), one.labels().get(label::KEY)?.clone())))
-                .collect(),
+            namespaces: listed.unwrap_or_default().into_iter().filter_map(value).collect(),
         }
     }
 
     async fn ask<T: DeserializeOwned>(&self, agent: &Agent, target: &str) -> anyhow::Result<T> {
-        ensure!(agent.is_running, "its agent {} is not running", agent.pod);
-        let mut forwarder =
-            self.pods.portforward(&agent.pod, &[agent.port]).await.map_err(reason)?;
-        let stream = forwarder.take_stream(agent.port).context("the port was not forwarded")?;
-        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        let request = Request::get(target).header(header::HOST, "localhost").body(String::new())?;
-        let response = sender.send_request(request).await.context("its agent does not answer")?;
-        match response.status() {
-            StatusCode::OK => {}
-            StatusCode::NOT_FOUND => {
-                bail!("its agent is older than this plugin: upgrade the chart")
+        ensure!(agent.is_running, "its agent {} is not running", agent.port.pod);
+        let body = self.cluster.get_from_pod(&agent.port, target).await.map_err(|error| {
+            let with = |status, message: &str| Refusal { status, message: message.to_owned() }.into();
+            match Refusal::status_of(&error) {
+                Some(status @ Refusal::FORBIDDEN) => with(status, "you may not port-forward to its agent: that takes get and create on pods/portforward"),
+                Some(status @ Refusal::NOT_FOUND) => with(status, "its agent has just gone, or is older than this plugin: upgrade the chart"),
+                _ => error,
             }
-            status => bail!("its agent answered {status}"),
-        }
-        let body = Limited::new(response.into_body(), LONGEST_ANSWER).collect().await;
-        let body = body.map_err(|error| anyhow!("its answer is incomplete: {error}"))?.to_bytes();
+        })?;
         serde_json::from_slice(&body).context("its answer cannot be read")
     }
 }
 
 impl Agent {
     fn of(pod: &Pod) -> Self {
-        let spec = pod.spec.as_ref();
+        let (spec, name) = (pod.spec.as_ref(), pod.metadata.name.clone().unwrap_or_default());
         let containers = spec.into_iter().flat_map(|spec| &spec.containers);
         let mut ports = containers.clone().flat_map(|container| container.ports.iter().flatten());
         let mut variables = containers.flat_map(|container| container.env.iter().flatten());
         let port = ports.find(|port| port.name.as_deref() == Some("metrics"));
         Self {
-            pod: pod.name_any(),
-            node: spec.and_then(|spec| spec.node_name.clone()).unwrap_or_else(|| pod.name_any()),
-            port: port.and_then(|port| port.container_port.try_into().ok()).unwrap_or(DEFAULT_PORT),
+            node: spec.and_then(|spec| spec.node_name.clone()).unwrap_or_else(|| name.clone()),
+            port: PodPort {
+                namespace: pod.metadata.namespace.clone().unwrap_or_default(),
+                pod: name,
+                port: port
+                    .and_then(|port| port.container_port.try_into().ok())
+                    .unwrap_or(DEFAULT_PORT),
+            },
             is_running: pod.status.as_ref().and_then(|status| status.phase.as_deref())
                 == Some("Running"),
             has_policy: variables.any(|variable| variable.name == "CNI_DRAIN_GATE_INJECT"),
@@ -173,17 +148,29 @@ impl Agent {
     }
 }
 
-fn reason(error: kube::Error) -> anyhow::Error {
-    use UpgradeConnectionError::ProtocolSwitch;
-
-    match error {
-        kube::Error::UpgradeConnection(ProtocolSwitch(StatusCode::FORBIDDEN)) => {
-            let rights = "that takes get and create on pods/portforward";
-            Forbidden(format!("you may not port-forward to its agent: {rights}")).into()
-        }
-        kube::Error::UpgradeConnection(ProtocolSwitch(status)) => {
-            anyhow!("the API server cannot reach its agent: {status}")
-        }
-        other => cluster::reason(other),
-    }
+async fn why_none(cluster: &Cluster, namespace: &str) -> String {
+    let sets = cluster
+        .list(&path("apis/apps/v1", Some(namespace), "daemonsets"), &[("labelSelector", SELECTOR)])
+        .await;
+    let Some(name) = sets.unwrap_or_default().into_iter().find_map(|set: Object| set.metadata.name)
+    else {
+        return format!(
+            "there is no agent in the namespace {namespace}: install the chart, or pass --agent-namespace"
+        );
+    };
+    let failures =
+        format!("involvedObject.kind=DaemonSet,involvedObject.name={name},reason=FailedCreate");
+    let events = cluster
+        .list(&path("api/v1", Some(namespace), "events"), &[("fieldSelector", &failures)])
+        .await;
+    let newest = events
+        .unwrap_or_default()
+        .into_iter()
+        .max_by_key(|event: &Event| event.last_timestamp.clone());
+    let cause = match newest.and_then(|event| event.message) {
+        Some(message) if message.contains("PodSecurity") => "Pod Security refuses them: label the namespace pod-security.kubernetes.io/enforce=privileged, or install into kube-system".to_owned(),
+        Some(message) => message,
+        None => "check its nodeSelector, affinity and tolerations".to_owned(),
+    };
+    format!("the DaemonSet {namespace}/{name} has no pods: {cause}")
 }

@@ -1,12 +1,14 @@
 //! The command line, with kubectl's habits.
 
 use std::{
+    ffi::OsString,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use drain_api::value;
+use drain_api::{gate::DEFAULT_PORT, label::Mode, value};
+use drain_gate::label::Policy;
 
 use crate::subject::Subject;
 
@@ -40,6 +42,10 @@ pub enum Command {
         #[arg(value_name = "NAME")]
         wanted: String,
     },
+    /// What the label cni-drain/gate would do to each workload. It changes nothing.
+    Preview(Rules),
+    /// Give the workloads in a manifest the gate, as the label would. It needs no cluster.
+    Inject(InjectOptions),
     /// The live flows of each pod.
     Status,
     /// The health of each node's agent.
@@ -62,6 +68,57 @@ pub struct ReportOptions {
     pub check: bool,
 }
 
+#[derive(Args)]
+pub struct InjectOptions {
+    /// YAML or JSON, or - for standard input.
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    pub filename: PathBuf,
+    /// Give the original hooks back.
+    #[arg(long, conflicts_with = "mode")]
+    pub undo: bool,
+    #[command(flatten)]
+    pub rules: Rules,
+}
+
+#[derive(Args)]
+pub struct Rules {
+    /// The label's value: enabled, which leaves sleeps alone, or replace-sleep [default: replace-sleep]
+    #[arg(long, value_parser = mode)]
+    pub mode: Option<Mode>,
+    /// The chart's gate.port.
+    #[arg(long, value_name = "PORT", default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..))]
+    gate_port: u16,
+    /// The chart's gate.sleep.
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = value::duration)]
+    gate_sleep: Duration,
+    /// The chart's gate.runtimeClasses.
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    runtime_classes: Vec<String>,
+    /// The chart's nodeSelector.
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = pair)]
+    node_selector: Vec<(String, String)>,
+}
+
+impl Rules {
+    pub fn policy(&self) -> Policy {
+        Policy {
+            gate_port: self.gate_port,
+            sleep_seconds: self.gate_sleep.as_secs_f64().ceil() as i64,
+            runtime_classes: self.runtime_classes.clone(),
+            node_selector: self.node_selector.iter().cloned().collect(),
+        }
+    }
+}
+
+fn mode(text: &str) -> Result<Mode, &'static str> {
+    Mode::of(text).filter(|&mode| mode != Mode::Off).ok_or("expected enabled or replace-sleep")
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.trim().to_owned()))
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Output {
     Table,
@@ -71,12 +128,6 @@ pub enum Output {
 #[derive(Args)]
 #[command(next_help_heading = "Reaching the agents")]
 pub struct Access {
-    /// The kubeconfig file to use.
-    #[arg(long, global = true, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// The kubeconfig context to use.
-    #[arg(long, global = true)]
-    pub context: Option<String>,
     /// The namespace in which the chart is installed.
     #[arg(
         long,
@@ -89,9 +140,58 @@ pub struct Access {
     /// How many nodes to ask at once.
     #[arg(long, global = true, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..))]
     pub concurrency: u16,
-    /// How long to wait for each answer.
-    #[arg(long, global = true, value_name = "DURATION", default_value = "10s", value_parser = value::duration)]
-    pub request_timeout: Duration,
+    /// How long to wait for each answer [default: 10s]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = value::duration)]
+    pub request_timeout: Option<Duration>,
+    #[command(flatten)]
+    pub kubectl: KubectlFlags,
+}
+
+/// Declares the flags that take one value, and are passed on to kubectl as they are.
+macro_rules! kubectl_flags {
+    ($($field:ident: $flag:literal),* $(,)?) => {
+        #[derive(Args)]
+        #[command(next_help_heading = "As for kubectl")]
+        pub struct KubectlFlags {
+            #[arg(long, global = true, value_name = "FILE")]
+            kubeconfig: Option<OsString>,
+            $(#[arg(long = $flag, global = true)] pub $field: Option<String>,)*
+            #[arg(long, short, global = true, value_name = "URL")]
+            server: Option<OsString>,
+            #[arg(long, global = true, value_name = "GROUP")]
+            as_group: Vec<OsString>,
+            #[arg(long, global = true, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+            insecure_skip_tls_verify: Option<OsString>,
+        }
+
+        impl KubectlFlags {
+            pub fn to_args(&self) -> Vec<OsString> {
+                let single = [
+                    ("kubeconfig", self.kubeconfig.clone()),
+                    ("server", self.server.clone()),
+                    ("insecure-skip-tls-verify", self.insecure_skip_tls_verify.clone()),
+                    $(($flag, self.$field.clone().map(OsString::from)),)*
+                ];
+                let groups = self.as_group.iter().map(|group| ("as-group", Some(group.clone())));
+                let arg = |(flag, value): (&str, Option<_>)| Some(OsString::from_iter([format!("--{flag}=").into(), value?]));
+                single.into_iter().chain(groups).filter_map(arg).collect()
+            }
+        }
+    };
+}
+
+kubectl_flags! {
+    context: "context",
+    cluster: "cluster",
+    user: "user",
+    token: "token",
+    as_user: "as",
+    as_uid: "as-uid",
+    certificate_authority: "certificate-authority",
+    client_certificate: "client-certificate",
+    client_key: "client-key",
+    tls_server_name: "tls-server-name",
+    cache_dir: "cache-dir",
 }
 
 /// The words so far, if this was run by the name under which kubectl asks a plugin for completions.
@@ -126,6 +226,6 @@ mod tests {
         };
         assert_eq!(complete(&["re"]), ["report", ":4"]);
         assert_eq!(complete(&["-A", "report", "--si"]), ["--since", ":4"]);
-        assert_eq!(complete(&["status", "--con"]), ["--context", "--concurrency", ":4"]);
+        assert_eq!(complete(&["status", "--con"]), ["--concurrency", "--context", ":4"]);
     }
 }

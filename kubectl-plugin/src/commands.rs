@@ -3,14 +3,15 @@
 use std::{
     cmp::Reverse,
     fmt::Display,
-    io::{self, Write},
+    fs::File,
+    io::{self, Read, Write},
     process::ExitCode,
 };
 
 use anyhow::{Context, ensure};
 use clap::CommandFactory;
 use drain_api::{
-    label::Label,
+    label::{Label, Mode},
     record::label,
     report::{Labels, Report},
     status::{NodeStatus, SandboxStatus},
@@ -24,10 +25,13 @@ use serde_json::{Value, json};
 
 use crate::{
     agents::{Agents, Unanswered},
-    args::{Access, BINARY, Cli, Command, Output, ReportOptions},
+    args::{Access, BINARY, Cli, Command, InjectOptions, Output, ReportOptions, Rules},
     cluster::Cluster,
     health::{Health, Level},
     history::{Coverage, History},
+    inject::Injector,
+    manifest::LONGEST_INPUT,
+    preview,
     report::{self, Verdict},
     subject::Subject,
     timeline,
@@ -58,20 +62,47 @@ pub async fn run(cli: &Cli) -> anyhow::Result<ExitCode> {
     match &cli.command {
         Command::Report(options) => return view().await?.report(options).await,
         Command::Explain { wanted } => view().await?.explain(wanted.trim()).await?,
+        Command::Preview(rules) => view().await?.preview(rules).await?,
+        Command::Inject(options) => inject(options)?,
         Command::Status => view().await?.status().await?,
         Command::Doctor => view().await?.doctor().await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Cli::command(), BINARY, &mut script);
-            print(String::from_utf8_lossy(&script).trim_end())?;
+            write(&script)?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// A reader that has had enough, as `head` has, is no error and changes no verdict.
+/// Nothing is printed unless all of it could be read.
+fn inject(options: &InjectOptions) -> anyhow::Result<()> {
+    let (file, mut input) = (&options.filename, Vec::new());
+    let name = if file == "-" { "the input".to_owned() } else { file.display().to_string() };
+    let mut read = |source: &mut dyn Read| source.take(LONGEST_INPUT + 1).read_to_end(&mut input);
+    let was_read = if file == "-" {
+        read(&mut io::stdin())
+    } else {
+        File::open(file).and_then(|mut file| read(&mut file))
+    };
+    was_read.with_context(|| format!("cannot read {name}"))?;
+    let mode = (!options.undo).then(|| options.rules.mode.unwrap_or(Mode::ReplaceSleep));
+    let mut injector = Injector::new(options.rules.policy(), mode);
+    let output = injector.run(input).context(name)?;
+    eprint!(
+        "{}",
+        String::from_iter(injector.notes.iter().map(|note| format!("{}\n", Plain(note))))
+    );
+    write(&output)
+}
+
 pub fn print(text: impl Display) -> anyhow::Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    write(format!("{text}\n").as_bytes())
+}
+
+/// A reader that has had enough, as `head` has, is no error and changes no verdict.
+fn write(bytes: &[u8]) -> anyhow::Result<()> {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
@@ -124,6 +155,13 @@ impl View<'_> {
         })?;
         let json = json!({"terminations": found, "unanswered": coverage.unanswered, "fromEvents": coverage.from_events});
         self.show(&json, Some(timeline::draw(&newest.node, &newest.item)))
+    }
+
+    async fn preview(self, rules: &Rules) -> anyhow::Result<()> {
+        let rows =
+            preview::rows(&self.cluster, self.namespace.as_deref(), rules.mode, &rules.policy())
+                .await?;
+        self.show(&json!({"workloads": rows}), (!rows.is_empty()).then(|| preview::draw(&rows)))
     }
 
     async fn status(self) -> anyhow::Result<()> {
@@ -223,7 +261,7 @@ impl View<'_> {
 
 /// Newest first.
 async fn find(
-    history: &History,
+    history: &History<'_>,
     namespace: Option<String>,
     subject: &Subject,
 ) -> anyhow::Result<(Vec<OnNode<Termination>>, Coverage)> {

@@ -7,22 +7,22 @@ use drain_api::{
     report::Labels,
     termination::{Selection, Termination, Terminations},
     text::Plain,
+    time::unix_millis,
 };
-use k8s_openapi::{api::core::v1::Event, jiff::Timestamp};
-use kube::{Api, ResourceExt, api::ListParams};
+use k8s_openapi::api::core::v1::Event;
 
 use crate::{
     agents::{Agents, Unanswered},
     args::Access,
-    cluster::{Cluster, Forbidden},
+    cluster::{Cluster, Refusal, path},
 };
 
 const LIMITS_OF_EVENTS: &str = "Events last an hour by default, and leave out pods that had no hook and no client, and some of a large burst";
 
-pub struct History {
-    cluster: Cluster,
+pub struct History<'a> {
+    cluster: &'a Cluster,
     /// Or why they may not be asked.
-    agents: Result<Agents, String>,
+    agents: Result<Agents<'a>, String>,
 }
 
 /// How complete an answer is.
@@ -35,13 +35,13 @@ pub struct Coverage {
     denial: Option<String>,
 }
 
-impl History {
-    pub async fn find(cluster: &Cluster, access: &Access) -> anyhow::Result<Self> {
+impl<'a> History<'a> {
+    pub async fn find(cluster: &'a Cluster, access: &Access) -> anyhow::Result<Self> {
         let agents = match Agents::find(cluster, access).await {
-            Err(error) if error.is::<Forbidden>() => Err(format!("{error:#}")),
+            Err(error) if Refusal::is_forbidden(&error) => Err(format!("{error:#}")),
             found => Ok(found?),
         };
-        Ok(Self { cluster: cluster.clone(), agents })
+        Ok(Self { cluster, agents })
     }
 
     /// `None` where the agents cannot say whether there is a policy.
@@ -92,12 +92,8 @@ impl History {
         selection: &Selection,
         answered: &BTreeSet<String>,
     ) -> anyhow::Result<Vec<(String, Termination)>> {
-        let client = self.cluster.client.clone();
-        let api = match &selection.namespace {
-            Some(namespace) => Api::namespaced(client, namespace),
-            None => Api::all(client),
-        };
-        let now_ms = Timestamp::now().as_millisecond().unsigned_abs();
+        let events = path("api/v1", selection.namespace.as_deref(), "events");
+        let now_ms = unix_millis();
         let mut found: BTreeMap<_, (String, Termination)> = BTreeMap::new();
         let add = |event: Event| {
             let Some((node, one)) = record_in(&event).filter(|(node, _)| !answered.contains(node))
@@ -113,7 +109,7 @@ impl History {
                 found.insert(key, (node, one));
             }
         };
-        self.cluster.for_each(&api, ListParams::default().fields("source=cni-drain"), add).await?;
+        self.cluster.for_each(&events, &[("fieldSelector", "source=cni-drain")], add).await?;
         Ok(found.into_values().collect())
     }
 }
@@ -121,9 +117,10 @@ impl History {
 /// Whoever may create Events can write one, so it counts only for its own namespace.
 fn record_in(event: &Event) -> Option<(String, Termination)> {
     let record: Termination =
-        serde_json::from_str(event.annotations().get(Termination::ANNOTATION)?).ok()?;
+        serde_json::from_str(event.metadata.annotations.as_ref()?.get(Termination::ANNOTATION)?)
+            .ok()?;
     let node = event.source.as_ref()?.host.clone()?;
-    (event.namespace()? == record.name.namespace).then_some((node, record))
+    (*event.metadata.namespace.as_ref()? == record.name.namespace).then_some((node, record))
 }
 
 impl Coverage {

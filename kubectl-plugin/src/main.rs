@@ -6,12 +6,17 @@ mod cluster;
 mod commands;
 mod health;
 mod history;
+mod inject;
+mod manifest;
+mod preview;
 mod report;
 mod subject;
 mod timeline;
+mod workload;
 
 use std::process::ExitCode;
 
+use anyhow::anyhow;
 use clap::Parser;
 use drain_api::text::Plain;
 
@@ -27,7 +32,12 @@ async fn main() -> ExitCode {
         return printed.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let cli = Cli::parse();
-    commands::run(&cli).await.unwrap_or_else(|error| {
+    // Dropping the command ends its kubectl, which would otherwise go on lending the user's credentials.
+    let result = tokio::select! {
+        result = commands::run(&cli) => result,
+        () = interruption(), if !matches!(cli.command, Command::Inject(_)) => Err(anyhow!("interrupted")),
+    };
+    result.unwrap_or_else(|error| {
         eprintln!("error: {}", Plain(format_args!("{error:#}")));
         match cli.command {
             // A pipeline must not take this for failed requests.
@@ -35,4 +45,17 @@ async fn main() -> ExitCode {
             _ => ExitCode::FAILURE,
         }
     })
+}
+
+async fn interruption() {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+
+        let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+        if let [Ok(mut first), Ok(mut second), Ok(mut third)] = kinds.map(signal) {
+            return tokio::select! { _ = first.recv() => (), _ = second.recv() => (), _ = third.recv() => () };
+        }
+    }
+    std::future::pending().await
 }

@@ -51,12 +51,38 @@ fn values_are_taken_as_people_type_them_and_mistakes_are_named() {
     for (value, named) in [
         ("plugin.deadline=soon", "deadline"),
         ("plugin.dedline=5s", "dedline"),
-        ("gate.inject=true", "Upgrade to Kubernetes 1.36"),
+        ("gate.inject=true", "upgrade to Kubernetes 1.36"),
         ("gate.keepAlive=off", "keepAlive"),
         ("evacuation.after=later", "after"),
         ("cni.binDir=bin", "binDir"),
     ] {
         assert!(fail(&mut template(&[value])).contains(named), "{value}");
+    }
+}
+
+#[test]
+fn a_blank_value_means_its_default() {
+    let values = fs::read_to_string(project("deploy").join("chart/values.yaml")).unwrap();
+    let lines = Vec::from_iter(
+        values.lines().filter(|line| !line.trim().is_empty() && !line.trim().starts_with('#')),
+    );
+    let defaults = fs::read_to_string(project("deploy").join("chart/defaults.yaml")).unwrap();
+    assert!(defaults.lines().skip(1).eq(lines.iter().copied()), "run `cargo xtask manifest`");
+
+    let keys = |indent: usize| {
+        let is_kept =
+            |line: &&&str| line.len() - line.trim_start().len() <= indent && !line.contains("- ");
+        let blanks = lines
+            .iter()
+            .filter(is_kept)
+            .map(|line| format!("{}:\n", line.split(':').next().unwrap()));
+        // Blank resources are none, as in every chart.
+        String::from_iter(blanks.filter(|line| !["resources:", "requests:"].contains(&line.trim())))
+    };
+    let (plain, file) = (succeed(&mut template(&[])), tempfile::NamedTempFile::new().unwrap());
+    for blanks in [keys(0), keys(2), "maxFlows: ''\ngate: {port: ' ', sleep: ''}".to_owned()] {
+        fs::write(&file, &blanks).unwrap();
+        assert_eq!(succeed(template(&[]).arg("--values").arg(file.path())), plain, "{blanks}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! A real kubelet and containerd. Run with `cargo xtask test --layer cluster`.
 
+mod access;
 mod against_sleep;
 mod api;
 mod chart;
@@ -7,13 +8,16 @@ mod evacuation;
 mod gate;
 mod grpc;
 mod holds;
+mod inject;
 mod injection;
 mod install;
 mod keep_alive;
 mod label;
 mod meshes;
 mod networks;
+mod platforms;
 mod policy;
+mod preview;
 mod readme;
 mod report;
 mod shop;

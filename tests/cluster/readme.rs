@@ -64,6 +64,15 @@ fn its_commands_work_as_typed() {
         eventually("the namespace", || {
             cluster::get("/namespaces/shop/serviceaccounts/default").is_some()
         });
+        let chart = project("tests/fixtures/shop-chart");
+        let manifest = succeed(cluster::tool("helm").args(["template", "web"]).arg(chart));
+        fs::write(format!("{WORK_DIR}/web.yaml"), manifest).unwrap();
+        type_in("kubectl cni-drain inject");
+        assert!(type_in("kubectl cni-drain preview").contains("deployment/web"));
+        kubectl("rollout status --namespace=shop deployment/web --timeout=60s");
+        kubectl("delete pods --namespace=shop --all");
+        type_in("kubectl cni-drain report deployment/web");
+
         type_in("kubectl label");
         let sleepy = nginx("sleepy")
             .container("ports", json!([{"containerPort": 8080}]))

@@ -112,7 +112,10 @@ fn chart_values() {
         let mut helm = Command::new("helm");
         helm.args(["template", "cni-drain", "--set", switches, "--values"])
             .arg(old.join("values.yaml"));
-        let text = succeed(helm.arg(chart));
+        // kubelet fills these in.
+        let text = succeed(helm.arg(chart))
+            .replace("--state=$(OWN_NAMESPACE)/$(OWN_NAME)", "--state=default/cni-drain-evacuator")
+            .replace("$(OWN_NAMESPACE)/$(OWN_NAME)", "default/cni-drain");
         let is_setting = |line: &&str| {
             ["- --", "- {name: CNI_DRAIN", "- alert:"].iter().any(|start| line.starts_with(start))
         };

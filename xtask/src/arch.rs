@@ -14,6 +14,31 @@ pub enum Arch {
     Arm64,
 }
 
+/// Only the kubectl plugin is for the last two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Os {
+    Linux,
+    Darwin,
+    Windows,
+}
+
+pub type Platform = (Os, Arch);
+
+impl Os {
+    /// As krew calls it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Linux => "linux",
+            Self::Darwin => "darwin",
+            Self::Windows => "windows",
+        }
+    }
+
+    pub fn file_name(self, program: &str) -> String {
+        format!("{program}{}", if self == Self::Windows { ".exe" } else { "" })
+    }
+}
+
 impl Arch {
     pub fn native() -> anyhow::Result<Self> {
         let is_native = |arch: &&Self| arch.machine() == std::env::consts::ARCH;
@@ -37,9 +62,18 @@ impl Arch {
         }
     }
 
+    pub fn triple(self, os: Os) -> String {
+        let rest = match os {
+            Os::Linux => "unknown-linux-gnu",
+            Os::Darwin => "apple-darwin",
+            Os::Windows => "pc-windows-msvc",
+        };
+        format!("{}-{rest}", self.machine())
+    }
+
     /// A `cargo build` of static programs, with Debian's cross compiler as the linker.
     pub fn cross_build(self, sh: &Shell) -> anyhow::Result<Cmd<'_>> {
-        let (machine, triple) = (self.machine(), format!("{}-unknown-linux-gnu", self.machine()));
+        let (machine, triple) = (self.machine(), self.triple(Os::Linux));
         let (gcc, package) = (
             format!("{machine}-linux-gnu-gcc"),
             format!("gcc-{}-linux-gnu", machine.replace('_', "-")),

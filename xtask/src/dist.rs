@@ -1,19 +1,32 @@
 //! What is handed to users: the manifest, the tarball and the packaged chart.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, ensure};
+use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 use crate::{
     VERSION,
-    arch::Arch,
+    arch::{Arch, Os, Platform},
     binaries::{self, KUBECTL_PLUGIN, PRODUCT},
-    image, notices, tools,
+    image, krew, notices, tools,
 };
 
 pub fn manifest(sh: &Shell) -> anyhow::Result<()> {
     let helm = tools::helm(sh)?;
+    let values = sh.read_file("deploy/chart/values.yaml")?;
+    let defaults =
+        values.lines().filter(|line| !line.trim().is_empty() && !line.trim().starts_with('#'));
+    let header = "# Generated from values.yaml by `cargo xtask manifest`.\n";
+    sh.write_file(
+        "deploy/chart/defaults.yaml",
+        defaults.fold(header.to_owned(), |text, line| text + line + "\n"),
+    )?;
     let rendered =
         cmd!(sh, "{helm} template cni-drain deploy/chart --namespace kube-system").read()?;
     let header = "# Generated from deploy/chart by `cargo xtask manifest`.";
@@ -25,10 +38,28 @@ pub fn dist(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
     let helm = tools::helm(sh)?;
     sh.remove_path("target/dist")?;
     let dist = sh.create_dir("target/dist")?;
+    let mut plugins = Vec::new();
     for &arch in architectures {
-        tarball(sh, arch, &PRODUCT, &["README.md", "deploy/drain-agent.service"], &dist)?;
-        tarball(sh, arch, &[KUBECTL_PLUGIN], &[], &dist)?;
+        let built = binaries::statically(sh, arch, &[PRODUCT[0], PRODUCT[1], KUBECTL_PLUGIN])?;
+        let documents = ["README.md", "deploy/drain-agent.service"];
+        tarball(sh, (Os::Linux, arch), &built, &PRODUCT, &documents)?;
+        plugins.push(((Os::Linux, arch), built));
     }
+    // The release workflow builds these on machines of their own.
+    for os in [Os::Darwin, Os::Windows] {
+        let dirs = Arch::value_variants()
+            .iter()
+            .map(|&arch| ((os, arch), Path::new("target/foreign").join(arch.triple(os))));
+        plugins.extend(dirs.filter(|(_, dir)| sh.path_exists(dir)));
+    }
+    let pack = |(platform, built): &(Platform, PathBuf)| {
+        anyhow::Ok((
+            *platform,
+            tarball(sh, *platform, built, &[KUBECTL_PLUGIN], &["deploy/helm-plugin/plugin.yaml"])?,
+        ))
+    };
+    let packed = plugins.iter().map(pack).collect::<Result<Vec<_>, _>>()?;
+    sh.write_file(dist.join("cni-drain.krew.yaml"), krew::manifest(sh, &packed)?)?;
     sh.copy_file(
         image::product(sh, architectures)?,
         dist.join(format!("cni-drain-{VERSION}-image.tar")),
@@ -46,29 +77,32 @@ pub fn publish(sh: &Shell, tag: &str) -> anyhow::Result<()> {
         .run()?)
 }
 
-pub fn tarball_name(program: &str, arch: Arch) -> String {
-    format!("{program}-{VERSION}-linux-{}", arch.name())
+pub fn tarball_name(program: &str, (os, arch): Platform) -> String {
+    format!("{program}-{VERSION}-{}-{}", os.name(), arch.name())
 }
 
+/// Gives its path.
 fn tarball(
     sh: &Shell,
-    arch: Arch,
+    platform: Platform,
+    built: &Path,
     programs: &[&str],
     documents: &[&str],
-    dist: &Path,
-) -> anyhow::Result<()> {
-    let (built, contents) = (binaries::statically(sh, arch, programs)?, sh.create_temp_dir()?);
-    for file in
-        programs.iter().map(|name| built.join(name)).chain(documents.iter().map(PathBuf::from))
-    {
-        sh.copy_file(file, contents.path())?;
+) -> anyhow::Result<PathBuf> {
+    let ((os, arch), contents) = (platform, sh.create_temp_dir()?);
+    for name in programs.iter().map(|name| os.file_name(name)) {
+        sh.copy_file(built.join(&name), contents.path())?;
+        // A workflow's artifact loses its mode.
+        fs::set_permissions(contents.path().join(name), Permissions::from_mode(0o755))?;
     }
-    notices::write(sh, arch, programs, contents.path())?;
+    documents.iter().try_for_each(|file| sh.copy_file(file, contents.path()))?;
+    notices::write(sh, &arch.triple(os), programs, contents.path())?;
     write_checksums(sh, contents.path())?;
-    let name = tarball_name(programs[0], arch);
+    let name = tarball_name(programs[0], platform);
     let tar = image::tar_of(contents.path(), Path::new(&name))?;
     let compressed = cmd!(sh, "gzip --no-name").stdin(tar).quiet().output()?;
-    Ok(sh.write_file(dist.join(format!("{name}.tar.gz")), compressed.stdout)?)
+    let path = PathBuf::from(format!("target/dist/{name}.tar.gz"));
+    Ok(sh.write_file(&path, compressed.stdout).map(|()| path)?)
 }
 
 fn write_checksums(sh: &Shell, dir: &Path) -> anyhow::Result<()> {

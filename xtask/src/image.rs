@@ -13,7 +13,7 @@ use xshell::{Shell, cmd};
 
 use crate::{
     VERSION,
-    arch::Arch,
+    arch::{Arch, Os},
     binaries::{self, PRODUCT, sha256},
     notices, tools,
 };
@@ -28,7 +28,12 @@ pub fn product(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
         for name in PRODUCT {
             sh.copy_file(built.join(name), sh.create_dir(root.join("bin"))?)?;
         }
-        notices::write(sh, *arch, &PRODUCT, &sh.create_dir(root.join("licenses"))?)?;
+        notices::write(
+            sh,
+            &arch.triple(Os::Linux),
+            &PRODUCT,
+            &sh.create_dir(root.join("licenses"))?,
+        )?;
         link_var_run(sh, root)?;
     }
     let archive = sh.create_dir("target/image")?.join("cni-drain.tar");

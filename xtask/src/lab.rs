@@ -112,6 +112,7 @@ impl<'a> Lab<'a> {
         lab.path.insert(0, tools::kubernetes(sh)?);
         lab.path.push(helm);
         lab.path.push(tools::conda(sh, "coredns", &["coredns"])?.join("bin"));
+        lab.path.push(tools::conda(sh, "kustomize", &["kustomize"])?.join("bin"));
         lab.path.extend(binaries::kubectl_plugin(sh)?.parent().map(Path::to_owned));
         lab.variables.push(("CNI_DRAIN_IMAGES", test_images(sh, &daemons)?.into()));
         match newest_runtime(sh) {

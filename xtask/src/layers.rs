@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 
 use crate::{
     VERSION,
-    arch::Arch,
+    arch::{Arch, Os},
     binaries::{self, KUBECTL_PLUGIN, PRODUCT},
     dist, ebpf, fuzz, image,
     lab::Lab,
@@ -86,12 +86,7 @@ pub fn lint(sh: &Shell) -> anyhow::Result<()> {
     fuzz::install_compiler(sh)?;
     let all_code = ["--workspace", "--all-targets", "--features=drain-wire-fuzz/targets"];
     cmd!(sh, "cargo clippy --locked {all_code...} -- --deny warnings").run()?;
-    let options = [
-        "--package=drain-api",
-        "--package=drain-gate",
-        "--all-features",
-        "--target-dir=target/portable",
-    ];
+    let options = ["--package=kubectl-cni_drain", "--all-features", "--target-dir=target/portable"];
     let targets = ["--target=aarch64-apple-darwin", "--target=x86_64-pc-windows-msvc"];
     let portable = cmd!(sh, "cargo check --locked -Z build-std=std {options...} {targets...}");
     ebpf::with_standard_library(sh, portable)?.run()?;
@@ -140,7 +135,9 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
     let (arch, dist) = (Arch::native()?, dist::dist(sh, &[Arch::native()?])?);
     image::check(sh, &dist.join(format!("cni-drain-{VERSION}-image.tar")), &[arch])?;
     let unpacked = sh.create_dir(outside.join("tarball"))?;
-    for name in [KUBECTL_PLUGIN, PRODUCT[0]].map(|program| dist::tarball_name(program, arch)) {
+    for name in
+        [KUBECTL_PLUGIN, PRODUCT[0]].map(|program| dist::tarball_name(program, (Os::Linux, arch)))
+    {
         cmd!(
             sh,
             "tar --extract --strip-components=1 --file {dist}/{name}.tar.gz --directory {unpacked}"
@@ -148,6 +145,15 @@ fn packages(sh: &Shell) -> anyhow::Result<()> {
         .run()?;
     }
     cmd!(sh, "{unpacked}/{KUBECTL_PLUGIN} --version").run()?;
+    let packed = format!("{}.tar.gz", dist::tarball_name(KUBECTL_PLUGIN, (Os::Linux, arch)));
+    let (krew, sum) = (
+        sh.read_file(dist.join("cni-drain.krew.yaml"))?,
+        binaries::sha256(&sh.read_binary_file(dist.join(&packed))?),
+    );
+    ensure!(
+        krew.contains(&packed) && krew.contains(&sum),
+        "krew's manifest does not name {packed}"
+    );
     let notices = sh.read_file(unpacked.join("THIRD-PARTY-NOTICES"))?;
     ensure!(
         ["\naya v", "\naya-ebpf v", "\nring v"].iter().all(|name| notices.contains(name)),

@@ -6,6 +6,7 @@ mod dist;
 mod ebpf;
 mod fuzz;
 mod image;
+mod krew;
 mod lab;
 mod layers;
 mod notices;
@@ -106,7 +107,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Bench { names } => {
             let needs_cluster = names.is_empty()
                 || names.iter().any(|name| {
-                    ["filters", "gated", "report", "rollout", "rollout-grpc", "stall"]
+                    ["filters", "gated", "inject", "report", "rollout", "rollout-grpc", "stall"]
                         .contains(&name.as_str())
                 });
             let lab = if needs_cluster {

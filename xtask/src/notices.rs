@@ -9,24 +9,24 @@ use anyhow::Context;
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
-use crate::arch::Arch;
-
 const PREFACE: &str = "\
 These programs are linked statically with the software below.
 
 The Rust standard library is under the MIT licence or the Apache License 2.0.
+";
 
+const OF_GLIBC: &str = "
 The GNU C Library is under the GNU Lesser General Public License 2.1, whose text
 comes last. Its source is at https://www.gnu.org/software/libc/. To link with
 another version of it, build cni-drain from its own source.
 ";
 
 /// Writes our two licences and `THIRD-PARTY-NOTICES` into `dir`.
-pub fn write(sh: &Shell, arch: Arch, programs: &[&str], dir: &Path) -> anyhow::Result<()> {
+pub fn write(sh: &Shell, triple: &str, programs: &[&str], dir: &Path) -> anyhow::Result<()> {
     for ours in ["LICENSE-APACHE", "LICENSE-MIT"] {
         sh.copy_file(ours, dir)?;
     }
-    let triple = format!("{}-unknown-linux-gnu", arch.machine());
+    let has_glibc = triple.ends_with("linux-gnu");
     // The agent carries the eBPF object, and so the crates of that side.
     let packages = programs.iter().chain(&["drain-ebpf"]).map(|name| format!("--package={name}"));
     let options = [
@@ -44,7 +44,10 @@ pub fn write(sh: &Shell, arch: Arch, programs: &[&str], dir: &Path) -> anyhow::R
     .read()?;
     let metadata: Value = serde_json::from_str(&metadata)?;
 
-    let (mut text, mut users) = (format!("{PREFACE}\n"), BTreeMap::<String, Vec<String>>::new());
+    let (mut text, mut users) = (
+        format!("{PREFACE}{}\n", if has_glibc { OF_GLIBC } else { "" }),
+        BTreeMap::<String, Vec<String>>::new(),
+    );
     for package in metadata["packages"].as_array().context("cargo lists no packages")? {
         let field = |key: &str| package[key].as_str().unwrap_or_default();
         let name = format!("{} v{}", field("name"), field("version"));
@@ -66,7 +69,7 @@ pub fn write(sh: &Shell, arch: Arch, programs: &[&str], dir: &Path) -> anyhow::R
         sh.read_file("/usr/share/common-licenses/LGPL-2.1")?,
         vec!["the GNU C Library".to_owned()],
     );
-    for (licence, names) in users.into_iter().chain([glibc]) {
+    for (licence, names) in users.into_iter().chain(has_glibc.then_some(glibc)) {
         text += &format!("\n{}\nFor {}:\n\n{licence}\n", "=".repeat(80), names.join(", "));
     }
     Ok(sh.write_file(dir.join("THIRD-PARTY-NOTICES"), text)?)

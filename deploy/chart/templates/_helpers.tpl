@@ -10,6 +10,40 @@ image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
+{{/* The account is named as its workload and ConfigMap are, also once kustomize has renamed them all. */}}
+{{- define "cni-drain.ownName" -}}
+- {name: OWN_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+- {name: OWN_NAME, valueFrom: {fieldRef: {fieldPath: spec.serviceAccountName}}}
+{{- end }}
+
+{{- define "cni-drain.unprivileged" -}}
+runAsNonRoot: true
+runAsUser: 65534
+readOnlyRootFilesystem: true
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* The newest version in which the cluster serves the policy, or nothing. */}}
+{{- define "cni-drain.policyApi" -}}
+{{- $newest := "" }}
+{{- range list "v1alpha1" "v1beta1" "v1" }}
+{{- $candidate := printf "admissionregistration.k8s.io/%s" . }}
+{{- if $.Capabilities.APIVersions.Has (printf "%s/MutatingAdmissionPolicy" $candidate) }}{{ $newest = $candidate }}{{ end }}
+{{- end }}
+{{- $newest }}
+{{- end }}
+
+{{/*
+Helm can neither upgrade nor uninstall a release that lists an API which has gone, as one before v1
+will. So such a policy is made by a hook, and removed by policy-removal.yaml. `helm template` stores
+no release, and its lookup finds nothing.
+*/}}
+{{- define "cni-drain.isPolicyAHook" -}}
+{{- if and .Values.gate.inject (not (hasSuffix "/v1" (include "cni-drain.policyApi" .))) (lookup "v1" "Namespace" "" "kube-system") }}true{{ end }}
+{{- end }}
+
 {{- define "cni-drain.pluginConfig" -}}
 {{- $keys := dict }}
 {{- range $key, $value := .Values.plugin }}

@@ -1,3 +1,4 @@
+{{- include "cni-drain.fillBlanks" . -}}
 {{- $evacuates := and .Values.evacuation.forceDeleteOnNoExecuteTaint (not .Values.evacuation.dryRun) -}}
 {{ include "cni-drain.account" (list . .Release.Name) }}
 ---

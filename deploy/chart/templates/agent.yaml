@@ -1,3 +1,4 @@
+{{- include "cni-drain.fillBlanks" . -}}
 {{- $exposed := or .Values.metrics.onNodeAddress .Values.podMonitor.enabled -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -24,10 +25,14 @@ spec:
     spec:
       serviceAccountName: {{ .Release.Name }}
       hostNetwork: true
-      priorityClassName: system-node-critical
+      {{- with include "cni-drain.priority" .Values.priorityClassName }}
+      {{ . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
       tolerations:
-        - operator: Exists
+        {{- toYaml .Values.tolerations | nindent 8 }}
+      affinity:
+        {{- include "cni-drain.affinity" . | nindent 8 }}
       nodeSelector:
         {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 8 }}
       {{- with .Values.image.pullSecrets }}
@@ -40,7 +45,7 @@ spec:
           args:
             - run
             - --install
-            - --daemon-set={{ .Release.Namespace }}/{{ .Release.Name }}
+            - --daemon-set=$(OWN_NAMESPACE)/$(OWN_NAME)
             - --listen={{ if $exposed }}0.0.0.0{{ else }}127.0.0.1{{ end }}:{{ int .Values.metrics.port }}
             - --max-flows={{ int .Values.maxFlows }}
             - --netns-dir={{ .Values.cni.netnsDir }}
@@ -52,13 +57,14 @@ spec:
             - --evacuate-after={{ trim .Values.evacuation.after }}
             {{- end }}
           env:
+            {{- include "cni-drain.ownName" . | nindent 12 }}
             - {name: CNI_DRAIN_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: CNI_DRAIN_PLUGIN_CONFIG, value: {{ include "cni-drain.pluginConfig" . | quote }}}
             - {name: CNI_DRAIN_RUN_DIR, value: {{ quote .Values.plugin.runDir }}}
             - {name: CNI_DRAIN_CNI_CONF_DIR, value: {{ quote .Values.cni.confDir }}}
             - {name: CNI_DRAIN_CNI_BIN_DIR, value: {{ quote .Values.cni.binDir }}}
-            - {name: CNI_DRAIN_TRUST_BIN_DIR, value: {{ .Values.cni.trustBinDir | default false | quote }}}
-            - {name: CNI_DRAIN_CONVERT_SINGLE_CONFIG, value: {{ .Values.cni.convertSingleConfig | default false | quote }}}
+            - {name: CNI_DRAIN_TRUST_BIN_DIR, value: {{ .Values.cni.trustBinDir | quote }}}
+            - {name: CNI_DRAIN_CONVERT_SINGLE_CONFIG, value: {{ .Values.cni.convertSingleConfig | quote }}}
             {{- with .Values.gate.runtimeClasses }}
             - {name: CNI_DRAIN_GATE_RUNTIME_CLASSES, value: {{ join "," . | quote }}}
             {{- end }}
@@ -68,9 +74,7 @@ spec:
             {{- if .Values.gate.inject }}
             - {name: CNI_DRAIN_GATE_INJECT, value: "true"}
             - {name: CNI_DRAIN_GATE_PORT, value: {{ int .Values.gate.port | quote }}}
-            {{- $nodes := dict }}
-            {{- range $key, $value := .Values.nodeSelector }}{{ $_ := set $nodes $key (toString $value) }}{{ end }}
-            - {name: CNI_DRAIN_NODE_SELECTOR, value: {{ toJson $nodes | quote }}}
+            - {name: CNI_DRAIN_NODE_SELECTOR, value: {{ include "cni-drain.agentNodes" . | quote }}}
             {{- end }}
             - {name: CNI_DRAIN_CGROUP, value: /host/cgroup}
             - {name: CNI_DRAIN_PIN_DIR, value: /host/bpf/cni-drain}
@@ -118,3 +122,17 @@ kind: ConfigMap
 metadata:
   name: {{ .Release.Name }}
   namespace: {{ .Release.Namespace }}
+{{- if and (ne .Release.Namespace "kube-system") (or (hasPrefix "system-" (trim .Values.priorityClassName)) .Values.evacuation.forceDeleteOnNoExecuteTaint) }}
+---
+# GKE admits a system class only in a namespace that has a quota for it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  hard: {pods: 1G}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- include "cni-drain.fillBlanks" . -}}
 {{- if .Values.evacuation.forceDeleteOnNoExecuteTaint }}
 {{- $name := printf "%s-evacuator" .Release.Name -}}
 {{ include "cni-drain.account" (list . $name) }}
@@ -44,7 +45,9 @@ spec:
         {{- include "cni-drain.selector" (list . "evacuator") | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
-      priorityClassName: system-cluster-critical
+      {{- with include "cni-drain.priority" .Values.evacuation.priorityClassName }}
+      {{ . }}
+      {{- end }}
       # These replace the default 300 s, so that it leaves a failed node at once.
       tolerations:
         - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 0}
@@ -61,7 +64,7 @@ spec:
           args:
             - evacuator
             - --after={{ trim .Values.evacuation.after }}
-            - --state={{ .Release.Namespace }}/{{ $name }}
+            - --state=$(OWN_NAMESPACE)/$(OWN_NAME)
             - --deletions-per-minute={{ int .Values.evacuation.deletionsPerMinute }}
             - --listen=0.0.0.0:9756
             - --log-format={{ .Values.log.format }}
@@ -69,6 +72,8 @@ spec:
             {{- if .Values.evacuation.dryRun }}
             - --dry-run
             {{- end }}
+          env:
+            {{- include "cni-drain.ownName" . | nindent 12 }}
           ports:
             - {name: metrics, containerPort: 9756}
           startupProbe:
@@ -85,10 +90,5 @@ spec:
           resources:
             {{- toYaml .Values.evacuation.resources | nindent 12 }}
           securityContext:
-            runAsNonRoot: true
-            runAsUser: 65534
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+            {{- include "cni-drain.unprivileged" . | nindent 12 }}
 {{- end }}

@@ -1,23 +1,26 @@
+{{- include "cni-drain.fillBlanks" . -}}
 {{- if .Values.gate.inject }}
-{{- $apiVersion := "" }}
-{{- range list "v1alpha1" "v1beta1" "v1" }}
-{{- $candidate := printf "admissionregistration.k8s.io/%s" . }}
-{{- if $.Capabilities.APIVersions.Has (printf "%s/MutatingAdmissionPolicy" $candidate) }}{{ $apiVersion = $candidate }}{{ end }}
-{{- end }}
+{{- $apiVersion := include "cni-drain.policyApi" . }}
 {{- if not $apiVersion }}
-{{- fail "gate.inject needs MutatingAdmissionPolicy, which this cluster does not serve. Upgrade to Kubernetes 1.36; or on 1.34 and 1.35 start kube-apiserver with --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true; or leave gate.inject false and write the hook by hand, as docs/gate.md shows. With `helm template`, pass --api-versions admissionregistration.k8s.io/v1/MutatingAdmissionPolicy." }}
+{{- fail "gate.inject needs MutatingAdmissionPolicy, which this cluster does not serve. Leave it false, and use `kubectl cni-drain inject`, as docs/injection.md shows. Or upgrade to Kubernetes 1.36; or on 1.34 and 1.35 start kube-apiserver with --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true. With `helm template`, pass --api-versions admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy for 1.34 and 1.35, and the same with v1 from 1.36." }}
 {{- end }}
+{{- $isHook := include "cni-drain.isPolicyAHook" . }}
+{{- $name := printf "%s%s" .Release.Name (ternary "" "-beta" (empty $isHook)) }}
+{{- $hook := "annotations: {helm.sh/hook: 'pre-install,pre-upgrade,pre-rollback'}" }}
 {{- $port := int .Values.gate.port }}
 {{- $digits := "[0-9]{1,9}" }}
 {{- $seconds := printf "%s([.]%s)?" $digits $digits }}
 {{- $directory := "(/bin/|/usr/bin/)?" }}
-{{- $sleep := toString .Values.gate.sleep | nospace | lower | replace "<nil>" "" | default "15s" }}
+{{- $sleep := toString .Values.gate.sleep | nospace | lower }}
 {{- $sleep = ternary (printf "%ss" $sleep) $sleep (regexMatch "[0-9.]$" $sleep) -}}
 # drain-gate/src/label has these rules, with their reasons. A test holds the two together.
 apiVersion: {{ $apiVersion }}
 kind: MutatingAdmissionPolicy
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ $name }}
+  {{- if $isHook }}
+  {{ $hook }}
+  {{- end }}
 spec:
   failurePolicy: Ignore
   # A webhook may change the pod afterwards. The second pass starts from what the first replaced.
@@ -153,8 +156,8 @@ spec:
         && variables.mode == 'replace-sleep'
         && variables.chosen.all(index, variables.sleeps[index] != '')
         && variables.chosen.all(index, double(variables.sleeps[index]) == double(variables.sleeps[variables.chosen[0]]))
-        {{- range $key, $value := omit (.Values.nodeSelector | default dict) "kubernetes.io/os" }}
-        && variables.nodeSelector[?{{ toJson $key }}].orValue('') == {{ toString $value | toJson }}
+        {{- range $key, $value := include "cni-drain.agentNodes" . | fromJson }}
+        && variables.nodeSelector[?{{ toJson $key }}].orValue('') == {{ toJson $value }}
         {{- end }}
     - name: gated
       expression: "variables.addsAWait || variables.replacesASleep ? variables.chosen : []"
@@ -219,14 +222,17 @@ spec:
             JSONPatch{op: 'add', path: '/metadata/annotations/cni-drain~1' + key, value: variables.notes[key]})
           + variables.notes.filter(key, variables.notes[key] == '' && ('cni-drain/' + key) in variables.annotations).map(key,
             JSONPatch{op: 'remove', path: '/metadata/annotations/cni-drain~1' + key})
-{{- range $name, $selector := dict "namespaces" "namespaceSelector" "pods" "objectSelector" }}
+{{- range $suffix, $selector := dict "namespaces" "namespaceSelector" "pods" "objectSelector" }}
 ---
 apiVersion: {{ $apiVersion }}
 kind: MutatingAdmissionPolicyBinding
 metadata:
-  name: {{ $.Release.Name }}-{{ $name }}
+  name: {{ $name }}-{{ $suffix }}
+  {{- if $isHook }}
+  {{ $hook }}
+  {{- end }}
 spec:
-  policyName: {{ $.Release.Name }}
+  policyName: {{ $name }}
   matchResources:
     {{ $selector }}:
       matchExpressions:

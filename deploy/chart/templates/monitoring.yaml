@@ -1,3 +1,4 @@
+{{- include "cni-drain.fillBlanks" . -}}
 {{- if .Values.podMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -29,7 +30,7 @@ metadata:
 spec:
   {{- .Files.Get "alerts.yaml" | replace `daemonset="cni-drain"` (printf `daemonset=%q` .Release.Name) | nindent 2 }}
 {{- end }}
-{{- if (.Values.dashboard | default dict).enabled }}
+{{- if .Values.dashboard.enabled }}
 ---
 apiVersion: v1
 kind: ConfigMap

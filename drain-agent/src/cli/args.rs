@@ -79,6 +79,8 @@ pub enum Command {
     },
     /// Force-delete labelled pods from nodes with a NoExecute taint.
     Evacuator(Evacuator),
+    /// Delete the label's admission policy and its bindings. The chart runs this.
+    RemovePolicy { name: String },
     /// Print a shell's completion script.
     Completions { shell: clap_complete::Shell },
 }

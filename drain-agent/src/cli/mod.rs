@@ -46,6 +46,7 @@ pub fn run() -> anyhow::Result<()> {
         Command::Doctor { pod, kernel, cni, policy } => {
             doctor::doctor(pod.as_deref(), &kernel, &cni, policy)
         }
+        Command::RemovePolicy { name } => app::block_on(kube::remove_policy(&name)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "drain-agent", &mut script);

@@ -74,7 +74,7 @@ fn explain(object: &PodObject, namespace: &ObjectMeta, injection: &Injection) ->
 
     let spec = object.spec.clone().unwrap_or_default();
     if let Some(changes) = object.annotations().get(CHANGES) {
-        return AsAsked(format!("the policy has {changes}"));
+        return AsAsked(format!("the policy or inject has {changes}"));
     }
     if spec.containers.iter().any(|container| hooks::is_meant_for_us(&spec, &container.name)) {
         return AsAsked(format!("its manifest calls {}", hook::PATH));

@@ -13,13 +13,13 @@ use k8s_openapi::api::{
     core::v1::{ConfigMap, Node},
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client,
     api::{ListParams, WatchEvent, WatchParams},
 };
 use tokio::{sync::watch, time};
 use tracing::{info, warn};
 
-use super::{ObjectName, refusal};
+use super::{ObjectName, placement, refusal};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -76,15 +76,9 @@ impl Installation {
         let Some(daemon_set) = found.filter(|set| set.metadata.deletion_timestamp.is_none()) else {
             return Ok(true);
         };
-        let mut selector =
-            daemon_set.spec.and_then(|spec| spec.template.spec?.node_selector).unwrap_or_default();
-        // This one holds wherever we run.
-        selector.remove("kubernetes.io/os");
-        if selector.is_empty() {
-            return Ok(false);
-        }
+        let spec = daemon_set.spec.and_then(|spec| spec.template.spec).unwrap_or_default();
         let node = Api::<Node>::all(self.client.clone()).get(&self.node_name).await?;
-        Ok(selector.iter().any(|(key, value)| node.labels().get(key) != Some(value)))
+        Ok(!placement::allows(&spec, &node))
     }
 }
 

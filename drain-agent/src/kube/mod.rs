@@ -9,7 +9,9 @@ mod hooks;
 pub mod injection;
 mod installation;
 mod network;
+mod placement;
 mod pod;
+mod policy;
 mod ports;
 mod rate;
 mod runtime;
@@ -23,8 +25,8 @@ use anyhow::Context;
 use kube::Client;
 
 pub use self::{
-    events::send_events, installation::Installation, runtime::follow_runtime,
-    taints::EvacuateAfter, watch::PodWatch,
+    events::send_events, installation::Installation, policy::remove_policy,
+    runtime::follow_runtime, taints::EvacuateAfter, watch::PodWatch,
 };
 
 #[derive(Clone)]

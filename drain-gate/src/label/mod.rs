@@ -20,8 +20,11 @@ use k8s_openapi::{
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
 };
 
-use self::original::OwnHook;
-pub use self::{exemption::has_sidecar, original::undo, reason::Reason};
+pub use self::{
+    exemption::has_sidecar,
+    original::{OwnHook, undo},
+    reason::Reason,
+};
 use crate::parameters::PATH;
 
 /// The annotation in which a pod's owner names the containers to gate.

@@ -29,7 +29,7 @@ struct Case {
 
 /// Makes the changes that the advice spells out.
 fn as_written(stall: Stall, advice: &str) -> Stall {
-    let word_after = |words: &str| Some(advice.split_once(words)?.1.split([' ', ',']).next()?);
+    let word_after = |words: &str| advice.split_once(words)?.1.split([' ', ',']).next();
     let places = [
         ("label its pods ", "labels"),
         ("annotate them ", "annotations"),

@@ -30,6 +30,9 @@ pub const CONFLIST: &str = "/etc/cni/net.d/10-lab.conflist";
 /// Has Go's programs collect their garbage less often, at the cost of memory.
 pub const LESS_GC: (&str, &str) = ("GOGC", "400");
 
+const API_SERVER_FLAGS: &str = "/run/cluster/apiserver.flags";
+const POLICY_FLAGS: &str = "--feature-gates MutatingAdmissionPolicy=true --runtime-config admissionregistration.k8s.io/v1beta1=true";
+
 const POD_RANGE: &str = "10.244.0.0/21";
 const SERVICE_RANGE: &str = "10.96.0.0/16";
 
@@ -85,6 +88,7 @@ impl Daemons {
     pub fn start(runtime: Runtime) -> Self {
         let daemons = Self::prepare(FIRST, runtime);
         write_credentials();
+        fs::write(API_SERVER_FLAGS, POLICY_FLAGS).unwrap();
         ["etcd", "kube-apiserver", "kubectl"].into_iter().for_each(|name| daemons.run(name));
         daemons.start_containerd();
         eventually("the API server", api::is_serving);
@@ -161,6 +165,14 @@ impl Daemons {
         self.running.lock().unwrap().insert(name, command.spawn().unwrap());
     }
 
+    /// With these flags in place of those that have it serve admission policies.
+    pub fn restart_api_server(&self, flags: &str) {
+        self.kill("kube-apiserver");
+        fs::write(API_SERVER_FLAGS, flags).unwrap();
+        self.run("kube-apiserver");
+        eventually("the API server", api::is_serving);
+    }
+
     /// kube-proxy removes the rules of the mode that it had.
     pub fn switch_to_nftables(&self) {
         self.kill("kube-proxy");
@@ -199,7 +211,7 @@ fn arguments(daemon: &str, NodeSpec { name, ip, .. }: NodeSpec) -> String {
         "kube-apiserver" => format!(
             "--etcd-servers http://127.0.0.1:2379 --advertise-address {NODE_IP} --service-cluster-ip-range {SERVICE_RANGE}
              --allow-privileged --authorization-mode Node,RBAC --token-auth-file tokens.csv
-             --feature-gates MutatingAdmissionPolicy=true --runtime-config admissionregistration.k8s.io/v1beta1=true
+             --client-ca-file ca.crt $(cat {API_SERVER_FLAGS})
              --tls-cert-file node.crt --tls-private-key-file node.key --service-account-issuer https://kubernetes.default.svc
              --service-account-key-file node.crt --service-account-signing-key-file node.key
              --kubelet-client-certificate node.crt --kubelet-client-key node.key --kubelet-preferred-address-types InternalIP"

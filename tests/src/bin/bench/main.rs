@@ -4,6 +4,7 @@ mod calls;
 mod chart;
 mod fleet;
 mod gated;
+mod inject;
 mod overhead;
 mod report;
 mod resets;
@@ -16,7 +17,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 16] = [
+const BENCHMARKS: [(&str, fn()); 17] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
@@ -27,6 +28,7 @@ const BENCHMARKS: [(&str, fn()); 16] = [
     ("scale", fleet::scale),
     ("gated", gated::run),
     ("report", report::run),
+    ("inject", inject::run),
     ("resets", resets::many_peers),
     ("crowded", resets::crowded_node),
     ("loss", resets::pauses_under_loss),

@@ -100,9 +100,10 @@ fn response(body: &Value) -> String {
 fn serve(mut stream: TcpStream, nodes: usize, answer: &str) {
     stream.set_nodelay(true).unwrap();
     let head = read_head(&mut stream).unwrap();
-    let Some(key) = head.lines().find_map(|line| line.strip_prefix("sec-websocket-key: ")) else {
-        let pod = |index| json!({"metadata": {"name": format!("agent-{index}")}, "spec": {"nodeName": format!("node-{index}"), "containers": []}, "status": {"phase": "Running"}});
-        let list = json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": Vec::from_iter((0..nodes).map(pod))});
+    let Some(key) = head.lines().find_map(|line| line.strip_prefix("Sec-Websocket-Key: ")) else {
+        let pod = |index| json!({"metadata": {"name": format!("agent-{index}"), "namespace": "kube-system"}, "spec": {"nodeName": format!("node-{index}"), "containers": []}, "status": {"phase": "Running"}});
+        let items = Vec::from_iter((0..nodes).filter(|_| head.contains("/pods?")).map(pod));
+        let list = json!({"apiVersion": "v1", "kind": "List", "metadata": {}, "items": items});
         return stream.write_all(response(&list).as_bytes()).unwrap();
     };
     thread::sleep(LATENCY);

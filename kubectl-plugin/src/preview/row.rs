@@ -1,0 +1,256 @@
+//! What the label would do to one workload, and what its owner must weigh. Pure.
+
+use drain_api::{tables::table, termination::Workload, text::Plain};
+use drain_gate::{
+    label::{self, CHANGES, OwnHook, Policy},
+    parameters::query_of,
+};
+use k8s_openapi::{
+    api::{
+        apps::v1::DeploymentStrategy,
+        core::v1::{Container, Pod, PodSpec, Service},
+    },
+    apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
+};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Row {
+    namespace: String,
+    #[serde(flatten)]
+    workload: Workload,
+    today: Stop,
+    /// `None` if it would be left alone.
+    with_label: Option<Stop>,
+    changes: Option<String>,
+    left_alone_because: Option<String>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Stop {
+    hooks: Vec<Hook>,
+    grace_seconds: i64,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Hook {
+    container: String,
+    /// `none`, `sleep 15`, `script`, or the gate's path.
+    pre_stop: String,
+}
+
+/// How a controller replaces its pods.
+#[derive(Default, Deserialize)]
+pub struct Replacement {
+    replicas: Option<i32>,
+    strategy: Option<DeploymentStrategy>,
+}
+
+pub struct Surroundings<'a> {
+    pub policy: &'a Policy,
+    /// With the label.
+    pub namespace: &'a ObjectMeta,
+    pub sticky_services: &'a [Service],
+    pub replacement: &'a Replacement,
+}
+
+impl Row {
+    pub fn new(workload: Workload, pod: &Pod, surroundings: &Surroundings<'_>) -> Self {
+        let gated = surroundings.policy.gate(pod, surroundings.namespace);
+        let today = Stop::of(pod);
+        let has_gate = today.hooks.iter().any(|hook| query_of(&hook.pre_stop).is_some());
+        let warnings = warnings(&workload, pod, gated.is_ok() || has_gate, surroundings);
+        let why = |reason: &label::Reason| {
+            if has_gate { "it has the gate already".to_owned() } else { reason.to_string() }
+        };
+        let changes = |pod: &Pod| pod.metadata.annotations.as_ref()?.get(CHANGES).cloned();
+        Self {
+            namespace: surroundings.namespace.name.clone().unwrap_or_default(),
+            workload,
+            today,
+            with_label: gated.as_ref().ok().map(Stop::of),
+            changes: gated.as_ref().ok().and_then(changes),
+            left_alone_because: gated.as_ref().err().map(why),
+            warnings,
+        }
+    }
+}
+
+impl Stop {
+    fn of(pod: &Pod) -> Self {
+        let spec = pod.spec.clone().unwrap_or_default();
+        let sidecars =
+            spec.init_containers.iter().flatten().filter(|one| OwnHook::of(one) != OwnHook::None);
+        Self {
+            hooks: spec.containers.iter().chain(sidecars).map(Hook::of).collect(),
+            grace_seconds: label::grace_seconds(&spec),
+        }
+    }
+
+    fn hooks_in_words(&self) -> String {
+        match &self.hooks[..] {
+            [first, rest @ ..] if rest.iter().all(|hook| hook.pre_stop == first.pre_stop) => {
+                first.pre_stop.clone()
+            }
+            all => Vec::from_iter(
+                all.iter().map(|hook| format!("{}: {}", hook.container, hook.pre_stop)),
+            )
+            .join(", "),
+        }
+    }
+}
+
+impl Hook {
+    fn of(container: &Container) -> Self {
+        let path =
+            || container.lifecycle.as_ref()?.pre_stop.as_ref()?.http_get.as_ref()?.path.clone();
+        let pre_stop = match OwnHook::of(container) {
+            OwnHook::None => "none".to_owned(),
+            OwnHook::Sleep { seconds, .. } => format!("sleep {seconds}"),
+            OwnHook::Other => path()
+                .filter(|path| query_of(path).is_some())
+                .unwrap_or_else(|| "script".to_owned()),
+        };
+        Self { container: container.name.clone(), pre_stop }
+    }
+}
+
+impl Replacement {
+    /// Whether its only pod goes before the next is ready.
+    fn leaves_a_gap(&self, kind: &str) -> bool {
+        // A percentage of one pod is rounded up for the surge, and down for the other.
+        let is_at_least = |value: &Option<IntOrString>, percent: i32| match value {
+            Some(IntOrString::Int(count)) => *count > 0,
+            Some(IntOrString::String(text)) => {
+                text.trim_end_matches('%').parse().is_ok_and(|share: i32| share >= percent)
+            }
+            None => 25 >= percent,
+        };
+        let strategy = self.strategy.clone().unwrap_or_default();
+        let update = strategy.rolling_update.unwrap_or_default();
+        let surges = matches!(kind, "Deployment" | "Rollout")
+            && strategy.type_.as_deref() != Some("Recreate")
+            && is_at_least(&update.max_surge, 1)
+            && !is_at_least(&update.max_unavailable, 100);
+        self.replicas == Some(1) && !surges
+    }
+}
+
+fn warnings(
+    workload: &Workload,
+    pod: &Pod,
+    has_gate: bool,
+    surroundings: &Surroundings<'_>,
+) -> Vec<String> {
+    let Surroundings { namespace, sticky_services, replacement, .. } = *surroundings;
+    let (default, metadata) = (PodSpec::default(), &pod.metadata);
+    let spec = pod.spec.as_ref().unwrap_or(&default);
+    let label_on = |object: &ObjectMeta, key: &str| object.labels.as_ref()?.get(key).cloned();
+    let selects_it = |service: &&Service| {
+        let selector = service
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.selector.as_ref())
+            .filter(|all| !all.is_empty());
+        service.metadata.namespace == namespace.name
+            && selector.is_some_and(|all| {
+                all.iter().all(|(key, value)| label_on(metadata, key).as_ref() == Some(value))
+            })
+    };
+    let sticky = sticky_services.iter().filter(selects_it).filter(|_| has_gate).map(|service| {
+        format!(
+            "the Service {} has sessionAffinity, and a gate moves its clients sooner than a sleep; if sessions live in the pod, give the gate keepAlive=leave and a min",
+            service.metadata.name.as_deref().unwrap_or_default()
+        )
+    });
+    let dataplane = [metadata, namespace]
+        .into_iter()
+        .find_map(|object| label_on(object, "istio.io/dataplane-mode"));
+    let others = [
+        (
+            has_gate && replacement.leaves_a_gap(&workload.kind),
+            "it has one replica and no surge, so its clients have nowhere to go while the gate waits; add a replica, or surge with maxUnavailable: 0",
+        ),
+        (
+            label::has_sidecar(metadata, spec, namespace),
+            "it has a mesh sidecar, behind which a gate is only a sleep; keep its own hook, and the mesh's drain",
+        ),
+        (
+            has_gate && dataplane.as_deref() == Some("ambient"),
+            "it is in an ambient mesh, where the gate moves HTTP/1 clients and not those of gRPC",
+        ),
+        (
+            label::grace_seconds(spec) <= 0,
+            "its grace period is 0, so it is killed at once and no hook runs; raise terminationGracePeriodSeconds to protect its clients",
+        ),
+    ];
+    sticky
+        .chain(others.into_iter().filter(|&(applies, _)| applies).map(|(_, text)| text.to_owned()))
+        .collect()
+}
+
+pub fn draw(rows: &[Row]) -> String {
+    let cells = |row: &Row| {
+        let grace = match (row.today.grace_seconds, &row.with_label) {
+            (today, Some(Stop { grace_seconds, .. })) if today != *grace_seconds => {
+                format!("{today}s, then {grace_seconds}s")
+            }
+            (today, _) => format!("{today}s"),
+        };
+        let left_alone =
+            || format!("left alone, as {}", row.left_alone_because.as_deref().unwrap_or_default());
+        let with_label = row.with_label.as_ref().map_or_else(left_alone, Stop::hooks_in_words);
+        vec![
+            row.namespace.clone(),
+            row.workload.to_string(),
+            row.today.hooks_in_words(),
+            grace,
+            with_label,
+        ]
+    };
+    let mut text = table(
+        &["NAMESPACE", "WORKLOAD", "HOOKS TODAY", "GRACE PERIOD", "WITH THE LABEL"],
+        rows.iter().map(cells),
+    );
+    let warnings =
+        rows.iter().flat_map(|row| row.warnings.iter().map(move |warning| (row, warning)));
+    for (index, (Row { namespace, workload, .. }, warning)) in warnings.enumerate() {
+        let gap = if index == 0 { "\n" } else { "" };
+        text += &format!(
+            "{gap}\nwarning: {}",
+            Plain(format_args!("{workload} in {namespace}: {warning}"))
+        );
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_lone_pod_leaves_a_gap_unless_its_successor_comes_first() {
+        let update = |surge, unavailable| json!({"rollingUpdate": {"maxSurge": surge, "maxUnavailable": unavailable}});
+        for (kind, replicas, strategy, expected) in [
+            ("Deployment", 1, update(json!("25%"), json!("25%")), false),
+            ("Deployment", 1, update(json!(0), json!("25%")), true),
+            ("Deployment", 1, update(json!(1), json!(1)), true),
+            ("Deployment", 1, update(json!(1), json!("100%")), true),
+            ("Deployment", 1, json!({"type": "Recreate"}), true),
+            ("Deployment", 2, update(json!(0), json!(1)), false),
+            ("Rollout", 1, json!({"canary": {}}), false),
+            ("StatefulSet", 1, json!(null), true),
+        ] {
+            let replacement: Replacement =
+                serde_json::from_value(json!({"replicas": replicas, "strategy": strategy}))
+                    .unwrap();
+            assert_eq!(replacement.leaves_a_gap(kind), expected, "{kind} {strategy}");
+        }
+    }
+}
