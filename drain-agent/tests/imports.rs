@@ -59,7 +59,7 @@ fn each_module_imports_only_from_the_groups_below_its_own() {
 #[test]
 fn each_part_keeps_to_its_own_libraries() {
     for (modules, foreign) in [
-        ("model", "tokio aya fs:: ::now( elapsed( remaining( unix_millis METRICS tracing"),
+        ("model", "tokio aya fs:: ::now( elapsed( remaining( unix_millis metrics tracing"),
         ("model node gate journal serve install ebpf", "k8s_openapi kube::"),
         ("model node gate journal serve install ebpf kube app", "clap"),
     ] {

@@ -17,6 +17,7 @@ use crate::{
     ebpf::{self, Loaded, Pins},
     heap, host,
     install::{Installer, guard::Guard, keeper::Keeper},
+    journal::metrics::Metrics,
     kube::{self, EvacuateAfter, Installation, ObjectName, PodWatch},
     kubelet::Kubelet,
     model::Input,
@@ -108,9 +109,10 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     let plugin_socket = socket::bind(&installer.run_dir)?;
     let (notices, notice_queue) = mpsc::channel(CLUSTER_BACKLOG);
     let (checks, check_queue) = mpsc::channel(CLUSTER_BACKLOG);
-    let kubelet = Arc::new(Kubelet::default());
+    let (kubelet, metrics) = (Arc::new(Kubelet::default()), Arc::new(Metrics::default()));
     let config = node::Config {
         kubelet: kubelet.clone(),
+        metrics: metrics.clone(),
         run_dir: installer.run_dir.clone(),
         netns_dir: options.netns_dir.clone(),
         entry: installer.entry.clone(),
@@ -143,6 +145,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
             evacuate_after: *evacuate_after,
             node: node.clone(),
             run_dir: installer.run_dir.clone(),
+            metrics: metrics.clone(),
             notices,
             readiness: set_access,
         };
@@ -169,14 +172,14 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
         "the guard",
         guard.run(move |release| guarded.send(Input::ReleaseHolds { cookie: None, release })),
     );
-    let keeper = options.installs.then(|| Keeper::new(installer.clone()));
+    let keeper = options.installs.then(|| Keeper::new(installer.clone(), metrics.clone()));
     if let Some(keeper) = &keeper {
         readiness.push(keeper.readiness());
         tasks.spawn("the installer", keeper.clone().run(changed));
     }
 
     let info = move || Info { runtime: runtime.borrow().clone(), ..info.clone() };
-    tasks.spawn("the socket", socket::serve(plugin_socket, node.clone(), info.clone()));
+    tasks.spawn("the socket", socket::serve(plugin_socket, node.clone(), metrics, info.clone()));
     tasks.spawn(
         "HTTP",
         http::serve(web, Arc::new(AgentProbes { node: node.clone(), readiness, kubelet, info })),

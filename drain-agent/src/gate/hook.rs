@@ -18,7 +18,7 @@ use super::{
     listener::{Caller, Place},
     sockets,
 };
-use crate::{journal::metrics::METRICS, model::Target};
+use crate::model::Target;
 
 const API_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -74,7 +74,7 @@ pub async fn run(
         }
         let error = look_until_answer(wait, admitted, &mut answered, context).await.err()?;
         let problem = format!("cannot read the pod's sockets: {error}");
-        METRICS.fault(Fault::Gate, format_args!("{}: {problem}", admitted.record.name));
+        context.metrics.fault(Fault::Gate, format_args!("{}: {problem}", admitted.record.name));
         Some((GateOutcome::Unknown, Some(problem)))
     };
     let keeps_caller = async {

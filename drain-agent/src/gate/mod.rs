@@ -32,6 +32,7 @@ pub use self::{
 use crate::{
     blocking::Share,
     ebpf::{GateMaps, Maps},
+    journal::metrics::Metrics,
     kubelet::Kubelet,
     model::{Cookie, Hook, HookId, Pod},
 };
@@ -44,6 +45,7 @@ pub struct Context {
     pub port: u16,
     pub defaults: Parameters,
     pub kubelet: Arc<Kubelet>,
+    pub metrics: Arc<Metrics>,
     pub flows: Maps,
     /// Locked for one call to the kernel at a time.
     pub maps: Mutex<GateMaps>,

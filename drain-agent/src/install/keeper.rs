@@ -11,7 +11,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{Installer, Pass};
-use crate::journal::metrics::METRICS;
+use crate::journal::metrics::Metrics;
 
 /// For what inotify cannot see: a symlink's target, a directory that is not there yet.
 const RECHECK: Duration = Duration::from_secs(30);
@@ -28,12 +28,13 @@ pub struct Keeper {
     /// Locked for a whole pass. `None` once the plugin has been uninstalled.
     installer: Arc<Mutex<Option<Installer>>>,
     health: watch::Sender<Health>,
+    metrics: Arc<Metrics>,
 }
 
 impl Keeper {
-    pub fn new(installer: Installer) -> Self {
+    pub fn new(installer: Installer, metrics: Arc<Metrics>) -> Self {
         let health = watch::Sender::new(Err("the plugin is not installed yet".to_owned()));
-        Self { installer: Arc::new(Mutex::new(Some(installer))), health }
+        Self { installer: Arc::new(Mutex::new(Some(installer))), health, metrics }
     }
 
     pub fn readiness(&self) -> watch::Receiver<Health> {
@@ -56,7 +57,7 @@ impl Keeper {
                     self.with_installer(Installer::install).await;
                 if let Some(path) = written.iter().chain(&removed).next() {
                     info!(?written, ?removed, "changed the CNI configs");
-                    METRICS.config_writes.inc();
+                    self.metrics.config_writes.inc();
                     if let Some(backoff) = fight.note_write(Instant::now()) {
                         warn!(
                             "something keeps taking our entry out of {}, so the next repair waits {backoff:?}; with Cilium, set cni.exclusive=false",
@@ -93,7 +94,7 @@ impl Keeper {
 
     fn report(&self, result: anyhow::Result<()>) {
         let result = result.map_err(|error| format!("the plugin is not installed: {error:#}"));
-        METRICS.installed.set(result.is_ok().into());
+        self.metrics.installed.set(result.is_ok().into());
         if let Err(problem) = &result
             && *self.health.borrow() != result
         {

@@ -1,6 +1,6 @@
 //! Finished holds and gates, in memory and as one file each in the run dir.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use drain_api::gate::GateRun;
 use drain_core::{
@@ -10,7 +10,7 @@ use drain_core::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::tolerate;
+use super::metrics::Metrics;
 
 const PER_POD: usize = 5;
 const PER_NODE: usize = 1000;
@@ -60,20 +60,21 @@ impl Finished for GateRun {
 
 pub struct History<T> {
     records: RecordDir<T>,
+    metrics: Arc<Metrics>,
     /// Oldest first.
     entries: VecDeque<T>,
 }
 
 impl<T: Finished> History<T> {
-    pub fn open(records: RecordDir<T>) -> Self {
-        let mut history = Self { records, entries: VecDeque::new() };
+    pub fn open(records: RecordDir<T>, metrics: Arc<Metrics>) -> Self {
+        let mut history = Self { records, metrics, entries: VecDeque::new() };
         history.records.remove_stale_drafts();
         for stem in history.records.stems() {
             let read = history.records.get(&stem);
             if let Err(store::Error::Corrupt { .. }) = read {
                 history.records.remove(&stem);
             }
-            if let Some(Some(entry)) = tolerate(read) {
+            if let Some(Some(entry)) = history.metrics.tolerate(read) {
                 history.insert(entry);
             }
         }
@@ -85,14 +86,14 @@ impl<T: Finished> History<T> {
     }
 
     pub fn put(&mut self, entry: T) {
-        tolerate(self.records.put(&entry.stem(), &entry));
+        self.metrics.tolerate(self.records.put(&entry.stem(), &entry));
         self.insert(entry);
     }
 
     /// Replaces the entry that ended at the same moment, if it is still kept.
     pub fn amend(&mut self, entry: T) {
         if let Some(kept) = self.entries.iter_mut().find(|kept| kept.ended() == entry.ended()) {
-            tolerate(self.records.put(&entry.stem(), &entry));
+            self.metrics.tolerate(self.records.put(&entry.stem(), &entry));
             *kept = entry;
         }
     }
@@ -153,7 +154,9 @@ mod tests {
     #[test]
     fn keeps_the_newest_of_each_pod_under_a_cap_for_the_node() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || History::<Drain>::open(RunDir::new(dir.path()).record_dir("history"));
+        let open = || {
+            History::<Drain>::open(RunDir::new(dir.path()).record_dir("history"), Arc::default())
+        };
         let mut history = open();
         history.put(drain("rare", 0));
         for id in [1, 2, 3, 7, 5, 6, 4] {

@@ -1,9 +1,6 @@
 //! The agent's Prometheus metrics. No label ever holds a peer's address.
 
-use std::{
-    fmt::Display,
-    sync::{LazyLock, atomic::AtomicU64},
-};
+use std::{fmt::Display, sync::atomic::AtomicU64};
 
 use drain_api::{
     gate::{GateOutcome, GateRun, HeldBy},
@@ -14,6 +11,7 @@ use drain_api::{
 use drain_core::{
     protocol::Fault,
     record::{Drain, Outcome, label},
+    store,
     text::Plain,
     time::seconds,
 };
@@ -23,8 +21,6 @@ use prometheus_client::{
 };
 
 use super::workloads::Entry;
-
-pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 pub type Labelled<M, const N: usize> = Family<[(&'static str, String); N], M>;
 
@@ -111,8 +107,8 @@ pub fn encode(registry: &Registry) -> String {
     text
 }
 
-impl Metrics {
-    fn new() -> Self {
+impl Default for Metrics {
+    fn default() -> Self {
         let mut registry = new_registry();
         let r = &mut registry;
         let histogram = |registry: &mut Registry, name: &str, help: &str| {
@@ -217,7 +213,9 @@ impl Metrics {
         }
         metrics
     }
+}
 
+impl Metrics {
     fn count_gates(&self, outcome: GateOutcome, held_by: Option<HeldBy>, times: u64) {
         let held_by = held_by.map_or("nothing".to_owned(), label);
         self.gates
@@ -229,6 +227,11 @@ impl Metrics {
     pub fn fault(&self, fault: Fault, detail: impl Display) {
         tracing::warn!(fault = label(fault), "{}", Plain(detail));
         self.count_faults(fault, 1);
+    }
+
+    /// Goes on without a file that could not be read or written.
+    pub fn tolerate<T>(&self, result: Result<T, store::Error>) -> Option<T> {
+        result.inspect_err(|error| self.fault(error.into(), error)).ok()
     }
 
     pub fn count_faults(&self, fault: Fault, times: u64) {

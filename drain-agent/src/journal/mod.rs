@@ -4,6 +4,8 @@ mod history;
 pub mod metrics;
 mod workloads;
 
+use std::sync::Arc;
+
 use drain_api::{
     gate::GateRun,
     status,
@@ -11,13 +13,13 @@ use drain_api::{
 };
 use drain_core::{
     record::{Drain, PodName, label},
-    store::{self, RunDir},
+    store::RunDir,
     time::millis,
 };
 use tokio::sync::mpsc;
 use tracing::info;
 
-use self::{history::History, metrics::METRICS, workloads::Workloads};
+use self::{history::History, metrics::Metrics, workloads::Workloads};
 
 /// Something that a pod's owner may want to read. Whoever receives it finds the words.
 pub enum Notice {
@@ -42,17 +44,22 @@ pub struct Journal {
     drains: History<Drain>,
     gates: History<GateRun>,
     workloads: Workloads,
+    metrics: Arc<Metrics>,
     /// `None` when the agent runs with no cluster.
     notices: Option<mpsc::Sender<Notice>>,
 }
 
 impl Journal {
-    pub fn open(run_dir: &RunDir, notices: Option<mpsc::Sender<Notice>>) -> Self {
-        let drains = History::open(run_dir.record_dir("history"));
+    pub fn open(
+        run_dir: &RunDir,
+        metrics: Arc<Metrics>,
+        notices: Option<mpsc::Sender<Notice>>,
+    ) -> Self {
         Self {
-            drains,
-            gates: History::open(run_dir.record_dir("gates")),
-            workloads: Workloads::open(run_dir.record_dir("workloads")),
+            drains: History::open(run_dir.record_dir("history"), metrics.clone()),
+            gates: History::open(run_dir.record_dir("gates"), metrics.clone()),
+            workloads: Workloads::open(run_dir.record_dir("workloads"), metrics.clone()),
+            metrics,
             notices,
         }
     }
@@ -73,7 +80,7 @@ impl Journal {
     }
 
     pub fn scrape(&self, status: &status::Status) -> String {
-        METRICS.scrape(status, self.workloads.entries())
+        self.metrics.scrape(status, self.workloads.entries())
     }
 
     /// Amends the pod's newest record with what the cluster has said since.
@@ -111,7 +118,7 @@ impl Journal {
             reason = drain.reason,
             "sandbox finished"
         );
-        METRICS.count_drain(&drain);
+        self.metrics.count_drain(&drain);
         self.workloads.change(&drain.name.namespace, &drain.cost.workload, |totals| {
             totals.add(&(&drain).into())
         });
@@ -135,15 +142,15 @@ impl Journal {
             reason = run.reason,
             "gate opened"
         );
-        METRICS.count_gate(&run);
+        self.metrics.count_gate(&run);
         self.gates.put(run);
     }
 
     /// For the hooks of one pod that ran together, which all saw the same connections.
     pub fn record_hooks_ended(&self, runs: Vec<GateRun>) {
         let most = |count: fn(&GateRun) -> u64| runs.iter().map(count).max().unwrap_or(0);
-        METRICS.gate_connections_moved.inc_by(most(|run| run.connections_moved));
-        METRICS.gate_connections_not_moved.inc_by(most(|run| run.connections_not_moved));
+        self.metrics.gate_connections_moved.inc_by(most(|run| run.connections_moved));
+        self.metrics.gate_connections_not_moved.inc_by(most(|run| run.connections_not_moved));
         let weight = |run: &GateRun| (run.is_warning(), run.waited_ms);
         runs.into_iter()
             .max_by_key(weight)
@@ -157,7 +164,7 @@ impl Journal {
         let worst = runs.iter().max_by_key(|run| run.late_connections).cloned();
         runs.into_iter().for_each(|run| self.gates.amend(run));
         if let Some(worst) = worst {
-            METRICS.gate_late_connections.inc_by(worst.late_connections);
+            self.metrics.gate_late_connections.inc_by(worst.late_connections);
             self.notify(Notice::LateConnections(worst));
         }
     }
@@ -173,9 +180,4 @@ impl Journal {
 /// The cluster says how a pod's containers ended some time before or after its DEL.
 fn is_complete(timeline: &Timeline) -> bool {
     timeline.sigkill.is_some() || timeline.gone_at_ms.is_some()
-}
-
-/// Goes on without a file that could not be read or written.
-pub fn tolerate<T>(result: Result<T, store::Error>) -> Option<T> {
-    result.inspect_err(|error| METRICS.fault(error.into(), error)).ok()
 }

@@ -1,10 +1,12 @@
 //! Each workload's totals on this node. They are kept in the run dir, and so outlive the agent.
 
+use std::sync::Arc;
+
 use drain_api::{report::Totals, termination::Workload};
 use drain_core::store::RecordDir;
 use serde::{Deserialize, Serialize};
 
-use super::tolerate;
+use super::metrics::Metrics;
 
 /// Past this, the workload that has gone longest with no termination is forgotten.
 const MOST: usize = 256;
@@ -28,12 +30,17 @@ pub struct Stored {
 pub struct Workloads {
     records: RecordDir<Stored>,
     stored: Stored,
+    metrics: Arc<Metrics>,
 }
 
 impl Workloads {
-    pub fn open(records: RecordDir<Stored>) -> Self {
+    pub fn open(records: RecordDir<Stored>, metrics: Arc<Metrics>) -> Self {
         records.remove_stale_drafts();
-        Self { stored: tolerate(records.get(FILE)).flatten().unwrap_or_default(), records }
+        Self {
+            stored: metrics.tolerate(records.get(FILE)).flatten().unwrap_or_default(),
+            records,
+            metrics,
+        }
     }
 
     pub fn entries(&self) -> &[Entry] {
@@ -58,7 +65,7 @@ impl Workloads {
         change(&mut totals);
         entries.push(Entry { namespace: namespace.to_owned(), workload: workload.clone(), totals });
         entries.drain(..entries.len().saturating_sub(MOST));
-        tolerate(self.records.put(FILE, &self.stored));
+        self.metrics.tolerate(self.records.put(FILE, &self.stored));
     }
 }
 
@@ -71,7 +78,8 @@ mod tests {
     #[test]
     fn totals_outlive_the_agent_and_the_stalest_workload_makes_room() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || Workloads::open(RunDir::new(dir.path()).record_dir("workloads"));
+        let open =
+            || Workloads::open(RunDir::new(dir.path()).record_dir("workloads"), Arc::default());
         let mut workloads = open();
         for number in [0].into_iter().chain(1..MOST).chain([0, MOST]) {
             let workload = Workload { kind: "Job".to_owned(), name: number.to_string() };

@@ -51,7 +51,7 @@ where
 pub fn events<K>(
     api: Api<K>,
     config: Config,
-    failed: fn(String),
+    failed: impl Fn(String),
 ) -> impl Stream<Item = Event<K>> + Unpin
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,

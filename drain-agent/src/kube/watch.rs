@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -27,7 +28,7 @@ use super::{
 };
 use crate::{
     gate::DeletionCheck,
-    journal::{Notice, metrics::METRICS, tolerate},
+    journal::{Notice, metrics::Metrics},
     model::Input,
     node::Handle,
 };
@@ -40,6 +41,9 @@ const FIRST_ANSWER: Duration = Duration::from_secs(3);
 /// The gate has stopped waiting for the answer by then.
 const CHECK_PATIENCE: Duration = Duration::from_secs(10);
 
+/// Each takes a connection of its own, with its buffers.
+const CHECKS_AT_ONCE: usize = 16;
+
 pub struct PodWatch {
     pub client: Client,
     pub node_name: String,
@@ -48,6 +52,7 @@ pub struct PodWatch {
     pub evacuate_after: Option<EvacuateAfter>,
     pub node: Handle,
     pub run_dir: RunDir,
+    pub metrics: Arc<Metrics>,
     pub notices: mpsc::Sender<Notice>,
     pub readiness: watch::Sender<Result<(), String>>,
 }
@@ -75,7 +80,9 @@ impl PodWatch {
         let mut nodes = match self.evacuate_after {
             Some(_) => {
                 let api = Api::<NodeObject>::all(client.clone());
-                follow::events(api, follow::only("metadata.name", name), report).left_stream()
+                let metrics = self.metrics.clone();
+                let failed = move |problem| report(&metrics, problem);
+                follow::events(api, follow::only("metadata.name", name), failed).left_stream()
             }
             None => stream::pending().right_stream(),
         };
@@ -91,7 +98,7 @@ impl PodWatch {
                 Some(event) = nodes.next() => follower.on_node(event),
                 Some(()) = first_answer.next() => follower.publish_readiness(),
                 _ = tick.tick(), if !follower.taints.is_empty() => follower.publish_candidates(),
-                Some(check) = checks.recv() => {
+                Some(check) = checks.recv(), if answers.len() < CHECKS_AT_ONCE => {
                     let api = Api::<PodObject>::namespaced(client.clone(), &check.pod.namespace);
                     let get = async move { (api.get_opt(&check.pod.pod).await, check) };
                     answers.spawn(time::timeout(CHECK_PATIENCE, get));
@@ -125,7 +132,7 @@ impl Follower {
             Update::Recovered => {}
             Update::Failed(failure) => {
                 self.access.note_failure(&failure, Uptime::now());
-                report(failure.message);
+                report(&self.config.metrics, failure.message);
                 return self.publish_readiness();
             }
         }
@@ -146,11 +153,11 @@ impl Follower {
     fn on_node(&mut self, event: Event<NodeObject>) {
         let (Event::Apply(object) | Event::InitApply(object)) = event else { return };
         let records = self.config.run_dir.record_dir::<Sightings>("cluster");
-        let stored = tolerate(records.get(SIGHTINGS_FILE)).flatten();
+        let stored = self.config.metrics.tolerate(records.get(SIGHTINGS_FILE)).flatten();
         let mut sightings = stored.clone().unwrap_or_default();
         self.taints = sightings.date(&object, Timestamp::now());
         if stored.as_ref() != Some(&sightings) {
-            tolerate(records.put(SIGHTINGS_FILE, &sightings));
+            self.config.metrics.tolerate(records.put(SIGHTINGS_FILE, &sightings));
         }
         self.publish_candidates();
     }
@@ -201,6 +208,6 @@ impl Follower {
     }
 }
 
-fn report(problem: String) {
-    METRICS.fault(Fault::Api, format_args!("holds go on without the API server: {problem}"));
+fn report(metrics: &Metrics, problem: String) {
+    metrics.fault(Fault::Api, format_args!("holds go on without the API server: {problem}"));
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -10,7 +11,7 @@ use drain_ebpf::Watch;
 
 use crate::{
     ebpf::Maps,
-    journal::metrics::METRICS,
+    journal::metrics::Metrics,
     model::{Cookie, Part, Plan},
 };
 
@@ -24,6 +25,7 @@ const TAIL_LIFETIME: Duration = Duration::from_secs(70);
 
 pub struct Counts {
     pub maps: Maps,
+    metrics: Arc<Metrics>,
     counted: HashMap<Cookie, Counted>,
     /// Netns that have ended with flows still in the flow map. Their counts stay until those go.
     retired: HashSet<Cookie>,
@@ -49,8 +51,8 @@ pub struct Due {
 }
 
 impl Counts {
-    pub fn new(maps: Maps) -> Self {
-        Self { maps, counted: HashMap::new(), retired: HashSet::new() }
+    pub fn new(maps: Maps, metrics: Arc<Metrics>) -> Self {
+        Self { maps, metrics, counted: HashMap::new(), retired: HashSet::new() }
     }
 
     /// Says whether the netns is new. What an earlier agent counted is kept.
@@ -71,7 +73,7 @@ impl Counts {
                 .or_insert(Counted { last_blind, ..Counted::default() })
                 .watch = watch;
             if let Err(error) = self.write(cookie) {
-                METRICS.fault(
+                self.metrics.fault(
                     Fault::Other,
                     format_args!("cannot count a netns: {error}; trying again"),
                 );
@@ -157,7 +159,7 @@ impl Counts {
     pub fn note_reconciled(&mut self, cookie: Cookie, unseen: Option<u32>) {
         let Some(counted) = self.counted.get_mut(&cookie) else { return };
         let unseen = unseen.unwrap_or(counted.unseen);
-        METRICS.corrections.inc_by(counted.unseen.abs_diff(unseen).into());
+        self.metrics.corrections.inc_by(counted.unseen.abs_diff(unseen).into());
         if unseen > 0 {
             counted.last_blind = Some(Uptime::now());
         }
@@ -168,7 +170,7 @@ impl Counts {
     pub fn note_evicted(&mut self, cookie: Cookie, flows: u32) {
         if let Some(counted) = self.counted.get_mut(&cookie) {
             if flows > 0 {
-                METRICS.corrections.inc_by(flows.into());
+                self.metrics.corrections.inc_by(flows.into());
                 counted.watch.evicted = counted.watch.evicted.saturating_add(flows);
                 let _ = self.write(cookie);
             }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     ebpf::{Place, Shield, ShieldJob},
     gate::{self, Listener, Site},
-    journal::{Notice, metrics::METRICS},
+    journal::Notice,
     model::{Cookie, Effect, Input, Part, Target},
 };
 
@@ -53,13 +53,13 @@ impl Node {
                 self.journal.record_pod_end(&uid, was_killed, is_gone.then(unix_millis))
             }
             Effect::Reaped(drain) => {
-                METRICS.reaped.inc();
+                self.metrics.reaped.inc();
                 self.journal.record_drain(drain);
             }
             Effect::GateOpened(run) => self.journal.record_gate(run),
             Effect::HooksEnded(runs) => self.journal.record_hooks_ended(runs),
             Effect::Misconfigured { pod, problem } => {
-                METRICS.fault(Fault::Gate, format_args!("{pod}: {problem}"));
+                self.metrics.fault(Fault::Gate, format_args!("{pod}: {problem}"));
                 self.journal.notify(Notice::BadHooks { pod, problems: vec![problem] });
             }
             Effect::CountLate(cookie, answered) => self.count_late(cookie, answered),
@@ -192,9 +192,10 @@ impl Node {
         detach: impl FnOnce(&mut Shield) -> anyhow::Result<()> + Send + 'static,
     ) {
         let Some(worker) = &self.shield_worker else { return };
+        let metrics = self.metrics.clone();
         worker.run(move |shield| {
             if let Err(error) = detach(shield) {
-                METRICS.fault(Fault::Shield, format_args!("cannot detach a shield: {error:#}"));
+                metrics.fault(Fault::Shield, format_args!("cannot detach a shield: {error:#}"));
             }
         });
     }
@@ -212,7 +213,7 @@ impl Node {
             Part::Shield { .. } => Fault::Shield,
             Part::Meter | Part::Follow | Part::Refusals { .. } => Fault::Other,
         };
-        METRICS.fault(fault, format_args!("{pod}: {problem}; trying again"));
+        self.metrics.fault(fault, format_args!("{pod}: {problem}; trying again"));
         if fault == Fault::Gate {
             self.journal.notify(Notice::GateFailed { pod, problem });
         }

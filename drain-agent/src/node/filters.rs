@@ -8,7 +8,7 @@ use tracing::warn;
 use super::{Node, effects::open};
 use crate::{
     ebpf::{Found, Job},
-    journal::{Notice, metrics::METRICS},
+    journal::Notice,
     model::{Cookie, Input, Part, Target},
 };
 
@@ -97,7 +97,7 @@ impl Node {
         let problem = format!(
             "something removed or bypassed the gate's filters on {ifname}; they are back, and for a minute the gate is a sleep"
         );
-        METRICS.fault(Fault::Gate, format_args!("{pod}: {problem}"));
+        self.metrics.fault(Fault::Gate, format_args!("{pod}: {problem}"));
         if self.had_filters_put_back.insert(cookie) {
             self.journal.notify(Notice::GateFailed { pod, problem });
         }

@@ -21,7 +21,6 @@ use super::{
 };
 use crate::{
     ebpf::Maps,
-    journal::metrics::METRICS,
     model::{Input, Target},
 };
 
@@ -111,16 +110,13 @@ impl Janitor {
     fn count_kernel_faults(&mut self) {
         let new = self.maps.faults();
         let old = std::mem::replace(&mut self.faults, new);
-        if new != old {
-            METRICS.count_faults(
-                Fault::FlowMapFull,
-                new.flow_map_full.saturating_sub(old.flow_map_full),
-            );
-            METRICS.count_faults(
-                Fault::SandboxFull,
-                new.sandbox_full.saturating_sub(old.sandbox_full),
-            );
-            METRICS.count_faults(Fault::RingFull, new.ring_full.saturating_sub(old.ring_full));
+        let counts = [
+            (Fault::FlowMapFull, new.flow_map_full.saturating_sub(old.flow_map_full)),
+            (Fault::SandboxFull, new.sandbox_full.saturating_sub(old.sandbox_full)),
+            (Fault::RingFull, new.ring_full.saturating_sub(old.ring_full)),
+        ];
+        for (fault, times) in counts.into_iter().filter(|&(_, times)| times > 0) {
+            self.node.tell(move |node| node.metrics.count_faults(fault, times));
         }
     }
 

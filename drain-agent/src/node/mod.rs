@@ -45,7 +45,7 @@ use crate::{
     blocking::Share,
     ebpf::{Filters, Programs, Shield},
     gate::{self, DeletionCheck, Listener, OwnCalls},
-    journal::{Journal, Notice, metrics::METRICS},
+    journal::{Journal, Notice, metrics::Metrics},
     kubelet::Kubelet,
     model::{Cookie, HoldId, HookId, Input, Model, Setup},
     readable::Readable,
@@ -60,6 +60,7 @@ pub struct Config {
     pub runtime_classes: Vec<String>,
     pub follow_namespaces: Vec<String>,
     pub kubelet: Arc<Kubelet>,
+    pub metrics: Arc<Metrics>,
     /// Both are `None` when the agent runs with no cluster.
     pub notices: Option<mpsc::Sender<Notice>>,
     pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
@@ -70,6 +71,7 @@ struct Node {
     records: Records,
     counts: Counts,
     journal: Journal,
+    metrics: Arc<Metrics>,
     handle: Handle,
     ring: RingBuf<MapData>,
     gate: Arc<gate::Context>,
@@ -103,6 +105,7 @@ pub fn start(
         port: config.gate_port,
         defaults: config.gate_defaults.clone(),
         kubelet: config.kubelet,
+        metrics: config.metrics.clone(),
         flows: programs.maps()?,
         maps: programs.gate_maps()?.into(),
         connections: programs.connections()?,
@@ -121,9 +124,10 @@ pub fn start(
             has_shield: shield.is_some(),
             has_filters: filters.is_some(),
         }),
-        counts: Counts::new(programs.maps()?),
-        journal: Journal::open(&config.run_dir, config.notices),
-        records: Records::new(config.run_dir.clone()),
+        counts: Counts::new(programs.maps()?, config.metrics.clone()),
+        journal: Journal::open(&config.run_dir, config.metrics.clone(), config.notices),
+        records: Records::new(config.run_dir.clone(), config.metrics.clone()),
+        metrics: config.metrics,
         handle: handle.clone(),
         ring,
         gate: Arc::new(gate),
@@ -185,7 +189,7 @@ impl Node {
         if plan.reads_requests() {
             let mut maps = self.gate.maps();
             if let Err(error) = maps.set_fallback_sleep(cookie, plan.fallback_sleep) {
-                METRICS
+                self.metrics
                     .fault(Fault::Gate, format_args!("a hook will not wait for an agent: {error}"));
             }
             // Without it those scrapes count as traffic, which errs towards the sleep.
@@ -211,7 +215,7 @@ impl Node {
         for (kind, cookie) in events {
             match kind {
                 Event::FLOW_ENDED => {
-                    METRICS.wakeups.inc();
+                    self.metrics.wakeups.inc();
                     self.follow_plan(cookie);
                 }
                 Event::GATE_DIALLED => self.gate_dialled.notify_one(),

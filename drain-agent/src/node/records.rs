@@ -1,6 +1,6 @@
 //! The agent's use of the run dir, and what it does about a file that it cannot use.
 
-use std::{collections::HashSet, path::PathBuf};
+use std::{collections::HashSet, path::PathBuf, sync::Arc};
 
 use drain_core::{
     record::{Clock, Drain, Key, Sandbox},
@@ -8,17 +8,18 @@ use drain_core::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{journal::tolerate, model::Pod};
+use crate::{journal::metrics::Metrics, model::Pod};
 
 pub struct Records {
     run_dir: RunDir,
+    metrics: Arc<Metrics>,
     /// Files that cannot be used or removed, so that each is reported once.
     skipped: HashSet<PathBuf>,
 }
 
 impl Records {
-    pub fn new(run_dir: RunDir) -> Self {
-        Self { run_dir, skipped: HashSet::new() }
+    pub fn new(run_dir: RunDir, metrics: Arc<Metrics>) -> Self {
+        Self { run_dir, metrics, skipped: HashSet::new() }
     }
 
     pub fn sandboxes_other_than<'a>(
@@ -35,7 +36,7 @@ impl Records {
     }
 
     pub fn save_sandbox(&self, record: &Sandbox) {
-        tolerate(self.run_dir.sandboxes().put(&record.key.file_stem(), record));
+        self.metrics.tolerate(self.run_dir.sandboxes().put(&record.key.file_stem(), record));
     }
 
     pub fn remove_sandbox(&mut self, key: &Key) {
@@ -65,7 +66,7 @@ impl Records {
     }
 
     pub fn save_pod(&self, key: &Key, pod: &Pod) {
-        tolerate(self.pod_dir().put(&key.file_stem(), pod));
+        self.metrics.tolerate(self.pod_dir().put(&key.file_stem(), pod));
     }
 
     pub fn remove_pod(&self, key: &Key) {
@@ -113,7 +114,7 @@ impl Records {
             Err(_) => drop(self.skipped.insert(records.path(stem))),
             Ok(_) => {}
         }
-        tolerate(result).flatten()
+        self.metrics.tolerate(result).flatten()
     }
 
     fn remove<T: Serialize + DeserializeOwned>(&mut self, records: &RecordDir<T>, stem: &str) {

@@ -24,7 +24,7 @@ use tokio::{
 };
 
 use crate::{
-    journal::metrics::METRICS,
+    journal::metrics::Metrics,
     listen::ACCEPT_PAUSE,
     node::{Handle, WaitingDel},
 };
@@ -64,7 +64,12 @@ pub fn bind(run_dir: &RunDir) -> anyhow::Result<UnixListener> {
     })
 }
 
-pub async fn serve(listener: UnixListener, node: Handle, info: impl Fn() -> Info) {
+pub async fn serve(
+    listener: UnixListener,
+    node: Handle,
+    metrics: Arc<Metrics>,
+    info: impl Fn() -> Info,
+) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -79,6 +84,7 @@ pub async fn serve(listener: UnixListener, node: Handle, info: impl Fn() -> Info
             stream: BufReader::with_capacity(1024, stream),
             line: Vec::new(),
             node: node.clone(),
+            metrics: metrics.clone(),
             info: info(),
             deleting: None,
             hold: None,
@@ -98,6 +104,7 @@ struct Session {
     stream: BufReader<UnixStream>,
     line: Vec<u8>,
     node: Handle,
+    metrics: Arc<Metrics>,
     info: Info,
     deleting: Option<Sandbox>,
     /// The hold ends with the connection, because the runtime cancels a DEL by killing it.
@@ -161,7 +168,7 @@ impl Session {
             Request::Done { drain, is_filed } => node.finish_del(drain, is_filed).await,
             Request::Forget { key } => node.forget(key).await,
             Request::Fault { fault, detail } => {
-                METRICS.fault(fault, format_args!("the plugin reports: {detail}"))
+                self.metrics.fault(fault, format_args!("the plugin reports: {detail}"))
             }
             Request::Info => self.reply(Ok(self.info.clone())).await,
             Request::Status => self.reply(Ok(node.status().await)).await,
@@ -184,7 +191,7 @@ impl Session {
 
     async fn refuse(&mut self, fault: Fault, problem: String) {
         let problem = drain_core::text::clip(&problem);
-        METRICS.fault(fault, &problem);
+        self.metrics.fault(fault, &problem);
         self.reply::<()>(Err(problem)).await;
     }
 
