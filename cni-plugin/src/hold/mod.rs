@@ -1,5 +1,6 @@
 //! The one hold loop. eBPF and the kernel's notices of freed sockets wake it; a snapshot has the last word.
 
+mod keepalives;
 mod relay;
 mod resets;
 
@@ -25,9 +26,9 @@ use crate::{
     ledger::Ledger,
     log,
     outcome::{Attempts, Conclusion, End, conclude},
-    peers::{self, Tally},
+    peers::Tally,
     report::Report,
-    schedule,
+    schedule::{self, Pace},
 };
 
 /// However many wake-ups come, snapshots are at least this far apart.
@@ -52,6 +53,7 @@ pub struct HoldLoop<'a> {
     not_live: Vec<Flow>,
     first_snapshot_at: Uptime,
     resets: Tally,
+    pace: Pace,
     has_waited: bool,
     has_failed_to_read: bool,
     tick: Duration,
@@ -80,6 +82,7 @@ impl<'a> HoldLoop<'a> {
             not_live: Vec::new(),
             first_snapshot_at: Uptime::default(),
             resets: Tally::default(),
+            pace: Pace::default(),
             has_waited: false,
             has_failed_to_read: false,
             tick: Duration::ZERO,
@@ -147,7 +150,7 @@ impl<'a> HoldLoop<'a> {
     }
 
     fn latest_start(&self, limit: Uptime, flows: usize) -> Uptime {
-        schedule::latest_start(limit, if self.settings.reset { flows } else { 0 })
+        self.pace.latest_start(limit, if self.settings.reset { flows } else { 0 })
     }
 
     fn policy(&self) -> (Policy, Vec<Warning>) {
@@ -166,13 +169,13 @@ impl<'a> HoldLoop<'a> {
             self.agent.hold(self.clock.started());
         }
         self.agent.reconnect();
+        self.send_keepalives(self.latest_start(limit, self.ledger.holding()));
         let mut must_act = self.latest_start(limit, self.ledger.open());
         if Uptime::now() >= must_act {
             // There are too many to reset at the end, so those that lose nothing by it go now.
             must_act = self.latest_start(limit, self.ledger.holding());
             self.reset_bystanders(must_act);
         }
-        self.send_keepalives(must_act);
 
         let began = Uptime::now();
         let tick = must_act.min(began + self.ledger.patience().unwrap_or(self.tick).min(self.tick));
@@ -283,16 +286,6 @@ impl<'a> HoldLoop<'a> {
     fn read_freed(&mut self) {
         let read = self.freed.as_mut().and_then(|freed| freed.read().ok());
         self.ledger.note_freed(read.unwrap_or_default());
-    }
-
-    fn send_keepalives(&mut self, limit: Uptime) {
-        let now = Uptime::now();
-        let quiet = self.ledger.due_for_keepalive(&self.settings, now);
-        if !quiet.is_empty() {
-            // Without them the kernel's own probes still tell, only later.
-            let sent = peers::keep_alive(self.netns, &quiet, limit).unwrap_or_default();
-            self.ledger.note_keepalives(&sent);
-        }
     }
 
     /// Brings the report up to date. `end` is `None` while the wait goes on.

@@ -183,6 +183,13 @@ impl Ledger {
         due.into_iter().take(MOST_KEEPALIVES).map(take).collect()
     }
 
+    /// Some open flows on which keepalives can be timed.
+    pub fn sample(&self) -> Vec<Flow> {
+        let open = self.accounts.values().filter(|account| account.is_open());
+        let flows = open.map(|account| &account.flow).filter(|flow| flow.state != State::SynSent);
+        flows.take(MOST_KEEPALIVES).cloned().collect()
+    }
+
     pub fn note_keepalives(&mut self, cookies: &[u64]) {
         cookies
             .iter()

@@ -19,15 +19,26 @@ pub use self::{
     reset::{Tally, reset},
 };
 
-/// Asks each peer for a sign of life. Gives the cookies of the flows for which that was sent.
-pub fn keep_alive(netns: &Netns, flows: &[Flow], limit: Uptime) -> io::Result<Vec<u64>> {
+/// What a round of keepalives has done.
+#[derive(Default)]
+pub struct Round {
+    /// The cookies of the flows for which one was sent.
+    pub sent: Vec<u64>,
+    pub poked: usize,
+    /// Without the wait for late answers.
+    pub took: Duration,
+}
+
+/// Asks each peer for a sign of life.
+pub fn keep_alive(netns: &Netns, flows: &[Flow], limit: Uptime) -> io::Result<Round> {
+    let mut wire = netns.enter(Wire::open)?;
     // The hold is deaf meanwhile, and the next interval brings another chance.
     let limit = limit.min(Uptime::now() + Duration::from_millis(100));
-    let mut wire = netns.enter(Wire::open)?;
-    let (mut poked, mut sent) = (HashMap::new(), Vec::new());
+    let (mut poked, mut round, began) = (HashMap::new(), Round::default(), Uptime::now());
     let mut batches = flows.chunks(BATCH);
     while Uptime::now() < limit {
-        match batches.next() {
+        let batch = batches.next();
+        match batch {
             Some(batch) => {
                 batch.iter().for_each(|flow| wire.poke(flow, Poke::Harmless, 0));
                 poked.extend(batch.iter().map(|flow| (flow.connection(), flow)));
@@ -40,10 +51,13 @@ pub fn keep_alive(netns: &Netns, flows: &[Flow], limit: Uptime) -> io::Result<Ve
                 // The peer answers only one of the two, but is far less likely to miss both.
                 let keepalive = seen.keepalive(flow.in_flight());
                 if wire.send(flow, &keepalive).and(wire.send(flow, &keepalive)).is_ok() {
-                    sent.push(flow.cookie);
+                    round.sent.push(flow.cookie);
                 }
             }
         }
+        if let Some(batch) = batch {
+            (round.poked, round.took) = (round.poked + batch.len(), began.elapsed());
+        }
     }
-    Ok(sent)
+    Ok(round)
 }
