@@ -111,7 +111,7 @@ spec:
         kubernetes.io/os: linux
       containers:
         - name: agent
-          image: "localhost/cni-drain:0.2.0"
+          image: "localhost/cni-drain:0.3.0"
           imagePullPolicy: IfNotPresent
           args:
             - run

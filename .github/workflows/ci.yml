@@ -25,5 +25,5 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: cargo xtask lint
       - run: cargo xtask build-ebpf --check
-      - run: cargo xtask test
+      - run: cargo xtask test --all
       - run: cargo xtask demo

@@ -7,15 +7,16 @@
 use aya_ebpf::{
     EbpfContext,
     bindings::{
-        BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB_FLAG,
-        BPF_SOCK_OPS_TCP_CONNECT_CB, TC_ACT_OK, TC_ACT_SHOT,
+        BPF_F_NO_PREALLOC, BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB,
+        BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, TC_ACT_OK,
+        TC_ACT_SHOT,
     },
     btf_maps::{Array, HashMap, PerCpuArray},
-    helpers::{bpf_get_netns_cookie, bpf_ktime_get_ns, bpf_redirect_peer},
+    helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_ktime_get_ns, bpf_redirect_peer},
     macros::{btf_map, classifier, sock_ops},
     programs::{SockOpsContext, TcContext},
 };
-use drain_ebpf::Stopwatch;
+use drain_ebpf::{Flow, Stopwatch};
 
 #[btf_map]
 static stopwatch: PerCpuArray<Stopwatch, 1> = PerCpuArray::new();
@@ -27,6 +28,22 @@ static timed_netns: Array<u64, 1> = Array::new();
 /// Asks for the callbacks that `drain_count` asks for in a watched netns, and does nothing.
 #[sock_ops]
 pub fn floor(ctx: SockOpsContext) -> u32 {
+    set_flags_at_start(&ctx, ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG)
+}
+
+#[btf_map]
+static flow_set: HashMap<u64, Flow, 262_144, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+/// As `floor`, and keeps the set of flows that exact counts take. It counts nothing.
+#[sock_ops]
+pub fn floor_with_set(ctx: SockOpsContext) -> u32 {
+    // SAFETY: the helper takes this context.
+    let socket = || unsafe { bpf_get_socket_cookie(ctx.as_ptr()) };
+    if ctx.op() == BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB {
+        let _ = flow_set.insert(socket(), Flow { netns_cookie: 0, origin_cgroup: 0 }, 0);
+    } else if ctx.op() == BPF_SOCK_OPS_STATE_CB && ctx.arg(1) == BPF_TCP_CLOSE {
+        let _ = flow_set.remove(socket());
+    }
     set_flags_at_start(&ctx, ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG)
 }
 

@@ -18,6 +18,7 @@ pub use drain_wire::{
 pub use pinned::{COUNTING_MAPS, PINNED_MAPS, PinnedMap, RENAMED_MAPS};
 pub use released::{Arrivals, Notes, Payload, Tally};
 pub use tails::{LARGE_TAIL, TAIL_SLOTS, Tail, TailSlot};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// The version of the pin directory as a whole. With another, the agent replaces every pin. For a
 /// change to one map, raise its version in [`PINNED_MAPS`].
@@ -28,7 +29,7 @@ pub const MAX_SANDBOXES: usize = 4096;
 
 /// The value of `drain_layout`: what the pins beside it were made for.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes)]
 pub struct Layout {
     pub version: u64,
     pub cgroup_id: u64,
@@ -36,7 +37,7 @@ pub struct Layout {
 
 /// The value of `drain_flows`, the set of live flows, keyed by socket cookie.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Flow {
     pub netns_cookie: u64,
     /// The cgroup on this node that dialled a gated sandbox, or 0.
@@ -45,7 +46,7 @@ pub struct Flow {
 
 /// The value of `drain_counts`, keyed by netns cookie. Only eBPF changes it.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes)]
 pub struct Counts {
     /// Entries that eBPF put into `drain_flows`, less those that it took out.
     pub live: i64,
@@ -62,7 +63,7 @@ pub const CUT_WINDOW_NS: u64 = 5_000_000_000;
 
 /// The key of `drain_cuts`, whose value is the bytes that closed sockets dropped in that second.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct CutSecond {
     pub netns_cookie: u64,
     /// By the monotonic clock.
@@ -71,7 +72,7 @@ pub struct CutSecond {
 
 /// The value of `drain_watches`, keyed by netns cookie. Only the agent changes it.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes)]
 pub struct Watch {
     /// Dead entries that the agent took out of `drain_flows`. `Counts::live` still includes them.
     pub evicted: u32,
@@ -88,7 +89,7 @@ pub struct Watch {
 ///
 /// The source address is left out, because some meshes rewrite it.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Dial {
     pub address: Address,
     pub port: u16,
@@ -113,7 +114,7 @@ impl Dial {
 
 /// The value of `drain_origins`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Origin {
     /// 0 on a kernel without BTF.
     pub cgroup: u64,
@@ -125,7 +126,7 @@ pub type Ports = [u16; 8];
 
 /// One TCP connection to a pod. It is laid out as `bpf_sock_tuple` is for IPv6.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Tuple {
     pub source: Address,
     pub destination: Address,
@@ -144,7 +145,7 @@ impl Tuple {
 /// The value of `drain_calls` and `drain_node_calls`, keyed by [`Tuple`]: a call to a gate's port
 /// that has no answer yet.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Call {
     pub began_ns: u64,
     /// Until then the caller is kept waiting. An agent that is working on it moves this on.
@@ -155,7 +156,7 @@ pub struct Call {
 
 /// The key of `drain_closing`, whose value is until when this port's clients are told to leave.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes)]
 pub struct PodPort {
     pub netns_cookie: u64,
     /// With bit 16 set for the clients that speak HTTP/2.
@@ -176,7 +177,7 @@ impl PodPort {
 
 /// An entry of the ring buffer `drain_events`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Event {
     pub netns_cookie: u64,
     pub origin_cgroup: u64,
@@ -201,7 +202,7 @@ impl Event {
 
 /// The value of `drain_faults`: how often the programs could not do their job.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes)]
 pub struct Faults {
     pub flow_map_full: u64,
     pub sandbox_full: u64,
@@ -233,7 +234,7 @@ pub const KERNEL_FIELDS: [KernelField; 11] = [
 
 /// The value of `stopwatch`, in the instruments object.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
 pub struct Stopwatch {
     pub started_ns: u64,
     pub total_ns: u64,
@@ -242,4 +243,4 @@ pub struct Stopwatch {
 #[cfg(feature = "user")]
 mod user;
 #[cfg(feature = "user")]
-pub use user::{INSTRUMENTS, OBJECT, SHIFTER, WireValue};
+pub use user::{INSTRUMENTS, OBJECT, SHIFTER};

@@ -1,17 +1,16 @@
 //! The types that version 0.2.0 had here. Each is a plain copy of its successor in `drain-wire`,
 //! byte for byte, and leaves the work to that. The product uses none of them.
 
-use core::mem::transmute;
-
 use drain_wire::{
     arrivals,
     http1::{Http1State, Patch, Stage},
     payload::{self, WINDOW, Window},
 };
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 /// See [`drain_wire::arrivals::Arrivals`].
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
 pub struct Arrivals {
     pub unwatched_until_ns: u64,
     pub tallies: [Tally; 15],
@@ -20,7 +19,7 @@ pub struct Arrivals {
 
 /// See [`drain_wire::arrivals::Tally`].
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
 pub struct Tally {
     pub source: u64,
     pub connections: u64,
@@ -35,7 +34,7 @@ pub struct Tally {
 
 /// See [`Http1State`].
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Notes {
     pub requests: Reader,
     pub responses: Reader,
@@ -55,7 +54,7 @@ pub struct Notes {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Reader {
     line: [u64; 10],
     pub first: u32,
@@ -68,11 +67,9 @@ macro_rules! successors {
     ($($old:ty => $new:ty),*) => {$(
         impl $old {
             fn as_successor<T>(&mut self, work: impl FnOnce(&$new) -> T) -> T {
-                // SAFETY: both types hold only integers, and have no padding.
-                let successor = unsafe { transmute::<Self, $new>(*self) };
+                let successor: $new = transmute!(*self);
                 let result = work(&successor);
-                // SAFETY: as above.
-                *self = unsafe { transmute::<$new, Self>(successor) };
+                *self = transmute!(successor);
                 result
             }
         }
@@ -92,8 +89,7 @@ impl Tally {
 }
 
 impl Notes {
-    // SAFETY: it holds only integers.
-    pub const UNKNOWN: Self = unsafe { core::mem::zeroed() };
+    pub const UNKNOWN: Self = transmute!([0_u8; size_of::<Notes>()]);
 
     pub fn begin(&mut self, first_received: u32, first_sent: u32) {
         self.as_successor(|state| state.begin(first_received, first_sent));

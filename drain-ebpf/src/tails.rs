@@ -3,6 +3,8 @@
 //! The kernel does not say when such a socket goes, and one that is forgotten too soon gets its peer
 //! a reset. So nothing is evicted: sockets that need the same slot share it, and all are spared.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 /// A socket that has sent less is not noted. Its peer is given a second for each such amount.
 pub const LARGE_TAIL: u64 = 16 << 10;
 
@@ -14,7 +16,7 @@ const LONGEST_SECONDS: u64 = 70;
 
 /// A socket as it entered FIN_WAIT2.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes)]
 pub struct Tail {
     pub bytes_acked: u64,
     pub closed_ns: u64,
@@ -24,7 +26,7 @@ pub struct Tail {
 
 /// The value of `drain_tails`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
 pub struct TailSlot {
     socket: u64,
     tail: Tail,

@@ -1,12 +1,6 @@
 //! What a loader needs.
 
-use drain_wire::{
-    arrivals,
-    clients::Clients,
-    endings::Endings,
-    http1::{Http1State, ScrapePath},
-    http2::Http2State,
-};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
     Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Notes, Origin, PodPort,
@@ -30,8 +24,8 @@ pub static INSTRUMENTS: &[u8] =
 
 macro_rules! plain_data {
     ($($name:ty),*) => {$(
-        // SAFETY: the type is `repr(C)`, has no padding and holds only integers.
-        unsafe impl aya::Pod for $name {}
+        // SAFETY: the bounds show that it has no padding, and that any bytes make one.
+        unsafe impl aya::Pod for $name where Self: FromBytes + IntoBytes {}
     )*};
 }
 
@@ -43,54 +37,13 @@ plain_data!(
 impl Event {
     /// Reads an entry of the ring buffer.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        // SAFETY: it is plain data.
-        unsafe { read(bytes) }
+        Self::read_from_bytes(bytes).ok()
     }
 }
 
 impl Notes {
     /// Reads a socket's storage, as sock_diag gives it.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        // SAFETY: it is plain data.
-        unsafe { read(bytes) }
+        Self::read_from_bytes(bytes).ok()
     }
-}
-
-/// A map value from `drain-wire`. That knows nothing of aya, which therefore sees only the bytes.
-///
-/// # Safety
-///
-/// The type must be `repr(C)`, have no padding and hold only integers.
-pub unsafe trait WireValue: Sized {
-    fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        // SAFETY: the trait's promise.
-        unsafe { read(bytes) }
-    }
-
-    /// The `&mut` shows that nothing changes the cells meanwhile.
-    fn as_bytes(&mut self) -> &[u8] {
-        // SAFETY: the trait's promise.
-        unsafe { core::slice::from_raw_parts(core::ptr::from_mut(self).cast(), size_of::<Self>()) }
-    }
-}
-
-// SAFETY: `drain-wire` promises this of each type that goes into a map.
-unsafe impl WireValue for arrivals::Arrivals {}
-// SAFETY: as above.
-unsafe impl WireValue for Clients {}
-// SAFETY: as above.
-unsafe impl WireValue for Endings {}
-// SAFETY: as above.
-unsafe impl WireValue for Http1State {}
-// SAFETY: as above.
-unsafe impl WireValue for Http2State {}
-// SAFETY: as above.
-unsafe impl WireValue for ScrapePath {}
-
-/// # Safety
-///
-/// Any bytes must make a valid `T`.
-unsafe fn read<T>(bytes: &[u8]) -> Option<T> {
-    // SAFETY: the length is right, and the rest is the caller's promise.
-    (bytes.len() == size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }

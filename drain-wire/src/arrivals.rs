@@ -1,5 +1,7 @@
 //! What has arrived at a pod that has a gate, or is terminating, by where it came from and went to.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use crate::shared::{Counter, Shared};
 
 /// The first port that Linux gives to clients, by default.
@@ -15,7 +17,7 @@ const PERIODS: usize = 4;
 pub(crate) const TALLIES: usize = 16;
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Arrivals {
     /// Until when traffic may have come unseen, or 0 if the pod was watched from its start.
     pub unwatched_until_ns: Shared<u64>,
@@ -49,7 +51,7 @@ impl Arrivals {
 }
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Tally {
     source: Shared<u64>,
     pub connections: Counter,
@@ -80,11 +82,11 @@ impl Tally {
 
 /// The longest pauses between arrivals.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Pauses([Pause; PERIODS]);
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 struct Pause {
     period: Shared<u32>,
     longest_ms: Shared<u32>,

@@ -1,5 +1,7 @@
 //! What each address has sent to each port of a gated pod, so that a busy client hides no sparse one.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use crate::{
     arrivals::{MEMORY_NS, Pauses, Source, TALLIES},
     inner::InnerConnections,
@@ -16,7 +18,7 @@ const PLACES: usize = 16;
 const MOST_RETURNS: u8 = 64;
 
 #[repr(C)]
-#[derive(Debug)]
+#[derive(Debug, FromBytes, IntoBytes)]
 pub struct Clients {
     /// Until when a client may have come unseen, or found no room. 0 if none ever did.
     pub unwatched_until_ns: Shared<u64>,
@@ -42,7 +44,7 @@ impl Default for Clients {
 
 /// One address, as it is counted in one tally.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Peer {
     /// A hash of both, with the tally's number as its lowest digit. 0 for a place that is unused.
     key: Shared<u64>,
@@ -103,7 +105,7 @@ impl Clients {
 
 /// How fast a peer comes back with new connections, while it is being told to close them.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub(crate) struct Returns {
     since_ms: Shared<u32>,
     count: Shared<u8>,

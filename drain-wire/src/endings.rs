@@ -3,6 +3,8 @@
 //! A request counts as cut only on evidence. Where requests cannot be seen, a connection that ends
 //! in use counts as cut instead, which is a guess.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use crate::{
     arrivals::{MEMORY_NS, TALLIES},
     heard::{Heard, Protocol},
@@ -122,7 +124,7 @@ impl Close {
 
 /// How a terminating pod's connections have ended. Its cut requests are in its tallies.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Endings {
     /// In the order of the pod's tallies.
     pub tallies: [EndTally; TALLIES],
@@ -131,7 +133,7 @@ pub struct Endings {
 }
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct EndTally {
     pub connections_cut: Counter,
     pub used: Protocols,
@@ -141,7 +143,7 @@ pub struct EndTally {
 
 /// A set. Each has a byte of its own, so that two CPUs at once lose nothing.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Protocols([Flag; 8]);
 
 impl Protocols {

@@ -1,6 +1,8 @@
 //! What a client was last heard to send to a terminating pod. Unlike the readers of `http1` and
 //! `http2`, this can begin in the middle of a connection.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use crate::shared::Shared;
 
 /// What a connection carries.
@@ -20,7 +22,7 @@ pub type Start = [u8; 9];
 
 /// It is kept with the socket.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Heard {
     at_ns: Shared<u64>,
     /// What the client had got by then, as a sequence number.

@@ -1,12 +1,14 @@
 //! The ports to which a pod has connected from inside. That is how a sidecar passes requests on.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use crate::shared::Flag;
 
 /// A prime, so that round port numbers seldom share a place.
 const PLACES: usize = 127;
 
 #[repr(C)]
-#[derive(Debug)]
+#[derive(Debug, FromBytes, IntoBytes)]
 pub struct InnerConnections {
     ports: [Flag; PLACES],
     /// Whether one was made to the pod's own address, and not to a loopback one.

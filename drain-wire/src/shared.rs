@@ -1,17 +1,16 @@
 //! The cells of a map value. Programs on several CPUs use one value at once, so none may have a
 //! `&mut` to it.
 
+use core::cell::UnsafeCell;
 #[cfg(target_arch = "bpf")]
 use core::intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg};
-use core::{
-    cell::UnsafeCell,
-    sync::atomic::{AtomicU64, Ordering},
-};
+
+use zerocopy::{FromBytes, IntoBytes};
 
 /// An integer that is loaded and stored in one instruction each time, as by the kernel's
 /// `READ_ONCE` and `WRITE_ONCE`. The BPF target has no atomic type of under 64 bits.
 #[repr(transparent)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Shared<T>(UnsafeCell<T>);
 
 impl<T: Copy> Shared<T> {
@@ -37,7 +36,7 @@ impl Shared<u32> {
 }
 
 #[repr(transparent)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Flag(Shared<u8>);
 
 impl Flag {
@@ -54,12 +53,12 @@ impl Flag {
 
 /// A count that loses nothing when two CPUs add to it at once.
 #[repr(transparent)]
-#[derive(Debug, Default)]
-pub struct Counter(AtomicU64);
+#[derive(Debug, Default, FromBytes, IntoBytes)]
+pub struct Counter(Shared<u64>);
 
 impl Counter {
     pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
+        self.0.get()
     }
 
     #[inline(always)]
@@ -70,18 +69,18 @@ impl Counter {
     #[inline(always)]
     pub fn add(&self, amount: u64) {
         #[cfg(not(target_arch = "bpf"))]
-        self.0.fetch_add(amount, Ordering::Relaxed);
+        self.0.set(self.get().wrapping_add(amount));
         #[cfg(target_arch = "bpf")]
-        // SAFETY: the pointer is an atomic's own.
+        // SAFETY: the pointer is a cell's own.
         unsafe {
-            atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0.as_ptr(), amount)
+            atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0.0.get(), amount)
         };
     }
 }
 
 /// A lock that nobody waits for, as a program may not.
 #[repr(transparent)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct TryLock(Shared<u32>);
 
 impl TryLock {

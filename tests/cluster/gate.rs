@@ -7,7 +7,7 @@ use std::{
         Mutex,
         atomic::{AtomicBool, Ordering},
     },
-    thread::sleep,
+    thread::{self, sleep},
     time::Duration,
 };
 
@@ -60,51 +60,85 @@ fn with_traffic(request: impl FnMut() + Send, scenario: impl FnOnce()) {
     load::beside(1, repeat, scenario);
 }
 
-/// Makes each scenario a test, on a cluster of its own.
-macro_rules! tests {
-    ($module:ident on $runtime:ident: $($scenario:ident,)*) => {
-        mod $module {$(
-            #[test]
-            fn $scenario() {
-                super::play(super::Runtime::$runtime, super::$scenario);
-            }
-        )*}
-    };
-}
+type Scenario = fn(&Cluster);
 
-fn play(runtime: Runtime, scenario: fn(&Cluster)) {
+/// Plays the groups in turn on one cluster, and the scenarios of a group at the same time.
+fn play(runtime: Runtime, groups: &[&[Scenario]]) {
     isolated(|| {
-        let cluster = Cluster::start_on(runtime);
+        let cluster = &Cluster::start_on(runtime);
         cluster::install_chart(&["gate.min=1s"]);
-        scenario(&cluster);
+        for group in groups {
+            thread::scope(|scope| {
+                group.iter().for_each(|scenario| drop(scope.spawn(|| scenario(cluster))))
+            });
+        }
     });
 }
 
-tests! { newest on Newest:
-    a_server_that_exits_at_sigterm_delivers_a_slow_download,
-    a_request_that_computes_silently_is_answered,
-    probes_and_idle_keep_alives_do_not_hold,
-    node_port_traffic_holds,
-    until_quiet_reports_a_busy_keep_alive_and_does_not_await_it,
-    until_idle_awaits_it_up_to_the_timeout,
-    connections_that_come_too_late_are_reported,
-    each_container_has_its_own_hook,
-    a_liveness_restart_waits_for_the_sleep_at_most,
-    mistakes_in_a_hook_leave_an_event,
-    a_path_works_however_it_is_typed,
-    only_clients_hold_a_port_that_is_named_for_metrics,
-    strangers_learn_nothing_and_change_nothing,
-    a_pod_can_opt_out,
-    a_force_delete_is_not_told_to_raise_the_timeout,
-    a_gate_survives_an_upgrade,
-    listeners_come_back_with_the_api_server_away,
-    a_release_during_a_restart_leaves_the_pod_its_real_gate,
-    a_port_that_is_busy_at_first_is_tried_again,
+#[test]
+fn it_waits_for_clients_and_not_for_probes() {
+    play(
+        Runtime::Newest,
+        &[&[
+            a_server_that_exits_at_sigterm_delivers_a_slow_download,
+            a_request_that_computes_silently_is_answered,
+            probes_and_idle_keep_alives_do_not_hold,
+            node_port_traffic_holds,
+            only_clients_hold_a_port_that_is_named_for_metrics,
+        ]],
+    );
 }
 
-tests! { distribution on Distribution:
-    a_server_that_exits_at_sigterm_delivers_a_slow_download,
-    probes_and_idle_keep_alives_do_not_hold,
+#[test]
+fn it_does_so_on_the_distributions_containerd_too() {
+    play(
+        Runtime::Distribution,
+        &[&[
+            a_server_that_exits_at_sigterm_delivers_a_slow_download,
+            probes_and_idle_keep_alives_do_not_hold,
+        ]],
+    );
+}
+
+#[test]
+fn it_says_why_it_ended() {
+    play(
+        Runtime::Newest,
+        &[
+            &[
+                until_quiet_reports_a_busy_keep_alive_and_does_not_await_it,
+                until_idle_awaits_it_up_to_the_timeout,
+                connections_that_come_too_late_are_reported,
+                a_force_delete_is_not_told_to_raise_the_timeout,
+                a_pod_can_opt_out,
+            ],
+            &[each_container_has_its_own_hook, a_liveness_restart_waits_for_the_sleep_at_most],
+        ],
+    );
+}
+
+#[test]
+fn it_takes_hooks_as_they_are_typed_and_from_kubelet_alone() {
+    play(
+        Runtime::Newest,
+        &[
+            &[mistakes_in_a_hook_leave_an_event],
+            &[a_path_works_however_it_is_typed, strangers_learn_nothing_and_change_nothing],
+        ],
+    );
+}
+
+#[test]
+fn it_outlasts_restarts_and_outages() {
+    play(
+        Runtime::Newest,
+        &[
+            &[a_release_during_a_restart_leaves_the_pod_its_real_gate],
+            &[a_port_that_is_busy_at_first_is_tried_again],
+            &[a_gate_survives_an_upgrade],
+            &[listeners_come_back_with_the_api_server_away],
+        ],
+    );
 }
 
 fn a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster: &Cluster) {

@@ -15,6 +15,7 @@ use drain_tests::{
     cluster::{self, ADMIN_CONFIG, Balancer, Cluster, HTTP_PORT, NODE_IP, PodSpec, kubectl},
     debian, isolated,
     load::beside,
+    nginx,
     shell::{eventually, kill, wait_for},
 };
 use serde_json::json;
@@ -39,26 +40,17 @@ fn start_dns() -> Child {
 /// It keeps its connections to the Service, and repeats no call.
 fn start_nginx(service: SocketAddr) -> (SocketAddr, Child) {
     let address = SocketAddr::from(([127, 0, 0, 1], service.port() - 1000));
-    let config = format!(
-        "daemon off; master_process off; pid /run/nginx.pid; events {{}}
-        http {{
-            access_log off; client_body_temp_path /run; fastcgi_temp_path /run; proxy_temp_path /run; scgi_temp_path /run; uwsgi_temp_path /run;
-            keepalive_requests 100000;
-            upstream pool {{ server {service}; keepalive 4; }}
-            server {{ listen {address} http2; location / {{ grpc_pass pool; grpc_next_upstream off; }} }}
-        }}"
+    let http = format!(
+        "upstream pool {{ server {service}; keepalive 4; }}
+        server {{ listen {address} http2; location / {{ grpc_pass pool; grpc_next_upstream off; }} }}"
     );
-    let file = format!("/run/{}.nginx", service.port());
-    fs::write(&file, config).unwrap();
-    let nginx = Command::new("nginx").args(["-e", "stderr", "-c", &file]).spawn().unwrap();
-    eventually("nginx", || TcpStream::connect(address).is_ok());
-    (address, nginx)
+    (address, nginx::start(address, &http))
 }
 
 /// The address of a pod that is ready, and is not being deleted.
 fn endpoint(app: &str) -> SocketAddr {
     wait_for("an endpoint", || {
-        let pods = cluster::list(&format!("pods?labelSelector=app={app}"));
+        let pods = cluster::pods_of(app);
         let mut ready = pods.iter().filter(|pod| cluster::is_ready(pod));
         let pod = ready.find(|pod| pod["metadata"]["deletionTimestamp"].is_null())?;
         Some(SocketAddr::new(pod["status"]["podIP"].as_str()?.parse().ok()?, HTTP_PORT))

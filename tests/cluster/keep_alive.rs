@@ -1,16 +1,12 @@
 //! Real keep-alive clients send POSTs through a Service while its real servers are replaced.
 
-use std::{
-    fs,
-    net::SocketAddr,
-    process::{Child, Command},
-};
+use std::{fs, net::SocketAddr, process::Child};
 
 use drain_tests::{
     agent,
     clients::{Client, failures_during},
     cluster::{self, Cluster, PodSpec},
-    debian, isolated,
+    debian, isolated, nginx,
     shell::{eventually, kill},
 };
 
@@ -28,24 +24,18 @@ fn start_proxies(service: SocketAddr) -> [(SocketAddr, Child); 2] {
         [1000, 2000].map(|offset| SocketAddr::from(([127, 0, 0, 1], service.port() - offset)));
     let base = format!("/tmp/proxy-{}", service.port());
     let nginx = format!(
-        "daemon off; master_process off; pid /run/nginx.pid; events {{}}
-        http {{
-            access_log off; client_body_temp_path /run; fastcgi_temp_path /run; proxy_temp_path /run; scgi_temp_path /run; uwsgi_temp_path /run;
-            upstream pool {{ server {service}; keepalive 4; }}
-            server {{ listen {first}; location / {{
-                proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection ''; proxy_next_upstream off;
-            }} }}
-        }}"
+        "upstream pool {{ server {service}; keepalive 4; }}
+        server {{ listen {first}; location / {{
+            proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection ''; proxy_next_upstream off;
+        }} }}"
     );
     let haproxy = format!(
         "global\n maxconn 100\nlisten pool\n mode http\n bind {second}\n retries 0\n http-reuse always
          timeout connect 20s\n timeout client 20s\n timeout server 20s\n server service {service}\n"
     );
-    let nginx_file = format!("{}{base}.nginx", debian::ROOT);
-    fs::write(&nginx_file, nginx).unwrap();
     fs::write(format!("{}{base}.haproxy", debian::ROOT), haproxy).unwrap();
     let proxies = [
-        (first, Command::new("nginx").args(["-e", "stderr", "-c", &nginx_file]).spawn().unwrap()),
+        (first, nginx::start(first, &nginx)),
         (second, debian::command(&format!("haproxy -db -f {base}.haproxy")).spawn().unwrap()),
     ];
     eventually("the proxies", || {

@@ -29,8 +29,9 @@ pub fn await_count(pod: &Pod, flows: usize, correction: i64) {
 }
 
 pub fn map_entries(name: &str) -> usize {
-    let dump = sh(format!("bpftool --json map dump pinned {}/{name}", agent::PIN_DIR));
-    serde_json::from_str::<Vec<serde_json::Value>>(&dump).unwrap().len()
+    drain_tests::bpf::entries(
+        &aya::maps::MapInfo::from_pin(format!("{}/{name}", agent::PIN_DIR)).unwrap(),
+    )
 }
 
 #[test]

@@ -24,6 +24,7 @@ mod loss;
 mod monitoring;
 mod moving;
 mod mptcp;
+mod old_kernels;
 mod owners;
 mod reap;
 mod report;

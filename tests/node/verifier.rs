@@ -1,12 +1,11 @@
 //! What the verifier spends on each program differs widely between kernels.
 
-use std::fs;
-
 use aya::{
     Ebpf,
     programs::{SchedClassifier, loaded_programs},
 };
 use drain_ebpf::SHIFTER;
+use drain_tests::bpf::{self, Object};
 
 use crate::with_gates;
 
@@ -19,13 +18,10 @@ const MOST_IN_A_HOOK: u32 = 50_000;
 #[test]
 fn the_agents_programs_leave_room() {
     with_gates(&[], |_lab, agent| {
-        let descriptors = fs::read_dir(agent.proc().join("fdinfo")).unwrap();
-        let held = String::from_iter(
-            descriptors.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok()),
-        );
+        let held = bpf::held_by(&agent);
         let programs = loaded_programs().flatten();
         let costs = Vec::from_iter(
-            programs.filter(|it| held.contains(&format!("prog_id:\t{}\n", it.id()))).map(|it| {
+            programs.filter(|it| held.contains(&Object::Program(it.id()))).map(|it| {
                 (it.name_as_str().unwrap().to_owned(), it.verified_instruction_count().unwrap())
             }),
         );

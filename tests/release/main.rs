@@ -14,19 +14,49 @@ use drain_tests::{
 };
 use serde_json::Value;
 
-fn released(path: &str) -> PathBuf {
-    provided("CNI_DRAIN_RELEASE").join(path)
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Release {
+    V0_1,
+    V0_2,
 }
 
-fn released_command(args: &[&str]) -> Command {
-    let mut command = agent::with_test_paths(Command::new(released("bin/drain-agent")));
-    command.args(args);
-    command
+impl Release {
+    fn version(self) -> &'static str {
+        ["0.1.0", "0.2.0"][self as usize]
+    }
+
+    fn path(self, path: &str) -> PathBuf {
+        provided("CNI_DRAIN_RELEASES").join(self.version()).join(path)
+    }
+
+    fn command(self, args: &[&str]) -> Command {
+        let mut command = agent::with_test_paths(Command::new(self.path("bin/drain-agent")));
+        command.args(args);
+        command
+    }
+
+    fn agent(self) -> Agent {
+        Agent::spawn(&mut self.command(&["run"]))
+    }
 }
 
-fn released_agent() -> Agent {
-    Agent::spawn(&mut released_command(&["run"]))
+/// Makes two tests of each function that takes a [`Release`].
+macro_rules! for_each_release {
+    ($($scenario:ident),* $(,)?) => {$(
+        mod $scenario {
+            #[test]
+            fn v0_1() {
+                super::$scenario(crate::Release::V0_1);
+            }
+
+            #[test]
+            fn v0_2() {
+                super::$scenario(crate::Release::V0_2);
+            }
+        }
+    )*};
 }
+use for_each_release;
 
 fn json_from(command: &mut Command) -> Value {
     serde_json::from_str(&succeed(command.arg("--json"))).unwrap()

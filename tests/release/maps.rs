@@ -3,7 +3,6 @@
 use std::{
     io::Write,
     net::{Shutdown, TcpStream},
-    process::Command,
     time::Duration,
 };
 
@@ -16,13 +15,14 @@ use drain_tests::{
     http2::Connection,
     isolated,
     lab::{self, FAMILIES, Family, Lab, Pod},
-    shell::{eventually, provided, sh},
+    shell::{eventually, sh},
     traffic::{BODY, Received},
 };
 
+use crate::Release;
+
 fn agent_0_2() -> Agent {
-    let program = provided("CNI_DRAIN_RELEASE_0_2").join("bin/drain-agent");
-    Agent::spawn(agent::with_test_paths(Command::new(program)).arg("run"))
+    Release::V0_2.agent()
 }
 
 fn is_told(server: &mut TcpStream, client: &mut TcpStream) -> bool {

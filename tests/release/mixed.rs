@@ -10,7 +10,13 @@ use drain_tests::{
     traffic::{BODY_BYTES, End, Received},
 };
 
-use crate::{assert_whole, json_from, released, released_agent, released_command};
+use crate::{Release, assert_whole, for_each_release, json_from};
+
+for_each_release!(
+    the_released_plugin_works_with_this_agent,
+    this_plugin_works_with_the_released_agent,
+    the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works
+);
 
 fn assert_works(lab: &Lab, plugin: &Path) {
     let [rescued, let_go, idle] = ["rescued", "let-go", "idle"].map(|name| {
@@ -46,27 +52,24 @@ fn assert_works(lab: &Lab, plugin: &Path) {
     assert_eq!(agent::metric(r#"faults_total{fault="bad-request"}"#), Some(0.0));
 }
 
-#[test]
-fn the_released_plugin_works_with_this_agent() {
+fn the_released_plugin_works_with_this_agent(release: Release) {
     isolated(|| {
         let (lab, _agent) = (Lab::start(), Agent::start());
-        assert_works(&lab, &released("bin/cni-drain"));
+        assert_works(&lab, &release.path("bin/cni-drain"));
     });
 }
 
-#[test]
-fn this_plugin_works_with_the_released_agent() {
+fn this_plugin_works_with_the_released_agent(release: Release) {
     isolated(|| {
-        let (lab, _agent) = (Lab::start(), released_agent());
+        let (lab, _agent) = (Lab::start(), release.agent());
         assert_works(&lab, &product("cni-drain"));
     });
 }
 
-#[test]
-fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works() {
+fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works(release: Release) {
     isolated(|| {
-        let (lab, old) = (Lab::start(), released_agent());
-        let call = |pod: &Pod, verb| pod.call(verb).through(released("bin/cni-drain"));
+        let (lab, old) = (Lab::start(), release.agent());
+        let call = |pod: &Pod, verb| pod.call(verb).through(release.path("bin/cni-drain"));
         let [past, unread, steady, held] = ["past", "unread", "steady", "held"].map(|name| {
             let pod = lab.pod_from(name, Spec { gets_add: false, ..Spec::default() });
             call(&pod, "ADD").result();
@@ -83,7 +86,7 @@ fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works() {
         });
         // From here on, a moment without the shield would cut the download.
         download.chatter(b"ping".to_vec(), std::time::Duration::from_millis(2));
-        let history = json_from(&mut released_command(&["history"]));
+        let history = json_from(&mut release.command(&["history"]));
         let map_id = || sh(format!("bpftool map show pinned {PIN_DIR}/drain_flows | cut -d: -f1"));
         let flow_map = map_id();
         old.stop();
@@ -106,8 +109,8 @@ fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works() {
 
         let history = json_from(&mut agent::command(&["history"]));
         new.stop();
-        let _old = released_agent();
-        assert_whole(&json_from(&mut released_command(&["history"])), &history);
+        let _old = release.agent();
+        assert_whole(&json_from(&mut release.command(&["history"])), &history);
         assert_eq!(agent::sandbox("steady").unwrap()["correction"], 0);
         assert_eq!(agent::sandbox("steady").unwrap()["flows"], 3);
     });

@@ -10,7 +10,14 @@ use drain_tests::{
 };
 use serde_json::Value;
 
-use crate::{json_from, released, released_agent, released_command};
+use crate::{Release, for_each_release, json_from};
+
+for_each_release!(
+    the_release_is_not_todays_build,
+    subcommands_flags_and_their_variables,
+    json_fields_routes_and_metrics,
+    chart_values
+);
 
 #[track_caller]
 fn assert_none_gone(old: BTreeSet<String>, new: BTreeSet<String>, at_least: usize) {
@@ -18,15 +25,21 @@ fn assert_none_gone(old: BTreeSet<String>, new: BTreeSet<String>, at_least: usiz
     assert_eq!(old.difference(&new).collect::<Vec<_>>(), Vec::<&String>::new());
 }
 
-#[test]
-fn the_release_is_not_todays_build() {
-    assert!(succeed(&mut released_command(&["--version"])).ends_with("-released\n"));
-    assert!(!succeed(&mut released_command(&["help", "install"])).contains("--trust-bin-dir"));
+fn the_release_is_not_todays_build(release: Release) {
+    let version = succeed(&mut release.command(&["--version"]));
+    assert_eq!(
+        version,
+        format!(
+            "drain-agent {}-released
+",
+            release.version()
+        )
+    );
+    assert!(!succeed(&mut release.command(&["--help"])).contains("remove-policy"));
 }
 
-#[test]
-fn subcommands_flags_and_their_variables() {
-    let words_in_help = |command: fn(&[&str]) -> Command| {
+fn subcommands_flags_and_their_variables(release: Release) {
+    let words_in_help = |command: &dyn Fn(&[&str]) -> Command| {
         let help = succeed(&mut command(&["--help"]));
         let listed = help.lines().skip_while(|&line| line != "Commands:").skip(1);
         let subcommands = listed.map_while(|line| line.split_whitespace().next());
@@ -39,7 +52,11 @@ fn subcommands_flags_and_their_variables() {
         }
         words
     };
-    assert_none_gone(words_in_help(released_command), words_in_help(agent::command), 60);
+    assert_none_gone(
+        words_in_help(&|args| release.command(args)),
+        words_in_help(&agent::command),
+        60,
+    );
 }
 
 /// Each leaf's path, and its kind.
@@ -55,11 +72,10 @@ fn fields(json: &Value, path: &str) -> BTreeSet<String> {
     }
 }
 
-#[test]
-fn json_fields_routes_and_metrics() {
+fn json_fields_routes_and_metrics(release: Release) {
     isolated(|| {
         let lab = Lab::start();
-        let shown = |running: Agent, command: fn(&[&str]) -> Command| {
+        let shown = |running: Agent, command: &dyn Fn(&[&str]) -> Command| {
             let pod = lab.pod("web");
             let _flow = pod.connect(Family::V4);
             let mut names = fields(&json_from(&mut command(&["status"])), "status");
@@ -82,16 +98,15 @@ fn json_fields_routes_and_metrics() {
             names
         };
         assert_none_gone(
-            shown(released_agent(), released_command),
-            shown(Agent::start(), agent::command),
+            shown(release.agent(), &|args| release.command(args)),
+            shown(Agent::start(), &agent::command),
             100,
         );
     });
 }
 
-#[test]
-fn chart_values() {
-    let (old, new) = (released("deploy/chart"), project("deploy").join("chart"));
+fn chart_values(release: Release) {
+    let (old, new) = (release.path("deploy/chart"), project("deploy").join("chart"));
     let schema = |chart: &std::path::Path| {
         let schema = std::fs::read(chart.join("values.schema.json")).unwrap();
         let paths = fields(&serde_json::from_slice(&schema).unwrap(), "");

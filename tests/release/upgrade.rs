@@ -1,57 +1,66 @@
-//! From the released chart to this one, on a real node.
+//! From a released chart to this one and back, on a real node.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use drain_tests::{
     agent,
     cluster::{self, CONFLIST, Cluster, PodSpec},
     isolated,
-    shell::{eventually, product, project, succeed},
+    shell::{eventually, printed, product, project, succeed},
     traffic::Received,
 };
+use nix::unistd::Pid;
 
-use crate::{assert_whole, json_from, released, released_command};
+use crate::{Release, assert_whole, for_each_release, json_from};
 
-#[test]
-fn helm_upgrade_with_reused_values_during_a_hold() {
+for_each_release!(helm_upgrade_with_reused_values_and_rollback_during_holds);
+
+fn helm_upgrade_with_reused_values_and_rollback_during_holds(release: Release) {
     isolated(|| {
         let cluster = Cluster::start();
-        cluster.daemons.import(&released("image.tar"));
+        cluster.daemons.import(&release.path("image.tar"));
         let install = [
             "install",
             "cni-drain",
             "--namespace=kube-system",
             "--set=image.tag=released,plugin.deadline=50s",
         ];
-        succeed(cluster::tool("helm").args(install).arg(released("deploy/chart")));
+        succeed(cluster::tool("helm").args(install).arg(release.path("deploy/chart")));
         cluster::await_agent();
         let gated = |name| PodSpec::new(name, "workload").gate("");
-        let [past, later, held] = cluster.start_pods([
+        let [past, later, last, held, held_again] = cluster.start_pods([
             gated("past"),
             gated("later"),
+            gated("last"),
             PodSpec::new("held", "nginx-graceful"),
+            PodSpec::new("held-again", "nginx-graceful"),
         ]);
         agent::await_status("past", "gate", "listening");
         past.delete();
         past.await_gone();
         let (history, conflist) =
-            (json_from(&mut released_command(&["history"])), fs::read(CONFLIST).unwrap());
+            (json_from(&mut release.command(&["history"])), fs::read(CONFLIST).unwrap());
         assert_eq!(history["gates"][0]["outcome"], "drained");
 
-        let report = drain_tests::shell::fail(&mut cluster::plugin("report"));
-        assert!(report.contains("node node1 is left out: its agent is older"), "{report}");
+        let report = cluster::plugin("report").output().unwrap();
+        let expected = match release {
+            Release::V0_1 => "node node1 is left out: its agent is older",
+            Release::V0_2 => "pod/past",
+        };
+        assert!(printed(&report).contains(expected), "{}", printed(&report));
+        assert_eq!(report.status.success(), release != Release::V0_1);
 
         let download = cluster.download(&held);
         held.delete();
         agent::await_status("held", "held", true);
+        let old = agent::pid();
         let tag = format!("--set-string=image.tag={}", env!("CARGO_PKG_VERSION"));
         succeed(
             cluster::tool("helm")
                 .args(["upgrade", "cni-drain", "--namespace=kube-system", "--reuse-values", &tag])
                 .arg(project("deploy").join("chart")),
         );
-        // Only the new agent has this metric. It is not ready before the hold ends, as its binary waits.
-        eventually("the new agent", || agent::metric("sandboxes_unreachable").is_some());
+        await_agent_other_than(old);
         agent::await_status("held", "held", true);
         assert_whole(&history, &json_from(&mut agent::command(&["history"])));
         assert_eq!(download.read(), Received::WHOLE);
@@ -65,5 +74,37 @@ fn helm_upgrade_with_reused_values_during_a_hold() {
         agent::await_status("later", "gate", "listening");
         later.delete();
         assert_eq!(agent::gate("later")["outcome"], "drained");
+        later.await_gone();
+
+        let download = cluster.download(&held_again);
+        held_again.delete();
+        agent::await_status("held-again", "held", true);
+        let (new, history) = (agent::pid(), json_from(&mut agent::command(&["history"])));
+        succeed(cluster::tool("helm").args([
+            "rollback",
+            "cni-drain",
+            "1",
+            "--namespace=kube-system",
+        ]));
+        await_agent_other_than(new);
+        assert_whole(&json_from(&mut release.command(&["history"])), &history);
+        assert_eq!(download.read(), Received::WHOLE);
+        assert_eq!(agent::drain("held-again")["outcome"], "drained");
+
+        cluster::await_agent();
+        assert_eq!(fs::read(CONFLIST).unwrap(), conflist);
+        assert!(
+            fs::read("/opt/cni/bin/cni-drain").unwrap()
+                == fs::read(release.path("bin/cni-drain")).unwrap()
+        );
+        agent::await_status("last", "gate", "listening");
+        last.delete();
+        assert_eq!(agent::gate("last")["outcome"], "drained");
     });
+}
+
+/// It is not ready before the hold ends, as its binary waits.
+fn await_agent_other_than(old: Pid) {
+    eventually("the old agent to go", || !Path::new(&format!("/proc/{old}")).exists());
+    eventually("the next agent", || agent::get("/healthz").is_some());
 }

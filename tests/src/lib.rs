@@ -4,6 +4,7 @@
 //! Failures panic, as they should in a test.
 
 pub mod agent;
+pub mod bpf;
 pub mod clients;
 pub mod cluster;
 pub mod cni;
@@ -21,6 +22,7 @@ pub mod lab;
 pub mod load;
 pub mod mesh;
 pub mod netns;
+pub mod nginx;
 pub mod shell;
 pub mod traffic;
 

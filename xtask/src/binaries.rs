@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use serde_json::Value;
+use cargo_metadata::{Artifact, Message};
 use xshell::{Cmd, Shell, TempDir, cmd};
 
 use crate::arch::Arch;
@@ -21,21 +21,13 @@ pub fn statically(sh: &Shell, arch: Arch, names: &[&str]) -> anyhow::Result<Path
     let is_native = arch == Arch::native()?;
     let dir =
         sh.create_dir(Path::new("target/static").join(if is_native { "" } else { arch.name() }))?;
-    // An earlier release has no such profile.
-    let has_profile = sh.read_file("Cargo.toml")?.contains("[profile.plugin]");
     for &name in names {
-        let profile = if name == PRODUCT[0] && has_profile { "plugin" } else { "release" };
         let built = if is_native {
             // Only the last crate needs the flag, so the dependencies of a plain release build serve.
-            let build =
-                cmd!(sh, "cargo rustc --profile {profile} --locked --package {name} --bin {name}");
+            let build = cmd!(sh, "cargo rustc --release --locked --package {name} --bin {name}");
             executable(build, &["--", "-Ctarget-feature=+crt-static"], name)?
         } else {
-            executable(
-                arch.cross_build(sh)?.args(["--profile", profile, "--package", name]),
-                &[],
-                name,
-            )?
+            executable(arch.cross_build(sh)?.args(["--release", "--package", name]), &[], name)?
         };
         // A test that is running may start the old copy at any moment.
         let copy = dir.join(format!("{name}.{}", std::process::id()));
@@ -48,24 +40,11 @@ pub fn statically(sh: &Shell, arch: Arch, names: &[&str]) -> anyhow::Result<Path
 /// A target directory for building another tree. It starts with our dependencies built, and what
 /// happens in it leaves `target/release` alone.
 pub fn spare_target(sh: &Shell) -> anyhow::Result<TempDir> {
-    // Our static plugin has another profile, whose dependencies would not serve.
-    dynamic_plugin(sh)?;
+    product(sh)?;
     let spare = sh.create_temp_dir()?;
     let to = spare.path();
     cmd!(sh, "cp --archive --reflink=auto target/release {to}").quiet().run()?;
     Ok(spare)
-}
-
-pub fn dynamic_plugin(sh: &Shell) -> anyhow::Result<PathBuf> {
-    executable(cmd!(sh, "cargo build --release --locked --package cni-drain"), &[], "cni-drain")
-}
-
-pub fn kubectl_plugin(sh: &Shell) -> anyhow::Result<PathBuf> {
-    executable(
-        cmd!(sh, "cargo build --release --locked --package {KUBECTL_PLUGIN}"),
-        &[],
-        KUBECTL_PLUGIN,
-    )
 }
 
 /// The benchmarks, optimised as the product is, with their poller beside them.
@@ -77,22 +56,28 @@ pub fn benchmarks(sh: &Shell) -> anyhow::Result<PathBuf> {
     )
 }
 
-/// `kind` is `--bin` or `--test`.
-pub fn from_harness(sh: &Shell, kind: &str, name: &str) -> anyhow::Result<PathBuf> {
-    executable(cmd!(sh, "cargo build --locked --package drain-tests {kind} {name}"), &[], name)
+/// Cargo picks each dependency's features by what is being built, and builds it anew for each
+/// choice. These make every choice of targets the same one: `--examples` brings the dev-dependencies in.
+pub const WHOLE_WORKSPACE: [&str; 4] = ["--locked", "--workspace", "--exclude=xtask", "--examples"];
+
+/// A debug build. `kind` is `--bin` or `--test`.
+pub fn for_tests(sh: &Shell, kind: &str, name: &str) -> anyhow::Result<PathBuf> {
+    executable(cmd!(sh, "cargo build {WHOLE_WORKSPACE...} {kind} {name}"), &[], name)
 }
 
 pub fn executable(build: Cmd<'_>, last: &[&str], name: &str) -> anyhow::Result<PathBuf> {
+    let named = artifacts(build, last)?.into_iter().filter(|built| built.target.name == name);
+    let path = named.filter_map(|built| built.executable).next();
+    path.map(PathBuf::from).with_context(|| format!("cargo built no {name}"))
+}
+
+pub fn artifacts(build: Cmd<'_>, last: &[&str]) -> anyhow::Result<Vec<Artifact>> {
     let messages = build.arg("--message-format=json-render-diagnostics").args(last).read()?;
-    let mut artifacts =
-        messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let path = artifacts.find_map(|artifact| {
-        artifact["executable"]
-            .as_str()
-            .filter(|_| artifact["target"]["name"] == name)
-            .map(PathBuf::from)
-    });
-    path.with_context(|| format!("cargo built no {name}"))
+    let artifact = |message| match message {
+        Message::CompilerArtifact(artifact) => Some(artifact),
+        _ => None,
+    };
+    Ok(Message::parse_stream(messages.as_bytes()).flatten().filter_map(artifact).collect())
 }
 
 /// Copies a program to `root/bin`, and the libraries that it loads to where it will look for them.

@@ -9,7 +9,11 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 use xshell::{Shell, cmd};
 
-use crate::{arch::Arch, binaries, image, suite, tools};
+use crate::{
+    arch::Arch,
+    binaries::{self, KUBECTL_PLUGIN, PRODUCT},
+    image, suite, tools,
+};
 
 /// The Debian suite that has containerd 2 and CNI plugins that speak spec 1.1.0.
 const NEWEST_SUITE: &str = "forky";
@@ -93,7 +97,7 @@ impl<'a> Lab<'a> {
         let grpc_js = tools::npm(sh, "grpc-js", "@grpc/grpc-js@1.14.7")?;
         self.variables.push(("CNI_DRAIN_NODE_MODULES", grpc_js.into()));
         self.variables.push(("CNI_DRAIN_WITNESSES", root.clone().into()));
-        self.variables.push(("CNI_DRAIN_DYNAMIC_PLUGIN", binaries::dynamic_plugin(sh)?.into()));
+        self.provide("CNI_DRAIN_DYNAMIC_PLUGIN", binaries::for_tests(sh, "--bin", PRODUCT[0])?);
         self.use_programs_in(&root);
         Ok(self)
     }
@@ -113,7 +117,8 @@ impl<'a> Lab<'a> {
         lab.path.push(helm);
         lab.path.push(tools::conda(sh, "coredns", &["coredns"])?.join("bin"));
         lab.path.push(tools::conda(sh, "kustomize", &["kustomize"])?.join("bin"));
-        lab.path.extend(binaries::kubectl_plugin(sh)?.parent().map(Path::to_owned));
+        lab.path
+            .extend(binaries::for_tests(sh, "--bin", KUBECTL_PLUGIN)?.parent().map(Path::to_owned));
         lab.variables.push(("CNI_DRAIN_IMAGES", test_images(sh, &daemons)?.into()));
         match newest_runtime(sh) {
             Ok(root) => lab.variables.push(("CNI_DRAIN_NEWEST_RUNTIME", root.into())),
@@ -132,13 +137,19 @@ impl<'a> Lab<'a> {
         self.variables.push((variable, path.into()));
     }
 
+    /// In place of the debug build.
+    pub fn use_released_kubectl_plugin(&mut self) -> anyhow::Result<()> {
+        self.path.insert(0, binaries::statically(self.sh, Arch::native()?, &[KUBECTL_PLUGIN])?);
+        Ok(())
+    }
+
     fn use_programs_in(&mut self, root: &Path) {
         self.path.splice(..0, ["usr/bin", "usr/sbin"].map(|dir| root.join(dir)));
         self.libraries.extend(tools::library_dirs(root));
     }
 
     pub fn run_tests(&self, name: &str, filter: &[String]) -> anyhow::Result<()> {
-        let (sh, tests) = (self.sh, binaries::from_harness(self.sh, "--test", name)?);
+        let (sh, tests) = (self.sh, binaries::for_tests(self.sh, "--test", name)?);
         // A filter that matches nothing would pass.
         for wanted in filter.iter().filter(|wanted| !wanted.starts_with('-')) {
             let matches = cmd!(sh, "{tests} --list {wanted}").read()?;
@@ -194,7 +205,7 @@ fn test_images(sh: &Shell, daemons: &Path) -> anyhow::Result<PathBuf> {
         sh.push_env("LD_LIBRARY_PATH", std::env::join_paths(tools::library_dirs(daemons))?);
     binaries::copy_busybox(sh, &busybox(daemons)?, root)?;
     binaries::copy_with_libraries(sh, &daemons.join("usr/sbin/nginx"), root)?;
-    binaries::copy_with_libraries(sh, &binaries::from_harness(sh, "--bin", "workload")?, root)?;
+    binaries::copy_with_libraries(sh, &binaries::for_tests(sh, "--bin", "workload")?, root)?;
     sh.copy_file("tests/fixtures/nginx.conf", sh.create_dir(root.join("etc"))?)?;
     let workload = root.join("bin/workload");
     sh.write_file(root.join("www/body"), cmd!(sh, "{workload} body").quiet().output()?.stdout)?;

@@ -6,10 +6,13 @@ mod dist;
 mod ebpf;
 mod fuzz;
 mod image;
+mod kernels;
 mod krew;
 mod lab;
 mod layers;
+mod lint;
 mod notices;
+mod packages;
 mod release;
 mod suite;
 mod tools;
@@ -29,8 +32,11 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 enum Command {
     /// Show a download and a rolling update, each without and with cni-drain. Needs root.
     Demo,
-    /// Run the tests. All but the unit layer need root.
+    /// Run the unit, node and core layers. All but the first need root.
     Test {
+        /// Run every test for this machine's architecture.
+        #[arg(long, conflicts_with = "layer")]
+        all: bool,
         /// Run only these layers.
         #[arg(long, value_delimiter = ',')]
         layer: Vec<Layer>,
@@ -99,24 +105,15 @@ fn run(command: Command) -> anyhow::Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?);
     match command {
         Command::Demo => {
-            binaries::from_harness(sh, "--bin", "workload")?;
-            Lab::namespaces(sh)?.run(&binaries::from_harness(sh, "--bin", "demo")?, &[])
+            binaries::for_tests(sh, "--bin", "workload")?;
+            Lab::namespaces(sh)?.run(&binaries::for_tests(sh, "--bin", "demo")?, &[])
         }
-        Command::Test { layer, filter } => layers::test(sh, &layer, &filter),
-        Command::Lint => layers::lint(sh),
-        Command::Bench { names } => {
-            let needs_cluster = names.is_empty()
-                || names.iter().any(|name| {
-                    ["filters", "gated", "inject", "report", "rollout", "rollout-grpc", "stall"]
-                        .contains(&name.as_str())
-                });
-            let lab = if needs_cluster {
-                Lab::cluster(sh)?
-            } else {
-                Lab::namespaces(sh)?.with_witnesses()?
-            };
-            lab.run(&binaries::benchmarks(sh)?, &names)
+        Command::Test { all: true, filter, .. } => layers::test(sh, &Layer::ALL, &filter),
+        Command::Test { layer, filter, .. } => {
+            layers::test(sh, if layer.is_empty() { &Layer::QUICK } else { &layer }, &filter)
         }
+        Command::Lint => lint::run(sh),
+        Command::Bench { names } => bench(sh, &names),
         Command::Fuzz { targets, seconds } => fuzz::run(sh, &targets, seconds),
         Command::BuildEbpf { check } => ebpf::build(sh, check),
         Command::Image(wanted) => {
@@ -128,4 +125,24 @@ fn run(command: Command) -> anyhow::Result<()> {
         }
         Command::Publish { tag } => dist::publish(sh, &tag),
     }
+}
+
+fn bench(sh: &Shell, names: &[String]) -> anyhow::Result<()> {
+    let wants_any = |those: &[&str]| {
+        names.is_empty() || names.iter().any(|name| those.contains(&name.as_str()))
+    };
+    let mut lab =
+        if wants_any(&["filters", "gated", "inject", "report", "rollout", "rollout-grpc", "stall"])
+        {
+            Lab::cluster(sh)?
+        } else {
+            Lab::namespaces(sh)?.with_witnesses()?
+        };
+    if wants_any(&["inject", "report"]) {
+        lab.use_released_kubectl_plugin()?;
+    }
+    if wants_any(&["ebpf"]) {
+        lab.provide("CNI_DRAIN_RELEASES", release::build_all(sh)?);
+    }
+    lab.run(&binaries::benchmarks(sh)?, names)
 }

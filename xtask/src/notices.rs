@@ -5,8 +5,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::Context;
-use serde_json::Value;
+use cargo_metadata::MetadataCommand;
 use xshell::{Shell, cmd};
 
 const PREFACE: &str = "\
@@ -37,26 +36,24 @@ pub fn write(sh: &Shell, triple: &str, programs: &[&str], dir: &Path) -> anyhow:
     ];
     let tree = cmd!(sh, "cargo tree {options...} --target {triple} {packages...}").read()?;
     let linked: BTreeSet<_> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
-    let metadata = cmd!(
-        sh,
-        "cargo metadata --locked --format-version=1 --all-features --filter-platform {triple}"
-    )
-    .read()?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
+    let options = ["--locked", "--all-features", "--filter-platform", triple].map(str::to_owned);
+    let metadata =
+        MetadataCommand::new().current_dir(sh.current_dir()).other_options(options).exec()?;
 
     let (mut text, mut users) = (
         format!("{PREFACE}{}\n", if has_glibc { OF_GLIBC } else { "" }),
         BTreeMap::<String, Vec<String>>::new(),
     );
-    for package in metadata["packages"].as_array().context("cargo lists no packages")? {
-        let field = |key: &str| package[key].as_str().unwrap_or_default();
-        let name = format!("{} v{}", field("name"), field("version"));
+    for package in metadata.packages {
+        let name = format!("{} v{}", package.name, package.version);
         // Our own crates are listed with their path, and so do not match.
         if !linked.contains(name.as_str()) {
             continue;
         }
-        text += &format!("{name}: {}, {}\n", field("license"), field("repository"));
-        for file in sh.read_dir(Path::new(field("manifest_path")).with_file_name(""))? {
+        let [licence, source] =
+            [package.license, package.repository].map(Option::unwrap_or_default);
+        text += &format!("{name}: {licence}, {source}\n");
+        for file in sh.read_dir(package.manifest_path.with_file_name(""))? {
             let base = file.file_name().unwrap_or_default().to_string_lossy().to_uppercase();
             if file.is_file()
                 && ["LICEN", "COPYING", "NOTICE"].iter().any(|start| base.starts_with(start))

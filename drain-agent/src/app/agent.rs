@@ -35,6 +35,7 @@ pub struct Options {
     pub pin_dir: PathBuf,
     pub cgroup: Option<PathBuf>,
     pub max_flows: u32,
+    pub may_use_bpf_loop: bool,
     pub listen: SocketAddr,
     pub runtime: Option<String>,
     pub netns_dir: PathBuf,
@@ -90,7 +91,8 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     gate_warnings.into_iter().chain(key_warnings).for_each(|warning| warn!("{warning}"));
 
     let web = http::bind(options.listen)?;
-    let setup = ebpf::Setup { pins, max_flows: options.max_flows, gate_port: *gate_port };
+    let has_loop = options.may_use_bpf_loop && ebpf::has_loop();
+    let setup = ebpf::Setup { pins, max_flows: options.max_flows, gate_port: *gate_port, has_loop };
     let Loaded { programs, events, logger, shield, filters, filter_problem } =
         ebpf::load(setup, &cgroup)?;
     let cluster = match cluster {

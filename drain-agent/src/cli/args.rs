@@ -173,6 +173,9 @@ pub struct Run {
     /// Flows that eBPF can count on the node. One sandbox may have a quarter of them.
     #[arg(long, value_name = "N", default_value_t = 262_144, value_parser = clap::value_parser!(u32).range(4..))]
     pub max_flows: u32,
+    /// Load the programs as for a kernel before 5.17. For tests.
+    #[arg(long, hide = true)]
+    pub without_bpf_loop: bool,
     /// Install the plugin, and keep it installed.
     #[arg(long)]
     pub install: bool,

@@ -68,6 +68,7 @@ fn run_agent(args: Run) -> anyhow::Result<()> {
         pin_dir: args.kernel.pin_dir,
         cgroup: args.kernel.cgroup,
         max_flows: args.max_flows,
+        may_use_bpf_loop: !args.without_bpf_loop,
         listen: args.listen,
         runtime_classes: args.cluster.gate_runtime_classes,
         follow_namespaces: value::list(&args.cluster.follow_namespaces.to_lowercase())

@@ -50,13 +50,13 @@ pub enum Found {
 }
 
 impl Filters {
-    pub fn new(ingress: SchedClassifier, egress: SchedClassifier) -> Self {
+    pub fn new(ingress: SchedClassifier, egress: SchedClassifier) -> nix::Result<Self> {
         let both = [
             Filter { name: EGRESS_PROGRAM, direction: TcAttachType::Egress, program: egress },
             Filter { name: INGRESS_PROGRAM, direction: TcAttachType::Ingress, program: ingress },
         ];
         let has_tcx = Tcx::is_supported();
-        Self { both, shifters: Shifters::new(has_tcx), has_tcx }
+        Ok(Self { both, shifters: Shifters::new(has_tcx)?, has_tcx })
     }
 
     /// On the same thread as [`Self::run`], so that neither moves a program under the other.

@@ -10,10 +10,11 @@ use aya::{
     maps::{HashMap, MapData, MapError},
 };
 use drain_core::time::Uptime;
-use drain_ebpf::{Address, Call, Dial, Origin, PodPort, Tuple, WireValue};
+use drain_ebpf::{Address, Call, Dial, Origin, PodPort, Tuple};
 use drain_wire::{
     arrivals::Arrivals, clients::Clients, endings::Endings, http1::ScrapePath, pod::Tables,
 };
+use zerocopy::transmute;
 
 use super::maps::{BPF_ANY, BPF_EXIST, BPF_NOEXIST, Find, open};
 
@@ -62,7 +63,8 @@ impl GateMaps {
         if self.arrivals.get(&netns, 0).is_err() {
             let arrivals = Arrivals::default();
             arrivals.unwatched_until_ns.set(if is_new { 0 } else { Uptime::now().as_nanos() });
-            self.arrivals.insert(netns, bytes_of(arrivals), BPF_NOEXIST)?;
+            let bytes: [u8; _] = transmute!(arrivals);
+            self.arrivals.insert(netns, bytes, BPF_NOEXIST)?;
         }
         addresses.iter().try_for_each(|&ip| self.gated.insert(address(ip), netns, BPF_ANY))
     }
@@ -82,11 +84,11 @@ impl GateMaps {
         if self.endings(netns).is_some() {
             return Ok(());
         }
-        self.endings.insert(netns, bytes_of(Endings::default()), BPF_NOEXIST)
+        self.endings.insert(netns, [0; _], BPF_NOEXIST)
     }
 
     pub fn endings(&self, netns: u64) -> Option<Endings> {
-        Endings::from_bytes(&self.endings.get(&netns, 0).ok()?)
+        Some(transmute!(self.endings.get(&netns, 0).ok()?))
     }
 
     /// The netns that has this address, if it has a gate or is terminating.
@@ -128,9 +130,8 @@ impl GateMaps {
     }
 
     pub fn tables(&self, netns: u64) -> Option<TablesCopy> {
-        let arrivals = Arrivals::from_bytes(&self.arrivals.get(&netns, 0).ok()?)?;
-        let clients =
-            self.clients.get(&netns, 0).ok().and_then(|bytes| Clients::from_bytes(&bytes));
+        let arrivals = transmute!(self.arrivals.get(&netns, 0).ok()?);
+        let clients = self.clients.get(&netns, 0).ok().map(|bytes| transmute!(bytes));
         Some(TablesCopy { arrivals, clients })
     }
 
@@ -139,7 +140,7 @@ impl GateMaps {
         netns: u64,
         path: Option<ScrapePath>,
     ) -> Result<(), MapError> {
-        set(&mut self.scrape_paths, netns, path.map(bytes_of))
+        set(&mut self.scrape_paths, netns, path.map(|path| transmute!(path)))
     }
 
     /// For how long the filters keep the netns's hooks waiting when no agent answers.
@@ -216,12 +217,7 @@ fn set<V: Pod + PartialEq>(
 fn no_clients(has_missed_some: bool) -> [u8; size_of::<Clients>()] {
     let clients = Clients::default();
     clients.unwatched_until_ns.set(if has_missed_some { Uptime::now().as_nanos() } else { 0 });
-    bytes_of(clients)
-}
-
-fn bytes_of<const N: usize>(mut value: impl WireValue) -> [u8; N] {
-    let bytes = value.as_bytes();
-    std::array::from_fn(|index| bytes[index])
+    transmute!(clients)
 }
 
 fn tuple(local: SocketAddr, peer: SocketAddr) -> Tuple {
@@ -234,5 +230,5 @@ fn address(ip: IpAddr) -> Address {
         IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
         IpAddr::V6(v6) => v6.octets(),
     };
-    std::array::from_fn(|word| u32::from_ne_bytes(octets.as_chunks().0[word]))
+    transmute!(octets)
 }

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use aya::{
-    Ebpf, EbpfLoader,
+    Ebpf,
     maps::{Map, MapData, RingBuf},
     programs::{
         CgroupAttachMode, CgroupSockAddr, ProgramType, SchedClassifier, SockOps, links::FdLink,
@@ -24,7 +24,7 @@ use drain_ebpf::{KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT, PINNED_MAPS};
 use tracing::warn;
 
 use super::{
-    Filters, GateMaps, Maps, Pins, Shield,
+    Filters, GateMaps, Maps, Pins, Shield, btf,
     filters::{EGRESS_PROGRAM, INGRESS_PROGRAM},
     kernel_offsets,
     link::PinnedLink,
@@ -83,10 +83,15 @@ pub struct Setup<'a> {
     pub pins: Option<&'a Pins>,
     pub max_flows: u32,
     pub gate_port: u16,
+    /// Whether the kernel has `bpf_loop`.
+    pub has_loop: bool,
 }
 
+/// No other thread may be running.
 pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
-    let Setup { pins, max_flows, .. } = setup;
+    let Setup { pins, max_flows, has_loop, .. } = setup;
+    let host_netns =
+        netns::current_cookie().context("the kernel has no netns cookies: it takes Linux 5.15")?;
     let cgroup = File::open(cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
     let cgroup_id = cgroup.metadata()?.ino();
     let first_tails = pins.and_then(Pins::first_tails);
@@ -96,12 +101,13 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
         pins.remove(SHIELD_PROGRAM)?;
     }
 
-    let with_offsets = kernel_offsets().and_then(|offsets| load_counter(setup, &offsets));
+    let with_offsets =
+        kernel_offsets().and_then(|offsets| load_counter(setup, host_netns, &offsets));
     let (ebpf, has_offsets) = match with_offsets {
         Ok(ebpf) => (ebpf, true),
         Err(error) => {
             warn!("the shield is off, and gates will take probes for traffic: {error:#}");
-            (load_counter(setup, &[])?, false)
+            (load_counter(setup, host_netns, &[])?, false)
         }
     };
     let mut programs = Programs(ebpf);
@@ -126,30 +132,25 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
     let filters = load_filters(ebpf);
     let filter_problem = match &filters {
         Err(error) => Some(format!("the kernel refused the gate's filters: {error:#}")),
-        Ok(_) => (!has_loop()).then(|| "reading HTTP takes Linux 5.17".to_owned()),
+        Ok(_) => (!has_loop).then(|| "reading HTTP takes Linux 5.17".to_owned()),
     };
     filter_problem
         .iter()
         .for_each(|why| warn!("gates will sleep for each connection in use: {why}"));
-    // aya has parsed all of the kernel's BTF.
     heap::release_free_memory();
     Ok(Loaded { programs, events, logger, shield, filters: filters.ok(), filter_problem })
 }
 
-fn has_loop() -> bool {
+pub fn has_loop() -> bool {
     is_helper_supported(ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_loop).unwrap_or(false)
 }
 
-fn load_counter(setup: Setup<'_>, offsets: &[u32]) -> anyhow::Result<Ebpf> {
-    let Setup { pins, max_flows, gate_port } = setup;
-    let (per_sandbox, has_loop) = (max_flows / 4, u8::from(has_loop()));
-    let host_netns =
-        netns::current_cookie().context("the kernel has no netns cookies: it takes Linux 5.15")?;
+fn load_counter(setup: Setup<'_>, host_netns: u64, offsets: &[u32]) -> anyhow::Result<Ebpf> {
+    let Setup { pins, max_flows, gate_port, has_loop } = setup;
+    let (per_sandbox, has_loop) = (max_flows / 4, u8::from(has_loop));
     let jiffy_ns = jiffy().as_nanos() as u64;
-    let mut loader = EbpfLoader::new();
-    // The object has no CO-RE relocations, so the kernel's parsed BTF can be freed at once.
+    let mut loader = btf::loader()?;
     loader
-        .btf(None)
         .map_max_entries("drain_flows", max_flows)
         .override_global("FLOWS_PER_SANDBOX", &per_sandbox, true)
         .override_global("GATE_PORT", &gate_port, true)
@@ -206,7 +207,7 @@ fn load_shield(ebpf: &mut Ebpf, pins: Option<&Pins>) -> anyhow::Result<Shield> {
 }
 
 fn load_filters(ebpf: &mut Ebpf) -> anyhow::Result<Filters> {
-    Ok(Filters::new(classifier(ebpf, INGRESS_PROGRAM)?, classifier(ebpf, EGRESS_PROGRAM)?))
+    Ok(Filters::new(classifier(ebpf, INGRESS_PROGRAM)?, classifier(ebpf, EGRESS_PROGRAM)?)?)
 }
 
 /// Loads it, and gives a handle that another thread can own.

@@ -16,7 +16,7 @@ mod tcx;
 pub use btf::kernel_offsets;
 pub use filters::{Filters, Found, Job};
 pub use gate_maps::GateMaps;
-pub use load::{Loaded, Programs, Setup, load};
+pub use load::{Loaded, Programs, Setup, has_loop, load};
 pub use maps::Maps;
 pub use pins::Pins;
 pub use shield::{Place, Shield, ShieldJob};

@@ -11,6 +11,7 @@ use aya::{
 use drain_ebpf::SHIFTER;
 
 use super::{
+    btf,
     clsact::{self, Clsact, Qdisc, Role},
     filters,
     load::program,
@@ -21,16 +22,14 @@ pub const INGRESS_PROGRAM: &str = "drain_shift_in";
 pub const EGRESS_PROGRAM: &str = "drain_shift_out";
 
 pub struct Shifters {
-    /// It is kept, because making one reads all of the kernel's BTF.
+    /// It is kept, because one can be made only at the agent's start.
     loader: EbpfLoader<'static>,
     has_tcx: bool,
 }
 
 impl Shifters {
-    pub fn new(has_tcx: bool) -> Self {
-        let mut loader = EbpfLoader::new();
-        loader.btf(None);
-        Self { loader, has_tcx }
+    pub fn new(has_tcx: bool) -> nix::Result<Self> {
+        Ok(Self { loader: btf::loader()?, has_tcx })
     }
 
     /// For an interface of this thread's netns. It fails unless the interface then has a shifter

@@ -8,9 +8,9 @@ use std::{
 };
 
 use drain_core::{diag::Diag, netns::Netns};
-use drain_ebpf::WireValue;
 use drain_gate::{Http, Http2, Reading};
 use drain_wire::{http1::Http1State, http2::Http2State};
+use zerocopy::FromBytes;
 
 use super::Context;
 use crate::model::Target;
@@ -27,9 +27,11 @@ pub fn read<T>(
     let maps = context.connections.each_ref().map(AsFd::as_fd);
     // A value's size says which map it is from.
     let sockets = diag.snapshot_with_storages(&maps, |flow, bytes| {
-        let known = Http1State::from_bytes(bytes).and_then(|state| Http::of(flow, &state));
+        let known =
+            Http1State::read_from_bytes(bytes).ok().and_then(|state| Http::of(flow, &state));
         http.extend(known.map(|known| (flow.cookie, known)));
-        let known = Http2State::from_bytes(bytes).and_then(|state| Http2::of(flow, &state));
+        let known =
+            Http2State::read_from_bytes(bytes).ok().and_then(|state| Http2::of(flow, &state));
         http2.extend(known.map(|known| (flow.cookie, known)));
     })?;
     let copy = context.maps().tables(target.cookie).ok_or(io::ErrorKind::NotFound)?;

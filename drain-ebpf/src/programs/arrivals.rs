@@ -1,13 +1,12 @@
 //! Finds the tables in which `drain-wire` counts what arrives at a pod.
 
-use core::mem;
-
 use drain_wire::{
     arrivals::Source,
     clients::Clients,
     http1::Received,
     pod::{Address, Tables},
 };
+use zerocopy::transmute;
 
 use crate::{
     maps::{drain_arrivals, drain_clients},
@@ -32,8 +31,7 @@ pub fn clients(netns_cookie: u64) -> Option<&'static Clients> {
 /// `source` is packed.
 #[inline(always)]
 pub fn note_received(netns_cookie: u64, source: u64, from: Address, received: Received) {
-    // SAFETY: both types are sixteen bytes, of which any are valid.
-    let [first, second] = unsafe { mem::transmute::<Address, [u64; 2]>(from) };
+    let [first, second]: [u64; 2] = transmute!(from);
     drain_note_received(netns_cookie, source, first, second, received);
 }
 
@@ -48,9 +46,7 @@ extern "C" fn drain_note_received(
     second_of_address: u64,
     received: Received,
 ) -> i32 {
-    // SAFETY: both types are sixteen bytes, of which any are valid.
-    let from =
-        unsafe { mem::transmute::<[u64; 2], Address>([first_of_address, second_of_address]) };
+    let from: Address = transmute!([first_of_address, second_of_address]);
     let Some((source, tables)) = Source::unpack(source).zip(tables(netns_cookie)) else {
         return 0;
     };

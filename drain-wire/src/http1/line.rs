@@ -2,6 +2,8 @@
 //!
 //! It works on whole words, because it runs for each line of each request.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use crate::{
     payload::{Payload, WINDOW, Window},
     shared::Shared,
@@ -14,7 +16,7 @@ const KEPT: u32 = 32;
 const EACH_BYTE: u64 = u64::MAX / 0xff;
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Line {
     window: Window,
     /// The bytes so far, before the line feed.

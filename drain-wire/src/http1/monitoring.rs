@@ -1,5 +1,7 @@
 //! Knows a scrape or a health check by its own bytes. Only a GET can be one.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::line::Line;
 use crate::payload::WINDOW;
 
@@ -7,7 +9,7 @@ const METHOD: &[u8] = b"GET ";
 
 /// The path at which a pod says that it is scraped.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes)]
 pub struct ScrapePath {
     /// The start of a request line, and which of its bits are meant.
     words: [u64; WINDOW as usize / 8],

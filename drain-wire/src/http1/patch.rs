@@ -1,5 +1,7 @@
 //! The one change that is made to a response: a header line becomes `Connection: close`.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use crate::shared::Shared;
 
 const NAME: [u8; 11] = *b"Connection:";
@@ -7,7 +9,7 @@ const VALUE: [u8; 5] = *b"close";
 
 /// A header line without its line ending, by sequence number.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes)]
 pub struct Patch {
     pub seq: u32,
     /// 0 for no line.
@@ -54,7 +56,7 @@ impl Patch {
 }
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub(super) struct SharedPatch {
     seq: Shared<u32>,
     length: Shared<u32>,

@@ -1,5 +1,7 @@
 //! Follows the HTTP/1 messages that go one way on a connection, by RFC 9112's rules for their length.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::line::Line;
 use crate::{
     is_after,
@@ -47,7 +49,7 @@ pub enum Step {
 }
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Reader {
     pub line: Line,
     /// Of the body, or of the chunk.

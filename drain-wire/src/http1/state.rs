@@ -1,5 +1,7 @@
 //! How far one HTTP/1 connection has come.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::{
     monitoring::{self, ScrapePath},
     patch::{Patch, SharedPatch},
@@ -33,7 +35,7 @@ mod persistence {
 /// The two directions may be read on two CPUs at once. Each changes only its own fields, under its
 /// reader's lock, and either may give up.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Http1State {
     requests: Reader,
     responses: Reader,

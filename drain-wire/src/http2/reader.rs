@@ -1,5 +1,7 @@
 //! Follows the frames that go one way on a connection.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::frame::{Frame, Kind};
 use crate::{
     payload::{Payload, Window},
@@ -32,7 +34,7 @@ pub enum Step {
 }
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Reader {
     window: Window,
     /// How many bytes have been read. Unlike a sequence number, it never wraps.

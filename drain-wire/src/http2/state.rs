@@ -1,5 +1,7 @@
 //! How far one HTTP/2 connection has come, and whether a GOAWAY may go into it.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::{
     frame::{Frame, Kind},
     reader::{Phase, Reader, Step},
@@ -33,7 +35,7 @@ const SETTINGS_OF_H2: [u16; 4] = [1, 2, 4, 5];
 /// The two directions may be read on two CPUs at once. Each changes only its own fields, under its
 /// reader's lock. A GOAWAY needs only the server's direction, so that goes on if the client's is lost.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Http2State {
     client: Reader,
     server: Reader,

@@ -2,6 +2,8 @@
 //!
 //! The two directions may be read on two CPUs at once, so each cell has only one of them as its writer.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use crate::shared::{Flag, Shared};
 
 /// With more open at once, the connection's streams are not known from then on.
@@ -12,7 +14,7 @@ pub const MOST_STREAMS: u32 = 128;
 const STRIDE: u32 = 37;
 
 #[repr(C)]
-#[derive(Debug)]
+#[derive(Debug, FromBytes, IntoBytes)]
 pub struct Streams {
     slots: [Slot; MOST_STREAMS as usize],
     /// The client's: its newest stream, and the most steps that any has taken to its slot.
@@ -26,7 +28,7 @@ pub struct Streams {
 }
 
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
 struct Slot {
     /// The client's: the stream, or 0 once it has reset that.
     stream: Shared<u32>,

@@ -2,6 +2,7 @@
 
 mod api;
 mod balancer;
+mod config;
 mod node;
 mod pods;
 mod rollout;
@@ -17,7 +18,7 @@ pub use api::{dry_run_quickly, get, list};
 pub use balancer::Balancer;
 pub use node::{ADMIN_CONFIG, CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
-pub use rollout::{await_routes, deploy, roll};
+pub use rollout::{await_routes, deploy, pods_of, roll};
 use serde_json::{Value, json};
 
 use self::{node::Daemons, second::SecondNode};
@@ -100,7 +101,7 @@ impl Drop for Cluster {
 
 pub fn tool(name: &str) -> Command {
     let mut command = Command::new(name);
-    command.env("KUBECONFIG", node::ADMIN_CONFIG).env("HOME", node::STATE).envs([node::LESS_GC]);
+    command.env("KUBECONFIG", node::ADMIN_CONFIG).env("HOME", node::STATE);
     command
 }
 

@@ -57,6 +57,6 @@ pub fn roll(app: &str) -> f64 {
     began.elapsed().as_secs_f64()
 }
 
-fn pods_of(app: &str) -> Vec<Value> {
+pub fn pods_of(app: &str) -> Vec<Value> {
     list(&format!("pods?labelSelector=app={app}"))
 }

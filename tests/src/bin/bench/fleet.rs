@@ -72,10 +72,10 @@ pub fn full_node() {
     );
     target(
         format_args!(
-            "the agent's peak resident memory: {:.1} MiB, at most 32",
+            "the agent's peak resident memory: {:.1} MiB, at most 20",
             peak as f64 / 1024.0
         ),
-        peak <= 32 << 10,
+        peak <= 20 << 10,
     );
 }
 

@@ -27,6 +27,7 @@ pub fn run() {
     let agent =
         Agent::spawn(agent::command(&["run", "--node-name=bench"]).env("KUBECONFIG", ADMIN_CONFIG));
 
+    let at_start = agent.memory("VmHWM");
     let pods = Vec::from_iter(names.iter().map(|name| lab.pod(name)));
     eventually("the gates", || agent::metric("gates_listening") == Some(PODS as f64));
     let _connections = Vec::from_iter(pods.iter().map(|pod| pod.connect_many(Family::V4, 10)));
@@ -50,11 +51,15 @@ pub fn run() {
         agent::sandboxes().iter().all(|one| one["gate"] == "listening")
     });
 
-    let [idle, after, peak] =
-        [idle, agent.memory("VmRSS"), agent.memory("VmHWM")].map(|kib| kib as f64 / 1024.0);
+    let [at_start, idle, after, peak] =
+        [at_start, idle, agent.memory("VmRSS"), agent.memory("VmHWM")]
+            .map(|kib| kib as f64 / 1024.0);
     println!(
-        "resident, MiB: {idle:.1}; after all hooks ran at once {after:.1}; at start {peak:.1}"
+        "resident, MiB: {idle:.1}; after all hooks ran at once {after:.1}; of that the heap {:.1}",
+        agent.memory("RssAnon") as f64 / 1024.0
     );
-    target("within 24 MiB", idle <= 24.0);
-    target("within 24 MiB after the hooks too", after <= 24.0);
+    target(
+        format_args!("the peak is {at_start:.1} MiB at start and {peak:.1} in all, at most 20"),
+        peak <= 20.0,
+    );
 }

@@ -2,10 +2,12 @@
 
 mod calls;
 mod chart;
+mod counting;
+mod filters;
 mod fleet;
 mod gated;
 mod inject;
-mod overhead;
+mod load;
 mod report;
 mod resets;
 mod rollout;
@@ -17,19 +19,20 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 17] = [
+const BENCHMARKS: [(&str, fn()); 18] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
-    ("ebpf", overhead::ebpf_time),
-    ("traffic", overhead::traffic),
-    ("filters", overhead::filters),
+    ("ebpf", counting::time),
+    ("traffic", counting::traffic),
+    ("filters", filters::run),
     ("node", fleet::full_node),
     ("scale", fleet::scale),
     ("gated", gated::run),
     ("report", report::run),
     ("inject", inject::run),
     ("resets", resets::many_peers),
+    ("starved", resets::with_little_cpu),
     ("crowded", resets::crowded_node),
     ("loss", resets::pauses_under_loss),
     ("stall", stall::run),
@@ -51,10 +54,18 @@ fn main() -> ExitCode {
         let titled = || {
             println!("\n## {name}\n");
             benchmark();
+            if stats::has_missed() {
+                std::process::exit(1);
+            }
         };
         !isolated_program(titled, &[name.to_owned()])
     });
-    if failures.count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let failures = Vec::from_iter(failures.map(|(name, _)| name));
+    if failures.is_empty() {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("\nfailed, or missed a target: {}", failures.join(", "));
+    ExitCode::FAILURE
 }
 
 fn poller() -> PathBuf {

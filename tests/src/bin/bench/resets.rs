@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    sync::atomic::{AtomicBool, Ordering},
     thread::{self, sleep},
     time::{Duration, Instant},
 };
@@ -10,11 +11,13 @@ use drain_tests::{
     agent::{self, Agent},
     crowd::Crowd,
     lab::{self, Family, Lab},
+    load::beside,
     shell::succeed,
     traffic::{End, end_of},
 };
 use nix::{
     sched::{CpuSet, sched_getcpu, sched_setaffinity},
+    sys::signal::{Signal, kill},
     unistd::Pid,
 };
 use serde_json::json;
@@ -69,11 +72,51 @@ pub fn many_peers() {
     }
 }
 
+/// 50,000 stalled peers, and a DEL with the default deadline that is short of CPU.
+pub fn with_little_cpu() {
+    const PEERS: usize = 50_000;
+
+    let spin = |_: Pid, is_over: &AtomicBool| while !is_over.load(Ordering::Relaxed) {};
+    // As a cgroup's quota does.
+    let throttle = |del: Pid, is_over: &AtomicBool| {
+        while !is_over.load(Ordering::Relaxed) {
+            for (signal, millis) in [(Signal::SIGSTOP, 75), (Signal::SIGCONT, 25)] {
+                let _ = kill(del, signal);
+                sleep(Duration::from_millis(millis));
+            }
+        }
+    };
+    let (lab, _agent) = (Lab::start(), Agent::start());
+    for (name, threads, hindrance) in [
+        ("beside four busy loops", 4, spin as fn(Pid, &AtomicBool)),
+        ("with a quarter of a core", 1, throttle),
+    ] {
+        let pod = lab.pod_with("web", json!({}));
+        let crowd = Crowd::connect(&pod.netns, &lab.client, pod.ip(Family::V4), PEERS, 4000);
+        let call = pod.call("DEL").spawn();
+        let pid = Pid::from_raw(call.id().cast_signed());
+        let (log, took) = beside(
+            threads,
+            |is_over| hindrance(pid, is_over),
+            || pod.finish_after(call).finish_timed(),
+        )
+        .0;
+        let hung = crowd.count_hung();
+        println!(
+            "{name}: held for {} ms, DEL took {took:.2?}, outcome {}, {} reset",
+            log.field("waitedMs"),
+            log.outcome(),
+            log.field("flowsReset")
+        );
+        target(format_args!("{hung} of {PEERS} peers were left untold"), hung == 0);
+    }
+}
+
 fn peak_memory(status: &str) -> Option<f64> {
     fs::read_to_string(status).ok()?.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
 }
 
-/// 110 pods with five stalled peers each are held to the deadline, with one core for all of it.
+/// 110 pods with one stalled peer each are held to the deadline, with one core for all of it.
 pub fn crowded_node() {
     let mut one_core = CpuSet::new();
     one_core.set(sched_getcpu().unwrap()).unwrap();
@@ -92,7 +135,7 @@ pub fn crowded_node() {
         );
         let pods: Vec<_> =
             (0..110).map(|index| lab.pod_with(&format!("pod-{index}"), json!({}))).collect();
-        let downloads: Vec<_> = pods.iter().flat_map(|pod| pod.stalled_downloads(5)).collect();
+        let downloads: Vec<_> = pods.iter().flat_map(|pod| pod.stalled_downloads(1)).collect();
 
         let before = agent.cpu_time();
         let plugins: Duration = thread::scope(|scope| {
@@ -108,7 +151,7 @@ pub fn crowded_node() {
         neighbour.del().finish();
     }
     println!("CPU seconds: an empty node {}, beside 100,000 sockets {}", cpu[0], cpu[1]);
-    ratio_at_most("CPU", &cpu[1], &cpu[0], 2.5);
+    ratio_at_most("CPU", &cpu[1], &cpu[0], 1.5);
     target(format_args!("{hung} peers hang"), hung == 0);
 }
 

@@ -1,6 +1,12 @@
 //! Medians, spreads and targets.
 
-use std::{fmt, time::Instant};
+use std::{
+    fmt,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Instant,
+};
+
+static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Default)]
 pub struct Samples(Vec<f64>);
@@ -45,11 +51,30 @@ pub fn in_turn<const N: usize>(rounds: usize) -> impl Iterator<Item = usize> {
     (0..rounds).flat_map(|round| (0..N).map(move |step| (round + step) % N))
 }
 
+/// After a miss the benchmark goes on to its other figures, and then fails.
 pub fn target(what: impl fmt::Display, is_met: bool) {
     println!("{}: {what}", if is_met { "met" } else { "MISSED" });
+    HAS_MISSED.fetch_or(!is_met, Ordering::Relaxed);
+}
+
+pub fn has_missed() -> bool {
+    HAS_MISSED.load(Ordering::Relaxed)
 }
 
 pub fn ratio_at_most(what: &str, ours: &Samples, theirs: &Samples, limit: f64) {
     let ratio = ours.median() / theirs.median();
     target(format_args!("{what}: {ratio:.3}, at most {limit}"), ratio <= limit);
+}
+
+/// `load` runs for our side with 0, and for the rival's with 1.
+pub fn compare(unit: &str, rounds: usize, amount: usize, least: f64, load: impl Fn(usize)) {
+    let mut rates: [Samples; 2] = Default::default();
+    for rival in in_turn::<2>(rounds) {
+        let began = Instant::now();
+        load(rival);
+        rates[rival].push(amount as f64 / began.elapsed().as_secs_f64());
+    }
+    let ratio = rates[0].median() / rates[1].median();
+    println!("{unit} a second: with {:.0}, without {:.0}, ratio {ratio:.3}", rates[0], rates[1]);
+    target(format_args!("at least {least}"), ratio >= least);
 }

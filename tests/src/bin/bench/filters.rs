@@ -1,0 +1,53 @@
+//! What the gate's filters cost a running pod.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use drain_tests::{
+    agent::Agent,
+    debian, gate,
+    lab::{Family, Lab},
+    nginx,
+};
+use serde_json::json;
+
+use crate::{
+    load::{BULK_BYTES, REQUEST, REQUESTS, bulk, echo, get, http2_calls, ping_pong},
+    stats::compare,
+};
+
+/// A pod with the gate's filters, and one without.
+pub fn run() {
+    let lab = Lab::start();
+    gate::declare_with("gated", "", json!({"isTerminating": false}));
+    let _agent = Agent::start();
+    let pods = [lab.gated_pod("gated"), lab.pod("plain")];
+    let _servers = pods.each_ref().map(|pod| {
+        let http = "server { listen 80; listen 81 http2; return 200 ok; }";
+        pod.netns.enter(|| nginx::start((pod.ip(Family::V4), 80).into(), http))
+    });
+    compare("requests to nginx", 1000, REQUESTS, 0.96, |rival| {
+        let mut stream =
+            lab.client.enter(|| TcpStream::connect((pods[rival].ip(Family::V4), 80))).unwrap();
+        let mut buffer = [0; 1024];
+        for _ in 0..REQUESTS {
+            let length = stream.write_all(REQUEST).and_then(|()| stream.read(&mut buffer)).unwrap();
+            assert!(buffer[..length].ends_with(b"ok"));
+        }
+    });
+    compare("HTTP/2 calls to nginx", 1000, REQUESTS, 0.96, |rival| {
+        http2_calls(&lab, &pods[rival], 81, get)
+    });
+    let _grpc_servers = pods
+        .each_ref()
+        .map(|pod| pod.netns.enter(|| debian::start("python3 /tmp/fixtures/grpc_server.py")));
+    compare("calls to grpcio", 300, REQUESTS, 0.96, |rival| {
+        http2_calls(&lab, &pods[rival], 8080, echo)
+    });
+    compare("exchanges with no server", 1000, REQUESTS, 0.93, |rival| {
+        ping_pong(&lab, &pods[rival])
+    });
+    compare("MiB", 400, BULK_BYTES >> 20, 0.95, |rival| bulk(&lab, &pods[rival]));
+}
