@@ -42,9 +42,18 @@ impl Pace {
 
     /// The latest time to begin resetting this many flows. It is `deadline` unless there are thousands.
     pub fn latest_start(&self, deadline: Uptime, flows: usize) -> Uptime {
-        let per_flow = (self.took * KEEPALIVES_PER_RESET).checked_div(self.flows);
-        let cost = per_flow.unwrap_or_default().saturating_mul(saturated(flows));
+        let cost = self.per_flow().saturating_mul(saturated(flows));
         deadline - cost.saturating_sub(SENDING_AFTER_DEADLINE)
+    }
+
+    /// How many flows can be reset in this time. None until that has been measured.
+    pub fn flows_within(&self, time: Duration) -> usize {
+        let flows = time.as_nanos().checked_div(self.per_flow().as_nanos());
+        flows.unwrap_or(0).try_into().unwrap_or(usize::MAX)
+    }
+
+    fn per_flow(&self) -> Duration {
+        (self.took * KEEPALIVES_PER_RESET).checked_div(self.flows).unwrap_or_default()
     }
 }
 
@@ -68,6 +77,14 @@ mod tests {
     #[test]
     fn only_thousands_of_flows_shorten_a_hold() {
         assert_eq!([0, 4000, 50_000].map(|flows| start_ms(&[5000], flows)), [10_000, 10_000, 7250]);
+    }
+
+    #[test]
+    fn no_more_flows_are_begun_than_there_is_time_for() {
+        let (mut pace, millis) = (Pace::default(), Duration::from_millis);
+        assert_eq!(pace.flows_within(millis(600)), 0);
+        pace.note_keepalives(5000, millis(100), Uptime::default());
+        assert_eq!([0, 6, 600].map(|time| pace.flows_within(millis(time))), [0, 100, 10_000]);
     }
 
     #[test]

@@ -174,7 +174,7 @@ impl<'a> HoldLoop<'a> {
         if Uptime::now() >= must_act {
             // There are too many to reset at the end, so those that lose nothing by it go now.
             must_act = self.latest_start(limit, self.ledger.holding());
-            self.reset_bystanders(must_act);
+            self.reset_bystanders(must_act, limit);
         }
 
         let began = Uptime::now();
