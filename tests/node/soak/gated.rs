@@ -24,8 +24,9 @@ use super::{DEADLINE, Soak, is_lossy};
 
 const WITNESS: &str = "witness";
 
+/// A connection gets no GOAWAY in its first second.
 pub fn declare(seed: usize) {
-    gate::declare(&format!("gated-{seed}"), "min=400ms&quiet=100ms&sleep=600ms&timeout=1s");
+    gate::declare(&format!("gated-{seed}"), "min=1400ms&quiet=100ms&sleep=1500ms&timeout=2s");
 }
 
 pub fn lifecycle(soak: &Soak, lab: &Lab, seed: usize) {
@@ -51,9 +52,10 @@ pub fn lifecycle(soak: &Soak, lab: &Lab, seed: usize) {
         seen.objects.extend(shifter);
     });
 
+    let clients = [client, http2.client].map(|client| (is_lossy(&client), client));
     let story = format!("seed {seed}: {:?}", pod.del().finish());
-    for client in [client, http2.client] {
-        soak.note_end(is_lossy(&client), end_of(&client.stream), &story);
+    for (is_lossy, client) in clients {
+        soak.note_end(is_lossy, end_of(&client.stream), &story);
     }
 }
 
