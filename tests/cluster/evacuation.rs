@@ -68,17 +68,14 @@ fn await_deleted(name: &str) {
 fn install(values: &[&str]) {
     cluster::install_chart(values);
     kubectl(&format!("rollout status {EVACUATOR} --timeout=60s"));
-    eventually("the old evacuator to go", || evacuators().len() == 1);
-}
-
-fn evacuators() -> Vec<Value> {
-    cluster::list(
-        "/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/component=evacuator",
-    )
+    eventually("the old evacuator to go", || cluster::own_pods("evacuator").len() == 1);
 }
 
 fn evacuations(result: &str) -> Option<f64> {
-    let address = format!("{}:9756", evacuators()[0]["status"]["podIP"].as_str()?).parse().ok()?;
+    let address =
+        format!("{}:9756", cluster::own_pods("evacuator")[0]["status"]["podIP"].as_str()?)
+            .parse()
+            .ok()?;
     http::metric(
         &http::get(address, "/metrics").ok()?,
         &format!("evacuations_total{{result=\"{result}\"}}"),
@@ -141,7 +138,7 @@ fn pods_go_at_half_their_toleration_and_no_others() {
             serde_json::from_str(state["data"]["sightings.v1"].as_str()?).ok()
         });
         kubectl(&format!("scale {EVACUATOR} --replicas=0"));
-        eventually("the evacuator to stop", || evacuators().is_empty());
+        eventually("the evacuator to stop", || cluster::own_pods("evacuator").is_empty());
         assert!(get("pods/reprieved").is_some());
         let first_seen = &mut state["firstSeen"]["recovers"]["broken:NoExecute"];
         *first_seen = (first_seen.as_u64().unwrap() - TOLERATION / 2).into();
@@ -166,7 +163,7 @@ fn immediately_cuts_holds_and_gates_short_but_only_with_the_switch_on() {
         pod.delete();
         assert_rescued(&pod, download);
         untaint(NODE);
-        assert!(evacuators().is_empty() && get("pods/stranded").is_some());
+        assert!(cluster::own_pods("evacuator").is_empty() && get("pods/stranded").is_some());
 
         install(&[ON, "evacuation.after=immediately", "evacuation.dryRun=true"]);
         assert!(cluster::event("stranded", "EvacuationDryRun").starts_with("would be"));

@@ -18,7 +18,7 @@ use crate::{assert_rescued, await_hold, has_entry, nginx};
 const AGENTS: &str = "app.kubernetes.io/component=agent";
 
 fn agent_pod() -> Value {
-    cluster::list(&format!("/namespaces/kube-system/pods?labelSelector={AGENTS}")).remove(0)
+    cluster::own_pods("agent").remove(0)
 }
 
 fn assert_pods_come_and_go(cluster: &Cluster) {

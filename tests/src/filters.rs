@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
-use aya::programs::{LinkOrder, ProgramInfo, SchedClassifier, TcAttachType, tc::TcAttachOptions};
+use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType};
 use nix::{libc, net::if_::if_nametoindex};
 
 use crate::{instruments::Instruments, netns::Netns, shell::eventually};
@@ -105,11 +105,7 @@ pub fn bypass(netns: &Netns) {
         );
     }
     let mut instruments = Instruments::load();
-    let program: &mut SchedClassifier =
-        instruments.0.program_mut("accept_all").unwrap().try_into().unwrap();
-    program.load().unwrap();
-    let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-    netns.enter(|| program.attach_with_options("eth0", TcAttachType::Ingress, first)).unwrap();
+    instruments.attach_to("accept_all", netns, TcAttachType::Ingress);
     std::mem::forget(instruments);
 }
 

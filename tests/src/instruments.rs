@@ -4,8 +4,12 @@ use std::{fs::File, path::Path};
 
 use aya::{
     Ebpf,
-    programs::{CgroupAttachMode, SockOps},
+    programs::{
+        CgroupAttachMode, LinkOrder, SchedClassifier, SockOps, TcAttachType, tc::TcAttachOptions,
+    },
 };
+
+use crate::netns::Netns;
 
 /// Dropping this detaches them.
 pub struct Instruments(pub Ebpf);
@@ -20,5 +24,13 @@ impl Instruments {
         let program: &mut SockOps = self.0.program_mut(name).unwrap().try_into().unwrap();
         program.load().unwrap();
         program.attach(File::open(cgroup).unwrap(), CgroupAttachMode::Single).unwrap();
+    }
+
+    /// First in line on a pod's `eth0`. It takes tcx.
+    pub fn attach_to(&mut self, name: &str, netns: &Netns, side: TcAttachType) {
+        let program: &mut SchedClassifier = self.0.program_mut(name).unwrap().try_into().unwrap();
+        program.load().unwrap();
+        let first = TcAttachOptions::TcxOrder(LinkOrder::first());
+        netns.enter(|| program.attach_with_options("eth0", side, first)).unwrap();
     }
 }

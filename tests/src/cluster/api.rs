@@ -9,7 +9,11 @@ use std::{
 
 use serde_json::Value;
 
-pub const SOCKET: &str = "/run/cluster/api.sock";
+use super::node::STATE;
+use crate::shell::wait_for;
+
+/// In the daemons' directory.
+pub const SOCKET: &str = "api.sock";
 
 /// `None` if it does not exist, or the API server does not answer.
 ///
@@ -19,10 +23,10 @@ pub fn get(path: &str) -> Option<Value> {
     serde_json::from_str(&fetch(&format!("{base}{path}"))?).ok()
 }
 
-/// The objects at a `path` as [`get`] takes it.
+/// The objects at a `path` as [`get`] takes it. It waits for an API server that does not answer.
 #[track_caller]
 pub fn list(path: &str) -> Vec<Value> {
-    let Some(mut found) = get(path) else { panic!("cannot list {path}") };
+    let mut found = wait_for(path, || get(path));
     serde_json::from_value(found["items"].take()).unwrap()
 }
 
@@ -52,7 +56,8 @@ fn fetch(path: &str) -> Option<String> {
 
 /// An answer to HTTP/1.0 has no chunks.
 fn exchange(request: &str) -> io::Result<String> {
-    let (mut stream, mut response) = (UnixStream::connect(SOCKET)?, String::new());
+    let (mut stream, mut response) =
+        (UnixStream::connect(format!("{STATE}/{SOCKET}"))?, String::new());
     stream.set_read_timeout(Some(Duration::from_secs(5)))?;
     stream.write_all(request.as_bytes())?;
     stream.read_to_string(&mut response)?;

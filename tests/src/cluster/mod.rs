@@ -167,6 +167,13 @@ pub fn expose(app: &str, node_port: u16) -> std::net::IpAddr {
     get(&format!("services/{app}")).unwrap()["spec"]["clusterIP"].as_str().unwrap().parse().unwrap()
 }
 
+/// The chart's pods of one component: `agent` or `evacuator`.
+pub fn own_pods(component: &str) -> Vec<Value> {
+    list(&format!(
+        "/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/component={component}"
+    ))
+}
+
 /// Waits for an Event on the pod, and gives its message.
 #[track_caller]
 pub fn event(pod: &str, reason: &str) -> String {

@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Cluster, create, get, is_ready, kubectl, list, node::SECOND};
+use super::{Cluster, create, is_ready, kubectl, list, node::SECOND, pods_of};
 use crate::{
     agent::RUN_DIR,
     debian, http, lab,
@@ -202,7 +202,7 @@ impl Cluster {
     /// Waits for a Ready pod with the label `app`.
     pub fn await_pod(&self, app: &str) -> Pod {
         wait_for(app, || {
-            let pod = get(&format!("pods?labelSelector=app={app}"))?["items"].get_mut(0)?.take();
+            let pod = pods_of(app).into_iter().next()?;
             let ip = pod["status"]["podIP"].as_str().filter(|_| is_ready(&pod))?.parse().ok()?;
             Some(Pod { name: pod["metadata"]["name"].as_str()?.to_owned(), ip })
         })

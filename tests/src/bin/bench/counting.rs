@@ -10,7 +10,7 @@ use std::{
     process::Command,
 };
 
-use aya::maps::{Array, PerCpuArray};
+use aya::maps::{Array, HashMap, PerCpuArray};
 use drain_ebpf::Stopwatch;
 use drain_tests::{
     agent::Agent,
@@ -102,6 +102,9 @@ pub fn time() {
         instrument("empty"),
     ];
     let (pod, old) = (lab.pod("web"), lab.pod_with("old", json!({"runDir": OLD_RUN_DIR})));
+    let counts = subjects[2].instruments.0.map_mut("flow_counts").unwrap();
+    let cookie = pod.netns.enter(drain_core::netns::current_cookie).unwrap();
+    HashMap::try_from(counts).unwrap().insert(cookie, 0_i64, 0).unwrap();
     let cases = [
         (0, &pod, &pod.netns),
         (1, &old, &old.netns),
@@ -119,7 +122,7 @@ pub fn time() {
     }
     let [ours, old, with_set, floor, unwatched, empty] = &nanos;
     println!(
-        "ns for a pod's socket: cni-drain {ours:.0}, 0.2.0 {old:.0}, the set of flows alone {with_set:.0}, empty {floor:.0}"
+        "ns for a pod's socket: cni-drain {ours:.0}, 0.2.0 {old:.0}, exact counts alone {with_set:.0}, empty {floor:.0}"
     );
     println!("ns for any other socket: cni-drain {unwatched:.0}, empty {empty:.0}");
     ratio_at_most("a pod's socket, over 0.2.0's", ours, old, 0.75);
@@ -138,7 +141,7 @@ pub fn traffic() {
         ("MiB", BULK_BYTES >> 20, 0.97, bulk),
     ];
     for (unit, amount, least, load) in loads {
-        compare(unit, 100, amount, least, |rival| {
+        compare::<2>(unit, 100, amount, least, |rival| {
             join(&cgroups[rival]);
             load(&lab, &pod);
         });

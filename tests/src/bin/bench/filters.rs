@@ -5,9 +5,11 @@ use std::{
     net::TcpStream,
 };
 
+use aya::programs::TcAttachType;
 use drain_tests::{
     agent::Agent,
     debian, gate,
+    instruments::Instruments,
     lab::{Family, Lab},
     nginx,
 };
@@ -18,17 +20,20 @@ use crate::{
     stats::compare,
 };
 
-/// A pod with the gate's filters, and one without.
+/// A pod with the gate's filters, one without, and one with the least that any such filters must do.
 pub fn run() {
     let lab = Lab::start();
     gate::declare_with("gated", "", json!({"isTerminating": false}));
     let _agent = Agent::start();
-    let pods = [lab.gated_pod("gated"), lab.pod("plain")];
+    let pods = [lab.gated_pod("gated"), lab.pod("plain"), lab.pod("floor")];
+    let mut instruments = Instruments::load();
+    instruments.attach_to("filter_floor_in", &pods[2].netns, TcAttachType::Ingress);
+    instruments.attach_to("filter_floor_out", &pods[2].netns, TcAttachType::Egress);
     let _servers = pods.each_ref().map(|pod| {
         let http = "server { listen 80; listen 81 http2; return 200 ok; }";
         pod.netns.enter(|| nginx::start((pod.ip(Family::V4), 80).into(), http))
     });
-    compare("requests to nginx", 1000, REQUESTS, 0.96, |rival| {
+    compare::<3>("requests to nginx", 1000, REQUESTS, 0.96, |rival| {
         let mut stream =
             lab.client.enter(|| TcpStream::connect((pods[rival].ip(Family::V4), 80))).unwrap();
         let mut buffer = [0; 1024];
@@ -37,17 +42,17 @@ pub fn run() {
             assert!(buffer[..length].ends_with(b"ok"));
         }
     });
-    compare("HTTP/2 calls to nginx", 1000, REQUESTS, 0.96, |rival| {
+    compare::<3>("HTTP/2 calls to nginx", 1000, REQUESTS, 0.96, |rival| {
         http2_calls(&lab, &pods[rival], 81, get)
     });
     let _grpc_servers = pods
         .each_ref()
         .map(|pod| pod.netns.enter(|| debian::start("python3 /tmp/fixtures/grpc_server.py")));
-    compare("calls to grpcio", 300, REQUESTS, 0.96, |rival| {
+    compare::<3>("calls to grpcio", 300, REQUESTS, 0.96, |rival| {
         http2_calls(&lab, &pods[rival], 8080, echo)
     });
-    compare("exchanges with no server", 1000, REQUESTS, 0.93, |rival| {
+    compare::<3>("exchanges with no server", 1000, REQUESTS, 0.93, |rival| {
         ping_pong(&lab, &pods[rival])
     });
-    compare("MiB", 400, BULK_BYTES >> 20, 0.95, |rival| bulk(&lab, &pods[rival]));
+    compare::<3>("MiB", 400, BULK_BYTES >> 20, 0.95, |rival| bulk(&lab, &pods[rival]));
 }

@@ -66,15 +66,23 @@ pub fn ratio_at_most(what: &str, ours: &Samples, theirs: &Samples, limit: f64) {
     target(format_args!("{what}: {ratio:.3}, at most {limit}"), ratio <= limit);
 }
 
-/// `load` runs for our side with 0, and for the rival's with 1.
-pub fn compare(unit: &str, rounds: usize, amount: usize, least: f64, load: impl Fn(usize)) {
-    let mut rates: [Samples; 2] = Default::default();
-    for rival in in_turn::<2>(rounds) {
+/// `load` runs for our side with 0, for the rival's with 1, and for a floor, if there is one, with 2.
+pub fn compare<const SIDES: usize>(
+    unit: &str,
+    rounds: usize,
+    amount: usize,
+    least: f64,
+    load: impl Fn(usize),
+) {
+    let mut rates = [(); SIDES].map(|()| Samples::default());
+    for side in in_turn::<SIDES>(rounds) {
         let began = Instant::now();
-        load(rival);
-        rates[rival].push(amount as f64 / began.elapsed().as_secs_f64());
+        load(side);
+        rates[side].push(amount as f64 / began.elapsed().as_secs_f64());
     }
-    let ratio = rates[0].median() / rates[1].median();
-    println!("{unit} a second: with {:.0}, without {:.0}, ratio {ratio:.3}", rates[0], rates[1]);
-    target(format_args!("at least {least}"), ratio >= least);
+    let share = |rate: &Samples| rate.median() / rates[1].median();
+    println!("{unit} a second: with {:.0}, without {:.0}", rates[0], rates[1]);
+    rates.get(2).inspect(|floor| println!("the floor keeps {:.3}", share(floor)));
+    let ratio = share(&rates[0]);
+    target(format_args!("a ratio of {ratio:.3}, at least {least}"), ratio >= least);
 }
