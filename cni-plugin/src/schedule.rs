@@ -57,6 +57,11 @@ impl Pace {
     }
 }
 
+/// Whether `left` more flows would take longer than `time`, if `done` have taken `took`.
+pub fn is_behind(done: usize, took: Duration, left: usize, time: Duration) -> bool {
+    done > 0 && took.saturating_mul(saturated(left)) > time.saturating_mul(saturated(done))
+}
+
 fn saturated(flows: usize) -> u32 {
     flows.try_into().unwrap_or(u32::MAX)
 }
@@ -85,6 +90,14 @@ mod tests {
         assert_eq!(pace.flows_within(millis(600)), 0);
         pace.note_keepalives(5000, millis(100), Uptime::default());
         assert_eq!([0, 6, 600].map(|time| pace.flows_within(millis(time))), [0, 100, 10_000]);
+    }
+
+    #[test]
+    fn the_rate_so_far_says_whether_the_rest_will_fit() {
+        let second = Duration::from_secs(1);
+        let rounds = [(0, 9000), (1000, 3000), (1000, 3001)];
+        let behind = rounds.map(|(done, left)| is_behind(done, second, left, 3 * second));
+        assert_eq!(behind, [false, false, true]);
     }
 
     #[test]

@@ -170,10 +170,15 @@ impl<'a> HoldLoop<'a> {
         }
         self.agent.reconnect();
         self.send_keepalives(self.latest_start(limit, self.ledger.holding()));
+        let last_moment = self.latest_start(limit, self.ledger.holding());
+        if last_moment < limit.min(Uptime::now()) {
+            // The new pace leaves no time for another look.
+            return;
+        }
         let mut must_act = self.latest_start(limit, self.ledger.open());
         if Uptime::now() >= must_act {
             // There are too many to reset at the end, so those that lose nothing by it go now.
-            must_act = self.latest_start(limit, self.ledger.holding());
+            must_act = last_moment;
             self.reset_bystanders(must_act, limit);
         }
 

@@ -15,6 +15,7 @@ use super::{
     segment::Seen,
     wire::{BATCH, Poke, Wire},
 };
+use crate::schedule::{MANY_FLOWS, is_behind};
 
 /// Nobody acknowledges an RST, so it is sent this many more times. At 30% loss, one peer in 1,400
 /// misses all six.
@@ -129,13 +130,16 @@ impl Resetter<'_, '_> {
             if open.is_empty() || Uptime::now() >= give_up.unwrap_or(self.limit) {
                 break;
             }
-            for batch in open.chunks(BATCH) {
+            let began = Uptime::now();
+            for (batch, done) in open.chunks(BATCH).zip((0..).step_by(BATCH)) {
                 if Uptime::now() < give_up.unwrap_or(self.limit) {
+                    let (left, time) = (open.len() - done, self.limit.remaining() / 2);
+                    let is_late =
+                        left >= MANY_FLOWS && is_behind(done, began.elapsed(), left, time);
                     for &at in batch {
-                        let peer = &mut self.peers[at];
-                        if peer.stage.is_open() {
-                            peer.stage = Stage::Poked;
-                            self.wire.poke(peer.flow, Poke::Insistent, round);
+                        if self.peers[at].stage.is_open() && !(is_late && self.abort(at)) {
+                            self.peers[at].stage = Stage::Poked;
+                            self.wire.poke(self.peers[at].flow, Poke::Insistent, round);
                         }
                     }
                     self.listen(Uptime::default())?;
@@ -151,6 +155,18 @@ impl Resetter<'_, '_> {
             pause *= 2;
         }
         Ok(())
+    }
+
+    /// Has the kernel send the RST, which is quicker than to forge it. Says whether it did.
+    fn abort(&mut self, at: usize) -> bool {
+        let peer = &mut self.peers[at];
+        let is_aborted =
+            matches!(peer.flow.state, State::Established | State::CloseWait | State::FinWait1)
+                && matches!(self.sockets.with_diag(|diag| Ok(diag.destroy(peer.flow))), Ok(Ok(())));
+        if is_aborted {
+            peer.stage = Stage::Ended;
+        }
+        is_aborted
     }
 
     /// `SOCK_DESTROY` alone would not do: it sends no RST from LAST_ACK, and none twice.
@@ -223,7 +239,10 @@ impl Resetter<'_, '_> {
                 // The first segment may have been one of the kernel's probes, which start a byte
                 // early, or a retransmission. Then this is the answer to the poke.
                 (Stage::Ended | Stage::Told, false) if seen.is_empty() => {
-                    self.add_guess(at, seen.sequence_number())
+                    if self.add_guess(at, seen.sequence_number()) {
+                        let reset = Forged::reset(Direction::Outward, seen.sequence_number());
+                        let _ = self.wire.send(self.peers[at].flow, &reset);
+                    }
                 }
                 (Stage::Ended | Stage::Told, true) => self.note_reset(at, seen.sequence_number()),
                 _ => {}
@@ -273,15 +292,16 @@ impl Resetter<'_, '_> {
         self.add_guess(at, sequence_number);
     }
 
-    fn add_guess(&mut self, at: usize, sequence_number: u32) {
+    /// Says whether it is new.
+    fn add_guess(&mut self, at: usize, sequence_number: u32) -> bool {
         let peer = &mut self.peers[at];
-        if !peer.guesses.contains(&sequence_number)
-            && peer.guesses.len() < 2 * MOST_GUESSES as usize
-        {
+        let is_new = !peer.guesses.contains(&sequence_number)
+            && peer.guesses.len() < 2 * MOST_GUESSES as usize;
+        if is_new {
             peer.guesses.push(sequence_number);
             peer.repeats = REPEATS;
-            let _ = self.wire.send(peer.flow, &Forged::reset(Direction::Outward, sequence_number));
         }
+        is_new
     }
 }
 
