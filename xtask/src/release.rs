@@ -35,8 +35,10 @@ fn build(sh: &Shell, version: &str, commit: &str, root: &Path) -> anyhow::Result
     sh.create_dir(root)?;
     let tree = cmd!(sh, "git archive {commit}").quiet().output()?.stdout;
     cmd!(sh, "tar --extract --directory {root}").stdin(tree).quiet().run()?;
-    // With today's versions of its dependencies, those that are built already serve.
+    // With today's versions of its dependencies, and today's profile, those that are built already serve.
     sh.copy_file("Cargo.lock", root)?;
+    let _profile = [("CODEGEN_UNITS", "1"), ("PANIC", "abort")]
+        .map(|(key, value)| sh.push_env(format!("CARGO_PROFILE_RELEASE_{key}"), value));
 
     // Cargo tells crates apart by version and not by place, so these get a version of their own.
     let _inside = sh.push_dir(root);

@@ -60,7 +60,8 @@ pub async fn run(
         was_seen_by_filters: filters_saw_it == Some(true),
     };
     let is_for_deletions_only = call.parameters.is_for_deletions_only();
-    let wait = Wait::new(call);
+    // Each future that it is passed to would otherwise keep room for a copy.
+    let wait = Box::new(Wait::new(call));
     let mut answered = wait.record(GateRun::new(&admitted.record));
 
     let waits = async {
@@ -97,7 +98,7 @@ pub async fn run(
     answered
 }
 
-async fn sleep_until_answer(mut wait: Wait, admitted: &Admitted, answered: &mut Answered) {
+async fn sleep_until_answer(mut wait: Box<Wait>, admitted: &Admitted, answered: &mut Answered) {
     let mut facts = admitted.facts.clone();
     loop {
         let next = wait.sleep(&facts.borrow_and_update(), Uptime::now());
@@ -112,7 +113,7 @@ async fn sleep_until_answer(mut wait: Wait, admitted: &Admitted, answered: &mut 
 
 /// `answered` is kept up to date, because kubelet may hang up at any moment.
 async fn look_until_answer(
-    mut wait: Wait,
+    mut wait: Box<Wait>,
     admitted: &Admitted,
     answered: &mut Answered,
     context: &Arc<Context>,

@@ -154,6 +154,8 @@ async fn accept(
     loop {
         let accepted = tokio::select! {
             biased;
+            // A task keeps its memory until it is joined.
+            Some(_) = connections.join_next() => continue,
             accepted = listener.accept() => accepted,
             _ = &mut closed => break,
         };
@@ -163,7 +165,6 @@ async fn accept(
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        while connections.try_join_next().is_some() {}
         let caller = Caller::new(site, local, peer, &context);
         let (backlog, slots) = match caller.place {
             Place::Node { .. } => &mut from_node,

@@ -70,7 +70,7 @@ pub enum Message {
         cookie: Cookie,
         request: Request,
         place: Place,
-        reply: oneshot::Sender<Admitted>,
+        reply: oneshot::Sender<Box<Admitted>>,
     },
     FiltersMissedCall {
         cookie: Cookie,

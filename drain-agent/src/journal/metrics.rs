@@ -268,7 +268,6 @@ impl Metrics {
                 family.get_or_create(&labels).inc_by(figure(totals));
             }
         };
-        self.by_workload.iter().for_each(Family::clear);
         workloads.iter().for_each(|entry| set(&entry.namespace, &entry.workload, &entry.totals));
         // So that `increase` sees a workload's first termination here too.
         for sandbox in status.sandboxes.iter().filter(|sandbox| !sandbox.workload.name.is_empty()) {
@@ -281,7 +280,6 @@ impl Metrics {
         self.set_workloads(status, workloads);
         let sandboxes = &status.sandboxes;
         let mut counted = std::collections::HashSet::new();
-        self.flows.clear();
         for sandbox in sandboxes.iter().filter(|sandbox| counted.insert(sandbox.netns_cookie)) {
             let name =
                 if sandbox.name.pod.is_empty() { &sandbox.key.id } else { &sandbox.name.pod };
@@ -300,6 +298,9 @@ impl Metrics {
         };
         self.gates_listening.set(gates(&[GateState::Listening, GateState::Holding]));
         self.gates_failed.set(gates(&[GateState::Failed]));
-        encode(&self.registry)
+        let page = encode(&self.registry);
+        self.flows.clear();
+        self.by_workload.iter().for_each(Family::clear);
+        page
     }
 }

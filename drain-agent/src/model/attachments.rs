@@ -143,7 +143,7 @@ impl Model {
     }
 
     pub(super) fn attachment(&self, cookie: Cookie, ifname: &str) -> Option<&Attachment> {
-        self.netns.get(&cookie)?.attachments.get(ifname)
+        self.netns.get(&cookie)?.attachments.get(ifname).map(Box::as_ref)
     }
 
     /// Makes `record` that of its attachment, which keeps its phase if it is known already.
@@ -179,12 +179,12 @@ impl Model {
         self.changes.netns.insert(cookie);
         let phase =
             netns.attachments.remove(&key.ifname).map_or(Phase::Running, |known| known.phase);
-        netns.attachments.entry(key.ifname).or_insert(Attachment { record, phase })
+        netns.attachments.entry(key.ifname).or_insert(Box::new(Attachment { record, phase }))
     }
 
     fn untrack(&mut self, cookie: Cookie, ifname: &str) -> Option<Attachment> {
         let netns = self.netns.get_mut(&cookie)?;
-        let attachment = netns.attachments.remove(ifname)?;
+        let attachment = *netns.attachments.remove(ifname)?;
         let (was_last, had_pod) = (netns.attachments.is_empty(), netns.pod.is_some());
         self.by_attachment.remove(&attachment.record.key);
         self.changes.netns.insert(cookie);

@@ -22,8 +22,8 @@ pub struct Netns {
     pub name: PodName,
     /// The UID under which the model has its pod's facts.
     pub pod: Option<String>,
-    /// By interface name. Never empty.
-    pub attachments: BTreeMap<String, Attachment>,
+    /// By interface name. Never empty. Boxed, because the map makes room for eleven at once.
+    pub attachments: BTreeMap<String, Box<Attachment>>,
     /// The hooks that are running, each with why it was released, if it was.
     pub hooks: BTreeMap<HookId, Option<String>>,
     /// The same for proxied calls. They may be a stranger's, and so have no effect on those.
@@ -82,7 +82,7 @@ impl Netns {
     }
 
     pub fn is_held(&self) -> bool {
-        self.attachments.values().any(Attachment::is_held)
+        self.attachments.values().any(|attachment| attachment.is_held())
     }
 
     pub fn has_done(&self, part: &Part) -> bool {

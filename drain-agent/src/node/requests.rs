@@ -119,7 +119,7 @@ impl Node {
             Message::Called { cookie, request, place, reply } => {
                 // If the caller has gone, dropping the admission ends the hook.
                 if let Some(admitted) = self.admit(cookie, &request, place) {
-                    let _ = reply.send(admitted);
+                    let _ = reply.send(Box::new(admitted));
                 }
             }
             Message::FiltersMissedCall { cookie } => drop(self.note_missed_call(cookie)),
