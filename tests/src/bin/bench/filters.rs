@@ -20,6 +20,11 @@ use crate::{
     stats::compare,
 };
 
+// Filters that only find a connection's state and copy a head keep 0.96 to 0.98 and 0.95. Parsing
+// each line and counting each request takes twice as much again.
+const TO_NGINX: f64 = 0.89;
+const WITH_NO_SERVER: f64 = 0.85;
+
 /// A pod with the gate's filters, one without, and one with the least that any such filters must do.
 pub fn run() {
     let lab = Lab::start();
@@ -33,7 +38,7 @@ pub fn run() {
         let http = "server { listen 80; listen 81 http2; return 200 ok; }";
         pod.netns.enter(|| nginx::start((pod.ip(Family::V4), 80).into(), http))
     });
-    compare::<3>("requests to nginx", 1000, REQUESTS, 0.96, |rival| {
+    compare::<3>("requests to nginx", 1000, REQUESTS, TO_NGINX, |rival| {
         let mut stream =
             lab.client.enter(|| TcpStream::connect((pods[rival].ip(Family::V4), 80))).unwrap();
         let mut buffer = [0; 1024];
@@ -42,16 +47,16 @@ pub fn run() {
             assert!(buffer[..length].ends_with(b"ok"));
         }
     });
-    compare::<3>("HTTP/2 calls to nginx", 1000, REQUESTS, 0.96, |rival| {
+    compare::<3>("HTTP/2 calls to nginx", 1000, REQUESTS, TO_NGINX, |rival| {
         http2_calls(&lab, &pods[rival], 81, get)
     });
     let _grpc_servers = pods
         .each_ref()
         .map(|pod| pod.netns.enter(|| debian::start("python3 /tmp/fixtures/grpc_server.py")));
-    compare::<3>("calls to grpcio", 300, REQUESTS, 0.96, |rival| {
+    compare::<3>("calls to grpcio", 300, REQUESTS, 0.95, |rival| {
         http2_calls(&lab, &pods[rival], 8080, echo)
     });
-    compare::<3>("exchanges with no server", 1000, REQUESTS, 0.93, |rival| {
+    compare::<3>("exchanges with no server", 1000, REQUESTS, WITH_NO_SERVER, |rival| {
         ping_pong(&lab, &pods[rival])
     });
     compare::<3>("MiB", 400, BULK_BYTES >> 20, 0.95, |rival| bulk(&lab, &pods[rival]));
