@@ -186,7 +186,10 @@ fn keep_alive_clients_are_moved_and_counted_once() {
         let web = gated(lab, "web", true);
         web.open_tunnels(30, Duration::from_secs(10));
         assert!(agent::finding(&["web"], "mesh").contains("ambient"));
-        assert!(agent::finding(&["web"], "path").starts_with("ok"));
+        for check in ["path", "filters"] {
+            let finding = agent::finding(&["web"], check);
+            assert!(finding.starts_with("ok"), "{finding}");
+        }
         let mut pairs = [(); 3].map(|()| web.connect());
         let hook = rewrite::start_hook(&web.pod, &mut pairs[0]);
         assert!(pairs[1..].iter_mut().all(rewrite::is_told));

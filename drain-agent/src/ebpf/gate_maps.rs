@@ -172,6 +172,13 @@ impl GateMaps {
         Some(Uptime::from_nanos(call.began_ns))
     }
 
+    /// For a call that the agent makes from `own`. A mesh may change that address on the way.
+    pub fn has_seen_own_call(&self, gate: SocketAddr, own: SocketAddr) -> bool {
+        let ([from_node, _], sent) = (&self.calls, tuple(gate, own));
+        let is_it = |seen: Tuple| (seen.destination, seen.ports) == (sent.destination, sent.ports);
+        self.call_began(gate, own).is_some() || from_node.keys().flatten().any(is_it)
+    }
+
     /// Keeps the filters from taking the agent for frozen before `until`.
     pub fn keep_call(&mut self, local: SocketAddr, peer: SocketAddr, until: Uptime) {
         let tuple = tuple(local, peer);

@@ -49,7 +49,7 @@ pub async fn connect(gate: SocketAddr) -> Result<TcpStream, Reach> {
 /// no call can be made.
 pub async fn filters_see_a_call(gate: Option<SocketAddr>, context: &Context) -> Option<bool> {
     let stream = connect(gate?).await.ok()?;
-    Some(context.maps().call_began(gate?, stream.local_addr().ok()?).is_some())
+    Some(context.maps().has_seen_own_call(gate?, stream.local_addr().ok()?))
 }
 
 pub async fn reach(gate: SocketAddr, context: &Context) -> Reach {
