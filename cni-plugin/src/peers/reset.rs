@@ -231,11 +231,16 @@ impl Resetter<'_, '_> {
             return Ok(());
         }
         // The flows that are still held may keep the pod sending without end.
-        let limit = self.limit.min(Uptime::now() + Duration::from_millis(20));
+        let soon = |limit: Uptime| limit.min(Uptime::now() + Duration::from_millis(20));
+        let mut limit = soon(self.limit);
         while let Some(seen) = self.wire.overhear(limit, |ends| self.index.contains_key(ends))? {
             let Some(&at) = self.index.get(&seen.ends) else { continue };
             match (self.peers[at].stage, seen.is_reset()) {
-                (Stage::Poked, false) => self.end(at, &seen),
+                (Stage::Poked, false) => {
+                    self.end(at, &seen);
+                    // Its RST is yet to be overheard, or it would not be counted.
+                    limit = soon(self.limit);
+                }
                 // The first segment may have been one of the kernel's probes, which start a byte
                 // early, or a retransmission. Then this is the answer to the poke.
                 (Stage::Ended | Stage::Told, false) if seen.is_empty() => {
