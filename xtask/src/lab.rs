@@ -19,7 +19,8 @@ use crate::{
 const NEWEST_SUITE: &str = "forky";
 
 /// The tests mostly wait, so more of them run at once than there may be cores.
-const TESTS_AT_ONCE: usize = 4;
+const NODE_TESTS_AT_ONCE: usize = 8;
+const CLUSTERS_AT_ONCE: usize = 4;
 
 pub struct Lab<'a> {
     sh: &'a Shell,
@@ -155,7 +156,8 @@ impl<'a> Lab<'a> {
             let matches = cmd!(sh, "{tests} --list {wanted}").read()?;
             ensure!(matches.contains(": test"), "the {name} layer has no test named {wanted}");
         }
-        self.run(&tests, &[&[format!("--test-threads={TESTS_AT_ONCE}")], filter].concat())
+        let at_once = if name == "node" { NODE_TESTS_AT_ONCE } else { CLUSTERS_AT_ONCE };
+        self.run(&tests, &[&[format!("--test-threads={at_once}")], filter].concat())
     }
 
     pub fn run(&self, program: &Path, args: &[String]) -> anyhow::Result<()> {
