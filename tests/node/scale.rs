@@ -40,7 +40,8 @@ fn when_there_is_no_time_for_all_the_report_counts_those_that_hang() {
         let pod = lab.pod_with("web", json!({"deadline": "1ms"}));
         let crowd = Crowd::connect(&pod.netns, &lab.client, pod.ip(Family::V4), 3000, 4000);
         // Each send takes a millisecond, which stands for a pod with far more flows.
-        let call = pod.call("DEL").traced("--output=/dev/null --inject=sendto:delay_enter=1ms");
+        let only_sends = "--output=/dev/null --follow-forks --seccomp-bpf --trace=sendto";
+        let call = pod.call("DEL").traced(&format!("{only_sends} --inject=sendto:delay_enter=1ms"));
         let log = pod.finish_after(call.spawn()).finish();
         let (hung, not_reset) = (crowd.count_hung(), log.number("flowsNotReset"));
         assert!(hung > 1000 && (hung..hung + 100).contains(&not_reset), "{hung} hang: {log:?}");

@@ -235,22 +235,20 @@ impl Resetter<'_, '_> {
         let mut limit = soon(self.limit);
         while let Some(seen) = self.wire.overhear(limit, |ends| self.index.contains_key(ends))? {
             let Some(&at) = self.index.get(&seen.ends) else { continue };
-            match (self.peers[at].stage, seen.is_reset()) {
-                (Stage::Poked, false) => {
-                    self.end(at, &seen);
-                    // Its RST is yet to be overheard, or it would not be counted.
-                    limit = soon(self.limit);
-                }
+            let stage = self.peers[at].stage;
+            match (stage, seen.is_reset()) {
+                (Stage::Poked, false) => self.end(at, &seen),
                 // The first segment may have been one of the kernel's probes, which start a byte
                 // early, or a retransmission. Then this is the answer to the poke.
                 (Stage::Ended | Stage::Told, false) if seen.is_empty() => {
-                    if self.add_guess(at, seen.sequence_number()) {
-                        let reset = Forged::reset(Direction::Outward, seen.sequence_number());
-                        let _ = self.wire.send(self.peers[at].flow, &reset);
-                    }
+                    self.try_guess(at, seen.sequence_number())
                 }
                 (Stage::Ended | Stage::Told, true) => self.note_reset(at, seen.sequence_number()),
                 _ => {}
+            }
+            // An RST that is left unread is not counted.
+            if self.peers[at].stage != stage {
+                limit = soon(self.limit);
             }
         }
         (self.progress)(self.told);
@@ -295,6 +293,13 @@ impl Resetter<'_, '_> {
         peer.stage = Stage::Told;
         // One that is the kernel's own is exact, but it too can be lost.
         self.add_guess(at, sequence_number);
+    }
+
+    fn try_guess(&mut self, at: usize, sequence_number: u32) {
+        if self.add_guess(at, sequence_number) {
+            let reset = Forged::reset(Direction::Outward, sequence_number);
+            let _ = self.wire.send(self.peers[at].flow, &reset);
+        }
     }
 
     /// Says whether it is new.
