@@ -48,7 +48,8 @@ fn build(sh: &Shell, version: &str, commit: &str, root: &Path) -> anyhow::Result
         &format!("\nversion = \"{version}-released\""),
     );
     ensure!(renamed != manifest, "the release's Cargo.toml has another version");
-    sh.write_file("Cargo.toml", renamed)?;
+    let on_all_cores = "\n[profile.release.package.drain-agent]\ncodegen-units = 16\n";
+    sh.write_file("Cargo.toml", renamed + on_all_cores)?;
     cmd!(sh, "cargo update --quiet --workspace").run()?;
     let built = binaries::product(sh)?;
 
