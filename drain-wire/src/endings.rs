@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::{
     arrivals::{MEMORY_NS, TALLIES},
     heard::{Heard, Protocol},
-    shared::{Counter, Flag, Shared},
+    shared::{Counter, Flag, Shared, opaque},
 };
 
 const MILLISECOND: u64 = 1_000_000;
@@ -153,7 +153,8 @@ impl Protocols {
 
     #[inline(always)]
     fn flag(&self, protocol: Protocol) -> &Flag {
-        &self.0[protocol as usize % 8]
+        // The compiler would leave the bound out, and Linux 6.1 forgets it for a value on the stack.
+        &self.0[opaque(protocol as usize) % 8]
     }
 }
 

@@ -27,6 +27,12 @@ impl<T: Copy> Shared<T> {
     }
 }
 
+/// The same value, of which the compiler no longer knows anything.
+#[inline(always)]
+pub(crate) fn opaque<T: Copy>(value: T) -> T {
+    Shared(UnsafeCell::new(value)).get()
+}
+
 impl Shared<u32> {
     /// For a cell that only one CPU changes at a time. It wraps.
     #[inline(always)]

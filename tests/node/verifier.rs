@@ -25,7 +25,14 @@ fn the_agents_programs_leave_room() {
                 (it.name_as_str().unwrap().to_owned(), it.verified_instruction_count().unwrap())
             }),
         );
-        assert!(costs.iter().any(|(name, _)| name == "drain_gate_out"), "{costs:?}");
+        println!("{costs:?}");
+        // The agent does without a program that is refused, and without the shield if the first try at
+        // `drain_count` is.
+        for wanted in
+            ["drain_count", "drain_gate_in", "drain_gate_out", "drain_shield", "drain_refusals"]
+        {
+            assert!(costs.iter().any(|(name, _)| name == wanted), "no {wanted}: {}", agent.log());
+        }
         assert!(costs.iter().all(|&(_, cost)| cost <= MOST_AT_START), "{costs:?}");
     });
 }

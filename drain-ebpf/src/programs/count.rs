@@ -166,8 +166,10 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     let origin_cgroup = unsafe { drain_flows.get(socket_cookie(ctx)) }?.origin_cgroup;
 
     let common = NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr();
-    let is_reset = new_state == BPF_TCP_CLOSE && !socket.has_error();
     let (written, bytes_received) = (socket.write_seq(), field!(ctx, bytes_received));
+    // It has a loop, which the verifier checks again for each branch that comes before it.
+    let read = endings::read(common, written, bytes_received);
+    let is_reset = new_state == BPF_TCP_CLOSE && !socket.has_error();
     let now_ns = origin::now_ns();
     let idle_ns = u64::from(socket.jiffies_since_data_sent()) * JIFFY_NS.load();
     let close = Close {
@@ -186,7 +188,7 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     };
     let (source, is_pods_doing) =
         (Source::tcp(origin_cgroup, port), is_reset || new_state == BPF_TCP_FIN_WAIT1);
-    endings::note(&End { netns_cookie, source, is_pods_doing, bytes_received, close }, common)
+    endings::note(&End { netns_cookie, source, is_pods_doing, read, close }, common)
 }
 
 /// Notes what a socket has sent as it enters FIN_WAIT2, so that DEL can spare a peer that is reading.

@@ -35,12 +35,21 @@ pub fn hear(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) -> Option
     Some(())
 }
 
+/// What the filters know of a connection, if all that was written to it ends at `written`.
+#[inline(always)]
+pub fn read(socket: *mut bpf_sock, written: u32, bytes_received: u64) -> Read {
+    stored(&drain_http2, socket)
+        .and_then(|state| state.read_at(written, bytes_received))
+        .or_else(|| Some(stored(&drain_connections, socket)?.read_at(written, bytes_received)))
+        .unwrap_or(Read::Nothing)
+}
+
 /// An inbound connection that is leaving ESTABLISHED.
 pub struct End {
     pub netns_cookie: u64,
     pub source: Source,
     pub is_pods_doing: bool,
-    pub bytes_received: u64,
+    pub read: Read,
     pub close: Close,
 }
 
@@ -49,13 +58,8 @@ pub fn note(end: &End, socket: *mut bpf_sock) -> Option<()> {
     let End { netns_cookie, source, close, .. } = end;
     let (endings, heard) = (of(*netns_cookie)?, stored(&drain_heard, socket).unwrap_or(unheard()));
     let ending = if end.is_pods_doing {
-        let read = stored(&drain_http2, socket)
-            .and_then(|state| state.read_at(close.written, end.bytes_received))
-            .or_else(|| {
-                Some(stored(&drain_connections, socket)?.read_at(close.written, end.bytes_received))
-            });
         let is_http1_port = endings.is_http1_port(source.port);
-        Ending::by_pod(close, read.unwrap_or(Read::Nothing), heard, is_http1_port)
+        Ending::by_pod(close, end.read, heard, is_http1_port)
     } else {
         Ending::by_peer(heard)
     };

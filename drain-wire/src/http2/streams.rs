@@ -4,7 +4,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::shared::{Flag, Shared};
+use crate::shared::{Flag, Shared, opaque};
 
 /// With more open at once, the connection's streams are not known from then on.
 pub const MOST_STREAMS: u32 = 128;
@@ -110,7 +110,9 @@ impl Streams {
 
     #[inline(always)]
     pub fn count(&self) -> u32 {
-        self.served().count() as u32
+        // The verifier would check the loop once for each count, unless it begins at one that it does not know.
+        let start = self.refused_from.get();
+        self.served().fold(start, |count, _| count.wrapping_add(1)).wrapping_sub(opaque(start))
     }
 
     #[inline(always)]
