@@ -30,6 +30,8 @@ const SERIES: [(&str, &[&str]); 2] = [
     ("6.12", &["datapaths::netkit::", "datapaths::ipvlan::"]),
 ];
 
+const WITHOUT_MODULES: &[&str] = &["doctor::a_kernel_without_tcp_diag"];
+
 const SCENARIOS: [&str; 23] = [
     "verifier::",
     "goaway::",
@@ -65,7 +67,7 @@ pub fn test(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
     let (lab, arch) = (Lab::namespaces(sh)?, Arch::native()?);
     let tests = binaries::for_tests(sh, "--test", "node")?;
     let mut guests = Vec::new();
-    let mut add = |series: &str, kernel: PathBuf, scenarios: Vec<String>| {
+    let mut add = |series: &str, kernel: PathBuf, without_modules, scenarios: Vec<String>| {
         let root = sh.create_temp_dir()?;
         let ours = PRODUCT.map(|name| lab.product.join(name)).into_iter().chain([tests.clone()]);
         let plugins = CNI_PLUGINS.map(|name| lab.cni_plugins.join(name));
@@ -73,7 +75,14 @@ pub fn test(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
             binaries::copy_with_libraries(sh, &program, root.path())?;
         }
         binaries::copy_with_libraries(sh, &lab::busybox(&qemu(sh, arch)?)?, root.path())?;
-        guests.push(Guest { name: format!("Linux {series}"), arch, kernel, scenarios, root });
+        guests.push(Guest {
+            name: format!("Linux {series}"),
+            arch,
+            kernel,
+            without_modules,
+            scenarios,
+            root,
+        });
         anyhow::Ok(())
     };
     for (series, own) in SERIES {
@@ -81,13 +90,14 @@ pub fn test(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
         add(
             series,
             kernel(sh, series)?,
+            WITHOUT_MODULES,
             if filter.is_empty() { usual.collect() } else { filter.into() },
         )?;
     }
     if filter.is_empty() {
         let package = format!("linux-image-5.10.0-32-cloud-{}", arch.name());
         let kernel = suite::unpack(sh, "linux-5.10", "bullseye", &[&package])?;
-        add("5.10", kernel, vec!["old_kernels::linux_5_10".to_owned()])?;
+        add("5.10", kernel, &[], vec!["old_kernels::linux_5_10".to_owned()])?;
     }
     run(sh, &guests, &tests)
 }
@@ -130,6 +140,7 @@ pub fn test_arm64(sh: &Shell) -> anyhow::Result<()> {
             name: "arm64".to_owned(),
             arch,
             kernel: debian,
+            without_modules: WITHOUT_MODULES,
             scenarios: SCENARIOS.map(str::to_owned).into(),
             root,
         }],

@@ -12,9 +12,6 @@ use xshell::{Shell, TempDir, cmd};
 
 use crate::{arch::Arch, lab, tools};
 
-/// It runs before the modules are loaded, on a kernel that then has no sock_diag for TCP.
-const WITHOUT_MODULES: &str = "doctor::a_kernel_without_tcp_diag";
-
 const MODULES: [&str; 15] = [
     "sch_htb",
     "ipvlan",
@@ -44,6 +41,8 @@ pub struct Guest {
     pub name: String,
     pub arch: Arch,
     pub kernel: PathBuf,
+    /// These run before the modules are loaded, on a kernel that then has no sock_diag for TCP.
+    pub without_modules: &'static [&'static str],
     pub scenarios: Vec<String>,
     pub root: TempDir,
 }
@@ -69,7 +68,12 @@ pub fn run(sh: &Shell, guests: &[Guest], tests: &Path) -> anyhow::Result<()> {
         // A filter that matches nothing would pass too.
         let has_run = |name: &str| console.contains(&format!("test {name}"));
         if !console.contains(PASSED)
-            || !guest.scenarios.iter().map(String::as_str).chain([WITHOUT_MODULES]).all(has_run)
+            || !guest
+                .scenarios
+                .iter()
+                .map(String::as_str)
+                .chain(guest.without_modules.iter().copied())
+                .all(has_run)
         {
             failed.push(guest.name.as_str());
         }
@@ -115,13 +119,14 @@ fn pack(sh: &Shell, guest: &Guest, tests: &Path, busybox: &Path) -> anyhow::Resu
     let modules = copy_modules(sh, kernel, &sh.create_dir(root.join("modules"))?)?.join(" ");
     let (tests, scenarios) =
         (tests.file_name().unwrap_or_default().display(), guest.scenarios.join(" "));
+    let first = guest.without_modules.join(" ");
     let script = format!(
         "#!/bin/sh
         export PATH=/bin CNI_DRAIN_BINARIES=/bin CNI_DRAIN_CNI_PLUGINS=/bin
         /bin/busybox --install -s /bin
         mkdir -p /dev /proc /run /sys /tmp /var && ln -s ../run /var/run
         mount -t devtmpfs none /dev; mount -t proc none /proc; mount -t sysfs none /sys; mount -t cgroup2 none /sys/fs/cgroup
-        {tests} --color=never --ignored {WITHOUT_MODULES} || poweroff -f
+        for test in {first}; do {tests} --color=never --ignored $test || poweroff -f; done
         for module in {modules}; do insmod /modules/$module.ko; done
         uname -sr
         {tests} --test-threads=1 --color=never --include-ignored {scenarios} && echo '{PASSED}'
