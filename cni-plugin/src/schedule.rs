@@ -8,7 +8,7 @@ use drain_core::time::Uptime;
 pub const AFTER_DEADLINE: Duration = Duration::from_millis(750);
 
 /// The part of that time which is not needed to wait for the last resets to arrive.
-const SENDING_AFTER_DEADLINE: Duration = Duration::from_millis(250);
+pub const SENDING_AFTER_DEADLINE: Duration = Duration::from_millis(250);
 
 /// Fewer flows than this are reset in that time, and are too few to be timed.
 pub const MANY_FLOWS: usize = 1000;

@@ -179,7 +179,7 @@ impl<'a> HoldLoop<'a> {
         if Uptime::now() >= must_act {
             // There are too many to reset at the end, so those that lose nothing by it go now.
             must_act = last_moment;
-            self.reset_bystanders(must_act, limit);
+            self.reset_bystanders(must_act);
         }
 
         let began = Uptime::now();

@@ -16,12 +16,12 @@ const MOST_PASSES: usize = 4;
 impl HoldLoop<'_> {
     /// Resets the flows that do not hold, while the others go on. A flow gets only one try, so those
     /// for which there is no time by `until` are left for the end.
-    pub(super) fn reset_bystanders(&mut self, until: Uptime, deadline: Uptime) {
+    pub(super) fn reset_bystanders(&mut self, until: Uptime) {
         let most = self.pace.flows_within(until.remaining());
         if most > 0 && self.ledger.open() > self.ledger.holding() {
             let mut flows = self.ledger.left_open(false);
             flows.truncate(most);
-            self.reset(&flows, deadline + schedule::AFTER_DEADLINE);
+            self.reset(&flows, until + schedule::SENDING_AFTER_DEADLINE);
         }
     }
 
