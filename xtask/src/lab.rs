@@ -19,8 +19,7 @@ use crate::{
 const NEWEST_SUITE: &str = "forky";
 
 /// The tests mostly wait, so more of them run at once than there may be cores.
-const NODE_TESTS_AT_ONCE: usize = 8;
-const CLUSTERS_AT_ONCE: usize = 4;
+const TESTS_AT_ONCE: usize = 4;
 
 pub struct Lab<'a> {
     sh: &'a Shell,
@@ -156,8 +155,7 @@ impl<'a> Lab<'a> {
             let matches = cmd!(sh, "{tests} --list {wanted}").read()?;
             ensure!(matches.contains(": test"), "the {name} layer has no test named {wanted}");
         }
-        let at_once = if name == "node" { NODE_TESTS_AT_ONCE } else { CLUSTERS_AT_ONCE };
-        self.run(&tests, &[&[format!("--test-threads={at_once}")], filter].concat())
+        self.run(&tests, &[&[format!("--test-threads={TESTS_AT_ONCE}")], filter].concat())
     }
 
     pub fn run(&self, program: &Path, args: &[String]) -> anyhow::Result<()> {
