@@ -21,16 +21,18 @@ const AFTER_CLIENTS_WORDS_NS: u64 = 250 * MILLISECOND;
 /// A response that was still being sent this long after its request may be a stream.
 const SHORT_RESPONSE_NS: u64 = 200 * MILLISECOND;
 
-/// The socket, as the pod closes it.
-#[derive(Clone, Copy, Debug, Default)]
+/// The socket, as it leaves ESTABLISHED.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, IntoBytes)]
 pub struct Close {
+    pub is_by_peer: bool,
     /// By a reset, or because its process has exited.
     pub is_abrupt: bool,
-    /// The sequence number after all that was written.
-    pub written: u32,
     pub has_unsent: bool,
     /// The peer's last segment carried data, and the pod has written nothing since.
     pub has_peer_spoken_last: bool,
+    /// The sequence number after all that was written.
+    pub written: u32,
     /// 0 if the pod has sent nothing.
     pub last_sent_ns: u64,
     pub now_ns: u64,
@@ -49,6 +51,26 @@ pub enum Read {
     },
 }
 
+impl Read {
+    #[inline(always)]
+    pub fn pack(self) -> u64 {
+        match self {
+            Self::Nothing => 0,
+            Self::Unreadable(protocol) => (protocol as u64) << 1,
+            Self::Requests { protocol, cut } => u64::from(cut) << 32 | (protocol as u64) << 1 | 1,
+        }
+    }
+
+    #[inline(always)]
+    pub fn unpack(word: u64) -> Self {
+        match Protocol::from_number(word as u32 >> 1) {
+            None => Self::Nothing,
+            Some(protocol) if word & 1 == 0 => Self::Unreadable(protocol),
+            Some(protocol) => Self::Requests { protocol, cut: (word >> 32) as u32 },
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ending {
     pub requests_cut: u32,
@@ -57,15 +79,9 @@ pub struct Ending {
 }
 
 impl Ending {
-    /// For a connection that its peer has ended.
-    #[inline(always)]
-    pub fn by_peer(heard: &Heard) -> Self {
-        Self { protocol: heard.protocol(), ..Self::default() }
-    }
-
     /// `is_http1_port` says that an HTTP/1 request was heard on some connection to the same port.
     #[inline(always)]
-    pub fn by_pod(close: &Close, read: Read, heard: &Heard, is_http1_port: bool) -> Self {
+    pub fn of(close: &Close, read: Read, heard: &Heard, is_http1_port: bool) -> Self {
         let of_requests = |protocol, requests_cut| Self {
             requests_cut,
             is_connection_cut: false,
@@ -77,6 +93,7 @@ impl Ending {
             protocol,
         };
         match (read, heard.protocol()) {
+            (_, protocol) if close.is_by_peer => Self { protocol, ..Self::default() },
             (Read::Requests { cut: 0, .. }, None) => Self::default(),
             (Read::Requests { protocol, cut }, _) => of_requests(protocol, cut),
             (_, Some(Protocol::Http1)) if heard.is_unanswered_at(close.written) => {
@@ -242,9 +259,18 @@ mod tests {
             ("an exit", asked(killed(4)), unread, heard(frame, 1, false), true, (0, true)),
             ("a dropped upgrade", asked(killed(900)), upgraded, unheard(), true, (0, true)),
             ("calls", killed(5), calls(87), unheard(), false, (87, false)),
+            (
+                "the peer's",
+                Close { is_by_peer: true, ..killed(5) },
+                calls(87),
+                unheard(),
+                false,
+                (0, false),
+            ),
             ("no calls", asked(killed(5)), calls(0), heard(frame, 1, false), true, (0, false)),
         ] {
-            let ending = Ending::by_pod(&close, read, &heard, is_http1_port);
+            assert_eq!(Read::unpack(read.pack()), read);
+            let ending = Ending::of(&close, read, &heard, is_http1_port);
             assert_eq!((ending.requests_cut, ending.is_connection_cut), expected, "{case}");
         }
     }

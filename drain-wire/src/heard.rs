@@ -17,6 +17,20 @@ pub enum Protocol {
     Other = 5,
 }
 
+impl Protocol {
+    #[inline(always)]
+    pub(crate) fn from_number(number: u32) -> Option<Self> {
+        Some(match number {
+            0 => return None,
+            1 => Self::Http1,
+            2 => Self::Http2,
+            3 => Self::Tls,
+            4 => Self::Stream,
+            _ => Self::Other,
+        })
+    }
+}
+
 /// The first bytes of a segment's payload. All zeros stand for a shorter one.
 pub type Start = [u8; 9];
 
@@ -48,13 +62,7 @@ impl Heard {
 
     #[inline(always)]
     pub fn protocol(&self) -> Option<Protocol> {
-        Some(match self.protocol.get() {
-            0 => return None,
-            1 => Protocol::Http1,
-            2 => Protocol::Http2,
-            3 => Protocol::Tls,
-            _ => Protocol::Other,
-        })
+        Protocol::from_number(self.protocol.get())
     }
 
     #[inline(always)]

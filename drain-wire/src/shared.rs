@@ -29,7 +29,7 @@ impl<T: Copy> Shared<T> {
 
 /// The same value, of which the compiler no longer knows anything.
 #[inline(always)]
-pub(crate) fn opaque<T: Copy>(value: T) -> T {
+pub fn opaque<T: Copy>(value: T) -> T {
     Shared(UnsafeCell::new(value)).get()
 }
 

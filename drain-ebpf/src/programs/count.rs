@@ -18,8 +18,7 @@ use drain_wire::{arrivals::Source, endings::Close};
 
 use crate::{
     address::{V4_MAPPED, is_loopback, leaves_the_pod},
-    arrivals,
-    endings::{self, End},
+    arrivals, endings,
     gate_port::GATE_PORT,
     kernel::TcpSock,
     maps::{
@@ -160,19 +159,23 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
 fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     let netns_cookie = netns_cookie(ctx);
     watch(netns_cookie).filter(|watch| watch.gating != 0)?;
-    let port = ports(ctx).0;
-    let socket = tcp_sock(ctx).filter(|_| ports::has(ports::of(&addresses(ctx).0), port))?;
-    // SAFETY: the value is copied at once.
-    let origin_cgroup = unsafe { drain_flows.get(socket_cookie(ctx)) }?.origin_cgroup;
-
-    let common = NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr();
+    let (socket, common) =
+        (tcp_sock(ctx)?, NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr());
     let (written, bytes_received) = (socket.write_seq(), field!(ctx, bytes_received));
     // It has a loop, which the verifier checks again for each branch that comes before it.
     let read = endings::read(common, written, bytes_received);
+
+    let port = ports(ctx).0;
+    if !ports::has(ports::of(&addresses(ctx).0), port) {
+        return None;
+    }
+    // SAFETY: the value is copied at once.
+    let origin_cgroup = unsafe { drain_flows.get(socket_cookie(ctx)) }?.origin_cgroup;
     let is_reset = new_state == BPF_TCP_CLOSE && !socket.has_error();
     let now_ns = origin::now_ns();
     let idle_ns = u64::from(socket.jiffies_since_data_sent()) * JIFFY_NS.load();
     let close = Close {
+        is_by_peer: !is_reset && new_state != BPF_TCP_FIN_WAIT1,
         is_abrupt: is_reset || socket.is_closed_by_exit(),
         written,
         has_unsent: written != field!(ctx, snd_nxt),
@@ -186,9 +189,8 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
         },
         now_ns,
     };
-    let (source, is_pods_doing) =
-        (Source::tcp(origin_cgroup, port), is_reset || new_state == BPF_TCP_FIN_WAIT1);
-    endings::note(&End { netns_cookie, source, is_pods_doing, read, close }, common)
+    endings::note(netns_cookie, Source::tcp(origin_cgroup, port), common, &close, read);
+    Some(())
 }
 
 /// Notes what a socket has sent as it enters FIN_WAIT2, so that DEL can spare a peer that is reading.

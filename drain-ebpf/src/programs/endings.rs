@@ -1,5 +1,7 @@
 //! Gathers what `drain_wire::endings` needs to judge how a terminating pod's connections end.
 
+use core::ptr;
+
 use aya_ebpf::{
     bindings::{BPF_TCP_ESTABLISHED, bpf_sock},
     programs::TcContext,
@@ -35,6 +37,14 @@ pub fn hear(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) -> Option
     Some(())
 }
 
+/// For an inbound connection that is leaving ESTABLISHED.
+#[inline(always)]
+pub fn note(netns_cookie: u64, source: Source, socket: *mut bpf_sock, close: &Close, read: Read) {
+    let heard = stored(&drain_heard, socket).map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: the pointers come from references.
+    unsafe { drain_note_end(netns_cookie, source.pack(), close, read.pack(), heard) };
+}
+
 /// What the filters know of a connection, if all that was written to it ends at `written`.
 #[inline(always)]
 pub fn read(socket: *mut bpf_sock, written: u32, bytes_received: u64) -> Read {
@@ -44,28 +54,31 @@ pub fn read(socket: *mut bpf_sock, written: u32, bytes_received: u64) -> Read {
         .unwrap_or(Read::Nothing)
 }
 
-/// An inbound connection that is leaving ESTABLISHED.
-pub struct End {
-    pub netns_cookie: u64,
-    pub source: Source,
-    pub is_pods_doing: bool,
-    pub read: Read,
-    pub close: Close,
-}
-
-#[inline(always)]
-pub fn note(end: &End, socket: *mut bpf_sock) -> Option<()> {
-    let End { netns_cookie, source, close, .. } = end;
-    let (endings, heard) = (of(*netns_cookie)?, stored(&drain_heard, socket).unwrap_or(unheard()));
-    let ending = if end.is_pods_doing {
-        let is_http1_port = endings.is_http1_port(source.port);
-        Ending::by_pod(close, end.read, heard, is_http1_port)
-    } else {
-        Ending::by_peer(heard)
+/// Global, so that the verifier checks it once, and not for each way in which a connection can end.
+///
+/// # Safety
+///
+/// Each pointer is null, or valid for the call.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn drain_note_end(
+    netns_cookie: u64,
+    source: u64,
+    close: *const Close,
+    read: u64,
+    heard: *const Heard,
+) -> i32 {
+    // SAFETY: by the caller's promise.
+    let (close, heard) = unsafe { (close.as_ref(), heard.as_ref()) };
+    let note = || {
+        let (source, close, heard) = (Source::unpack(source)?, close?, heard.unwrap_or(unheard()));
+        let (endings, tables) = (of(netns_cookie)?, arrivals::tables(netns_cookie)?);
+        let ending =
+            Ending::of(close, Read::unpack(read), heard, endings.is_http1_port(source.port));
+        tables.note_end(endings, source, close.last_sent_ns.max(heard.at_ns()), ending);
+        Some(())
     };
-    let last_used_ns = close.last_sent_ns.max(heard.at_ns());
-    arrivals::tables(*netns_cookie)?.note_end(endings, *source, last_used_ns, ending);
-    Some(())
+    note().is_some().into()
 }
 
 /// `None` unless the pod is terminating.

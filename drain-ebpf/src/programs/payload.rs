@@ -1,13 +1,16 @@
 //! Has a connection's state read a segment's payload, step by step.
 
-use core::{ffi::c_void, ptr};
+use core::ffi::c_void;
 
 use aya_ebpf::{
     bindings::__sk_buff,
     helpers::{bpf_loop, bpf_skb_load_bytes},
     programs::TcContext,
 };
-use drain_wire::payload::{Payload, WINDOW, Window};
+use drain_wire::{
+    payload::{Payload, WINDOW, Window},
+    shared::opaque,
+};
 
 use crate::segment::Segment;
 
@@ -54,8 +57,7 @@ impl<S> Payload for Reading<'_, S> {
     #[inline(always)]
     fn copy(&self, offset: u32, length: u32, window: &Window, at: u32) -> bool {
         // The compiler knows these bounds. It must not leave them out, or the verifier would not.
-        // SAFETY: both are plain reads of a local.
-        let (at, last) = unsafe { (ptr::read_volatile(&at), ptr::read_volatile(&(length - 1))) };
+        let (at, last) = (opaque(at), opaque(length - 1));
         let to = window.as_ptr().cast::<u8>().wrapping_add((at % WINDOW) as usize).cast_mut();
         let (from, length) = (self.start + offset, last % WINDOW + 1);
         // SAFETY: the bytes fit, by the trait's promise. The window is made of cells, which only the

@@ -202,6 +202,7 @@ impl<'a> Kernel<'a> {
         // A server that is cut off has not written all of its response.
         let (written, source) = (FIRST_SEQ[1].wrapping_add(socket.sent), socket.source);
         let close = Close {
+            is_by_peer: false,
             is_abrupt,
             written,
             has_unsent: socket.queued > 0,
@@ -218,7 +219,7 @@ impl<'a> Kernel<'a> {
         let read =
             of_http2.unwrap_or_else(|| socket.state.read_at(written, socket.received.into()));
         let ending =
-            Ending::by_pod(&close, read, &socket.heard, self.endings.is_http1_port(source.port));
+            Ending::of(&close, read, &socket.heard, self.endings.is_http1_port(source.port));
         self.tables().note_end(&self.endings, source, 0, ending);
     }
 

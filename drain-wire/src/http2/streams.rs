@@ -110,26 +110,27 @@ impl Streams {
 
     #[inline(always)]
     pub fn count(&self) -> u32 {
-        // The verifier would check the loop once for each count, unless it begins at one that it does not know.
-        let start = self.refused_from.get();
-        self.served().fold(start, |count, _| count.wrapping_add(1)).wrapping_sub(opaque(start))
+        let last = self.last_served();
+        self.slots.iter().map(|slot| slot.count_up_to(last)).sum()
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.served().next().is_none()
+        self.count() == 0
     }
 
     pub fn summary(&self) -> OpenStreams {
-        let asking = self.served().filter(|&(stream, slot)| slot.response.get() >> 1 != stream);
-        OpenStreams { count: self.count(), oldest_asking: asking.map(|(stream, _)| stream).min() }
+        let served = self.slots.iter().filter(|slot| slot.count_up_to(self.last_served()) > 0);
+        let asking = served.filter(|slot| slot.response.get() >> 1 != slot.stream.get());
+        OpenStreams {
+            count: self.count(),
+            oldest_asking: asking.map(|slot| slot.stream.get()).min(),
+        }
     }
 
     #[inline(always)]
-    fn served(&self) -> impl Iterator<Item = (u32, &Slot)> {
-        let last = self.refused_from.get().wrapping_sub(1);
-        let open = self.slots.iter().filter_map(|slot| Some((slot.open_stream()?, slot)));
-        open.filter(move |&(stream, _)| stream <= last)
+    fn last_served(&self) -> u32 {
+        self.refused_from.get().wrapping_sub(1)
     }
 
     #[inline(always)]
@@ -157,5 +158,16 @@ impl Slot {
     fn open_stream(&self) -> Option<u32> {
         let stream = self.stream.get();
         (stream != 0 && self.response.get() != stream << 1 | 1).then_some(stream)
+    }
+
+    /// 1 if it has an open stream that is not after `last`, and otherwise 0. It has no branch, as
+    /// the verifier would follow each way through all the slots.
+    #[inline(always)]
+    fn count_up_to(&self, last: u32) -> u32 {
+        let is_below =
+            |one: u32, other: u32| opaque(u64::from(one).wrapping_sub(other.into())) >> 63;
+        let stream = self.stream.get();
+        let is_open = is_below(0, self.response.get() ^ (stream << 1 | 1));
+        (is_open & is_below(stream.wrapping_sub(1), last)) as u32
     }
 }
