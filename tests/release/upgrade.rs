@@ -86,15 +86,9 @@ fn helm_upgrade_with_reused_values_and_rollback_during_holds(release: Release) {
             "1",
             "--namespace=kube-system",
         ]));
-        // The agent of 0.1.0 starts only when the running holds have ended.
-        if release == Release::V0_2 {
-            await_agent_other_than(new);
-        }
-        assert_eq!(download.read(), Received::WHOLE);
         await_agent_other_than(new);
-        let mut kept = json_from(&mut release.command(&["history"]));
-        kept["drains"].as_array_mut().unwrap().retain(|drain| drain["pod"] != "held-again");
-        assert_whole(&kept, &history);
+        assert_whole(&json_from(&mut release.command(&["history"])), &history);
+        assert_eq!(download.read(), Received::WHOLE);
         assert_eq!(agent::drain("held-again")["outcome"], "drained");
 
         cluster::await_agent();

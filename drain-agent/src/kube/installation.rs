@@ -7,6 +7,7 @@
 
 use std::{pin::pin, time::Duration};
 
+use anyhow::Context;
 use futures_util::StreamExt;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
@@ -51,33 +52,36 @@ impl Installation {
 
     /// In doubt, no: the plugin is safe with no agent, and `drain-agent uninstall` can follow.
     pub async fn has_ended(mut self) -> bool {
-        let limit = time::Instant::now() + PATIENCE;
-        let problem = match time::timeout_at(limit, self.ask()).await {
-            Ok(Ok(answer)) => return answer,
-            // A force-deleted pod's token is refused too. An uninstall deletes the objects one
-            // after another, so the ConfigMap's turn may be yet to come.
-            Ok(Err(error)) if matches!(refusal(&error), Some(401 | 403)) => {
-                let deleted = self.was_marker_deleted.wait_for(|&was_deleted| was_deleted);
-                if time::timeout_at(limit, deleted).await.is_ok_and(|seen| seen.is_ok()) {
-                    return true;
-                }
-                error.to_string()
-            }
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "it does not answer".to_owned(),
-        };
-        warn!("leaving the plugin installed, as the API server cannot say why we stop: {problem}");
-        false
+        self.ask(time::Instant::now() + PATIENCE).await.unwrap_or_else(|problem| {
+            warn!(
+                "leaving the plugin installed, as the API server cannot say why we stop: {problem}"
+            );
+            false
+        })
     }
 
-    async fn ask(&self) -> kube::Result<bool> {
+    async fn ask(&mut self, limit: time::Instant) -> anyhow::Result<bool> {
+        const SILENT: &str = "it does not answer";
+
         let daemon_sets = Api::<DaemonSet>::namespaced(self.client.clone(), &self.name.namespace);
-        let found = daemon_sets.get_opt(&self.name.name).await?;
+        let found = time::timeout_at(limit, daemon_sets.get_opt(&self.name.name)).await;
+        let found = match found.context(SILENT)? {
+            // A force-deleted pod's token is refused too. An uninstall deletes the objects one
+            // after another, so the ConfigMap's turn may be yet to come.
+            Err(error) if matches!(refusal(&error), Some(401 | 403)) => {
+                let deleted = self.was_marker_deleted.wait_for(|&was_deleted| was_deleted);
+                let is_seen = time::timeout_at(limit, deleted).await.is_ok_and(|seen| seen.is_ok());
+                return if is_seen { Ok(true) } else { Err(error.into()) };
+            }
+            found => found?,
+        };
         let Some(daemon_set) = found.filter(|set| set.metadata.deletion_timestamp.is_none()) else {
             return Ok(true);
         };
         let spec = daemon_set.spec.and_then(|spec| spec.template.spec).unwrap_or_default();
-        let node = Api::<Node>::all(self.client.clone()).get(&self.node_name).await?;
+        // From here on the ConfigMap says nothing: a rollback to 0.1.0 deletes it, and takes this right away.
+        let nodes = Api::<Node>::all(self.client.clone());
+        let node = time::timeout_at(limit, nodes.get(&self.node_name)).await.context(SILENT)??;
         Ok(!placement::allows(&spec, &node))
     }
 }
