@@ -44,8 +44,8 @@ fn when_there_is_no_time_for_all_the_report_counts_those_that_hang() {
         let call = pod.call("DEL").traced(&format!("{only_sends} --inject=sendto:delay_enter=1ms"));
         let log = pod.finish_after(call.spawn()).finish();
         let (hung, not_reset) = (crowd.count_hung(), log.number("flowsNotReset"));
-        // The last RSTs may leave with no time to see them, and then do not count.
-        assert!((1001..3000).contains(&hung) && hung <= not_reset, "{hung} hang: {log:?}");
+        assert!((1001..3000).contains(&hung), "{hung} hang: {log:?}");
+        assert!((hung..hung + 100).contains(&not_reset), "{hung} hang: {log:?}");
         assert_eq!(log.number("flowsReset") + not_reset, 3000);
     });
 }

@@ -28,6 +28,9 @@ const POKE_PATIENCE: Duration = Duration::from_millis(500);
 /// How long the last RSTs get to leave the interface's queue, and to settle.
 const DELIVERY_PATIENCE: Duration = Duration::from_millis(450);
 
+/// The flows that are still held may keep the pod sending without end.
+const LONGEST_READ: Duration = Duration::from_millis(20);
+
 /// The most segments in flight for which each boundary is tried.
 const MOST_GUESSES: u32 = 10;
 
@@ -219,7 +222,19 @@ impl Resetter<'_, '_> {
             if due.is_empty()
                 && Uptime::now() >= settled.map_or(give_up, |settled| give_up.min(settled))
             {
-                break;
+                return Ok(());
+            }
+        }
+        self.note_last_resets()
+    }
+
+    /// When the time is up, RSTs that have left may still be unread. Nothing more is sent.
+    fn note_last_resets(&mut self) -> io::Result<()> {
+        let limit = Uptime::now() + LONGEST_READ;
+        while let Some(seen) = self.wire.overhear(limit, |ends| self.index.contains_key(ends))? {
+            let at = self.index.get(&seen.ends).copied().filter(|_| seen.is_reset());
+            if let Some(at) = at.filter(|&at| self.peers[at].stage == Stage::Ended) {
+                self.note_reset(at, seen.sequence_number());
             }
         }
         Ok(())
@@ -230,8 +245,7 @@ impl Resetter<'_, '_> {
         if Uptime::now() < until && !self.wire.await_segment(until)? {
             return Ok(());
         }
-        // The flows that are still held may keep the pod sending without end.
-        let soon = |limit: Uptime| limit.min(Uptime::now() + Duration::from_millis(20));
+        let soon = |limit: Uptime| limit.min(Uptime::now() + LONGEST_READ);
         let mut limit = soon(self.limit);
         while let Some(seen) = self.wire.overhear(limit, |ends| self.index.contains_key(ends))? {
             let Some(&at) = self.index.get(&seen.ends) else { continue };
