@@ -19,7 +19,7 @@ use nix::{
 };
 use socket2::{Domain, Socket, Type};
 
-use crate::with_gates;
+use crate::{count::map_entries, with_gates};
 
 /// Two thirds of the sleep below.
 const AT_LEAST: Duration = Duration::from_secs(4);
@@ -63,6 +63,22 @@ fn a_stopping_agent_finishes_its_hooks_and_the_next_one_takes_the_new() {
 
         let _next = Agent::start();
         assert_eq!(new.gate()["outcome"], "drained");
+    });
+}
+
+#[test]
+fn a_call_that_was_never_answered_goes_with_its_pod() {
+    with_gates(&[("gone", "sleep=50m"), ("staying", "sleep=50m&min=50m")], |lab, agent| {
+        let [gone, staying] = ["gone", "staying"].map(|name| lab.gated_pod(name));
+        drop(agent);
+        let _hooks = [&gone, &staying].map(Hook::call);
+        eventually("both calls", || map_entries("drain_node_calls") == 2);
+        gone.del().finish();
+
+        let _next = Agent::start();
+        eventually("one call to go", || map_entries("drain_node_calls") < 2);
+        agent::await_status("staying", "gate", "holding");
+        assert_eq!(map_entries("drain_node_calls"), 1);
     });
 }
 

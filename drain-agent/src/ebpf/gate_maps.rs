@@ -201,9 +201,11 @@ impl GateMaps {
         const SILENCE: Duration = Duration::from_secs(130);
 
         let [from_node, _] = &mut self.calls;
-        let is_old =
-            |(_, call): &(Tuple, Call)| Uptime::from_nanos(call.kept_until_ns).elapsed() > SILENCE;
-        for (tuple, _) in Vec::from_iter(from_node.iter().flatten().filter(is_old)) {
+        let is_abandoned = |(tuple, call): &(Tuple, Call)| {
+            self.gated.get(&tuple.destination, 0).is_err()
+                || Uptime::from_nanos(call.kept_until_ns).elapsed() > SILENCE
+        };
+        for (tuple, _) in Vec::from_iter(from_node.iter().flatten().filter(is_abandoned)) {
             let _ = from_node.remove(&tuple);
         }
     }
