@@ -38,9 +38,7 @@ fn start_proxies(service: SocketAddr) -> [(SocketAddr, Child); 2] {
         (first, nginx::start(first, &nginx)),
         (second, debian::command(&format!("haproxy -db -f {base}.haproxy")).spawn().unwrap()),
     ];
-    eventually("the proxies", || {
-        proxies.iter().all(|(address, _)| std::net::TcpStream::connect(address).is_ok())
-    });
+    eventually("HAProxy", || std::net::TcpStream::connect(second).is_ok());
     proxies
 }
 

@@ -32,6 +32,7 @@ pub fn map_entries(name: &str) -> usize {
     drain_tests::bpf::entries(
         &aya::maps::MapInfo::from_pin(format!("{}/{name}", agent::PIN_DIR)).unwrap(),
     )
+    .len()
 }
 
 #[test]

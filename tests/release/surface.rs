@@ -27,14 +27,7 @@ fn assert_none_gone(old: BTreeSet<String>, new: BTreeSet<String>, at_least: usiz
 
 fn the_release_is_not_todays_build(release: Release) {
     let version = succeed(&mut release.command(&["--version"]));
-    assert_eq!(
-        version,
-        format!(
-            "drain-agent {}-released
-",
-            release.version()
-        )
-    );
+    assert_eq!(version, format!("drain-agent {}-released\n", release.version()));
     assert!(!succeed(&mut release.command(&["--help"])).contains("remove-policy"));
 }
 

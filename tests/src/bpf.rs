@@ -43,8 +43,6 @@ pub fn still_loaded(objects: &BTreeSet<Object>) -> BTreeSet<Object> {
     objects.iter().copied().filter(is_loaded).collect()
 }
 
-pub fn entries(map: &MapInfo) -> usize {
-    serde_json::from_str::<Vec<Value>>(&sh(format!("bpftool --json map dump id {}", map.id())))
-        .unwrap()
-        .len()
+pub fn entries(map: &MapInfo) -> Vec<Value> {
+    serde_json::from_str(&sh(format!("bpftool --json map dump id {}", map.id()))).unwrap()
 }

@@ -60,7 +60,11 @@ fn ids_of(name: &str, netns: &Netns, ifname: &str, direction: Direction) -> Vec<
 
 /// The ingress filter is attached last.
 pub fn await_on(netns: &Netns, ifname: &str) {
-    eventually("the filters", || !ids(netns, ifname, Direction::Ingress).is_empty());
+    eventually("the filters", || {
+        // The first starts no process.
+        !under_tcx(FILTER, netns, ifname, Direction::Ingress).is_empty()
+            || !ids(netns, ifname, Direction::Ingress).is_empty()
+    });
 }
 
 pub fn remove(netns: &Netns, direction: Direction) {

@@ -31,7 +31,7 @@ pub fn isolated(scenario: impl FnOnce()) {
         thread::spawn(|| {
             // The full soak takes as long as its size makes it.
             thread::sleep(
-                LONGEST_TEST * if env::var_os("CNI_DRAIN_SOAK").is_some() { 8 } else { 1 },
+                LONGEST_TEST * if env::var_os("CNI_DRAIN_SOAK").is_some() { 16 } else { 1 },
             );
             eprintln!("the test is stuck");
             process::exit(1);

@@ -7,13 +7,14 @@ mod plain;
 
 use std::{
     collections::BTreeSet,
+    fmt::Debug,
     ops::Range,
     sync::{
         Mutex,
         atomic::{AtomicUsize, Ordering},
     },
     thread::{self, sleep},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use aya::maps::{MapInfo, MapType};
@@ -21,20 +22,20 @@ use drain_tests::{
     agent::{self, Agent, PIN_DIR, RUN_DIR},
     bpf::{self, Object},
     lab::{self, Lab},
-    shell::{eventually, sh},
+    shell::{PATIENCE, eventually, sh},
     traffic::{Download, End},
 };
 
 use crate::on_node;
 
 const DEADLINE: Duration = Duration::from_millis(300);
-const WORKERS: usize = 8;
 
 /// More lifecycles than begin between two kills.
 const PER_AGENT: usize = 400;
 
 #[derive(Default)]
 struct Soak {
+    workers: usize,
     next_seed: AtomicUsize,
     seen: Mutex<Seen>,
 }
@@ -61,7 +62,8 @@ fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
         lab::drop_forwarded(
             "oifname uplink tcp sport & 3 == 0 tcp flags & syn == 0 numgen random mod 10 == 0",
         );
-        let soak = Soak::default();
+        // A short soak shares the machine with other tests.
+        let soak = Soak { workers: (lifecycles / 20).clamp(8, 32), ..Soak::default() };
         let mut running = Some(soak.start_agent(PER_AGENT));
         let descriptors = running.as_ref().unwrap().descriptors();
         let (mut kills, mut random) = (0, fastrand::Rng::with_seed(0));
@@ -78,8 +80,12 @@ fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
         drop(running);
         gated::declare_witness();
         let running = soak.start_agent(lifecycles - calm_from);
+        // Its history and its threads are there by half time.
+        let (half_time, idle) =
+            (calm_from.midpoint(lifecycles), || sleep(Duration::from_millis(50)));
+        soak.run(lab, calm_from..half_time, idle);
         let memory = running.memory("RssAnon");
-        soak.run(lab, calm_from..lifecycles, || sleep(Duration::from_millis(50)));
+        soak.run(lab, half_time..lifecycles, idle);
 
         let own = bpf::held_by(&running);
         let growing = maps_that_can_grow(&own);
@@ -87,26 +93,26 @@ fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
         gated::with_witness(lab, || {
             for map in &growing {
                 eventually(&format!("an entry in {:?}", map.name_as_str()), || {
-                    bpf::entries(map) > 0
+                    !bpf::entries(map).is_empty()
                 });
             }
         });
         for map in &growing {
-            eventually(&format!("{:?} to be empty", map.name_as_str()), || bpf::entries(map) == 0);
+            await_none(&format!("entries in {:?}", map.name_as_str()), || bpf::entries(map));
         }
-        eventually("everything to be tidied", || {
-            let files = sh(format!(
+        await_none("files and pins", || {
+            let listing = sh(format!(
                 "cd {RUN_DIR}; find sandboxes clocks results pods -type f; ls {PIN_DIR} | grep _link_ || true"
             ));
-            files.is_empty()
-                && agent::sandboxes().is_empty()
-                && running.descriptors() <= descriptors
+            listing.lines().map(str::to_owned).collect()
         });
+        await_none("sandboxes", agent::sandboxes);
+        eventually("the agent's descriptors to close", || running.descriptors() <= descriptors);
         eventually("every pod's netns to be freed", || sh("ip netns list-id").lines().count() == 1);
         let seen = soak.seen.into_inner().unwrap();
         assert!(seen.objects.len() > own.len());
-        eventually("the programs and maps of pods and earlier agents to go", || {
-            bpf::still_loaded(&seen.objects).is_subset(&own)
+        await_none("programs and maps of pods and earlier agents", || {
+            bpf::still_loaded(&seen.objects).difference(&own).copied().collect()
         });
 
         let grown = running.memory("RssAnon").saturating_sub(memory);
@@ -119,10 +125,21 @@ fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
             own.len(),
             objects.len(),
         );
-        assert!(kills > 0 && grown < 2048 && told_http1 > 0 && told_http2 > 0);
+        assert!(kills > 0 && grown < 1024 && told_http1 > 0 && told_http2 > 0);
         assert!(
             lab::stop_dropping() > 0 && lossy_and_hung <= 1 + lossy / 200 && half_closed_reset > 0
         );
+    });
+}
+
+/// A failure says what is left, as a long soak is not soon repeated.
+#[track_caller]
+fn await_none<T: Debug>(what: &str, mut list: impl FnMut() -> Vec<T>) {
+    let began = Instant::now();
+    eventually(what, || {
+        let left = list();
+        assert!(left.is_empty() || began.elapsed() < PATIENCE, "{what} are left: {left:?}");
+        left.is_empty()
     });
 }
 
@@ -169,7 +186,7 @@ impl Soak {
                 })
         };
         thread::scope(|scope| {
-            let workers: Vec<_> = (0..WORKERS).map(|_| scope.spawn(work)).collect();
+            let workers: Vec<_> = (0..self.workers).map(|_| scope.spawn(work)).collect();
             while !workers.iter().all(|worker| worker.is_finished()) {
                 meanwhile();
             }
