@@ -36,7 +36,7 @@ pub fn note_received(netns_cookie: u64, source: u64, from: Address, received: Re
 }
 
 /// The verifier checks a global function once, and not for each path that leads to it. Inlined, this
-/// is too much for Linux 6.1. Such a function takes only numbers, and must give one.
+/// is too much for Linux 6.1. Such a function takes no struct by value, and must give a number.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn drain_note_received(

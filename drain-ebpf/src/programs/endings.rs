@@ -41,7 +41,7 @@ pub fn hear(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) -> Option
 #[inline(always)]
 pub fn note(netns_cookie: u64, source: Source, socket: *mut bpf_sock, close: &Close, read: Read) {
     let heard = stored(&drain_heard, socket).map_or(ptr::null(), ptr::from_ref);
-    // SAFETY: the pointers come from references.
+    // SAFETY: each pointer is null, or comes from a reference.
     unsafe { drain_note_end(netns_cookie, source.pack(), close, read.pack(), heard) };
 }
 
