@@ -8,8 +8,8 @@ use xshell::{Shell, cmd};
 use crate::{
     arch::Arch,
     binaries::{self, PRODUCT},
-    lab::{self, Lab},
-    suite,
+    lab::Lab,
+    suite, third_party,
     tools::{self, unavailable},
     vm::{Guest, qemu, run},
 };
@@ -74,7 +74,7 @@ pub fn test(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
         for program in ours.chain(plugins).chain(TOOLS.into_iter().filter_map(tools::which)) {
             binaries::copy_with_libraries(sh, &program, root.path())?;
         }
-        binaries::copy_with_libraries(sh, &lab::busybox(&qemu(sh, arch)?)?, root.path())?;
+        binaries::copy_with_libraries(sh, &third_party::busybox(&qemu(sh, arch)?)?, root.path())?;
         guests.push(Guest {
             name: format!("Linux {series}"),
             arch,

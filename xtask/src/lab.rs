@@ -1,22 +1,21 @@
-//! Gets what the harness in `tests/` needs, and runs its programs as root.
+//! Runs the programs of the harness in `tests/` as root, and tells them where everything is.
 
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::json;
 use xshell::{Shell, cmd};
 
 use crate::{
     arch::Arch,
     binaries::{self, KUBECTL_PLUGIN, PRODUCT},
-    image, suite, tools,
+    image,
+    third_party::{self, Cluster, NEWEST_SUITE, Witnesses},
+    tools,
 };
-
-/// The Debian suite that has containerd 2 and CNI plugins that speak spec 1.1.0.
-const NEWEST_SUITE: &str = "forky";
 
 /// The tests mostly wait, so more of them run at once than there may be cores.
 const TESTS_AT_ONCE: usize = 4;
@@ -36,17 +35,7 @@ pub struct Lab<'a> {
 impl<'a> Lab<'a> {
     /// Enough for pods made of namespaces and the reference plugins.
     pub fn namespaces(sh: &'a Shell) -> anyhow::Result<Self> {
-        tools::install(
-            sh,
-            &[
-                ("ethtool", "ethtool"),
-                ("ip", "iproute2"),
-                ("nft", "nftables"),
-                ("unshare", "util-linux"),
-            ],
-        )?;
-        let cni_plugins =
-            tools::unpack(sh, "cni-plugins", &["containernetworking-plugins"])?.join("usr/lib/cni");
+        let cni_plugins = third_party::cni_plugins(sh)?;
         Ok(Self {
             sh,
             product: binaries::product(sh)?,
@@ -61,42 +50,10 @@ impl<'a> Lab<'a> {
     /// Also the programs that some tests use as witnesses and as clients.
     pub fn with_witnesses(mut self) -> anyhow::Result<Self> {
         let sh = self.sh;
-        if tools::which("bpftool").is_none() {
-            tools::update_package_lists(sh)?;
-            // Ubuntu builds it for each kernel.
-            let for_kernel = format!("linux-tools-{}", cmd!(sh, "uname -r").read()?);
-            tools::install(
-                sh,
-                &[(
-                    "bpftool",
-                    if tools::has_package(sh, "bpftool") { "bpftool" } else { &for_kernel },
-                )],
-            )?;
-        }
-        tools::install(sh, &[("curl", "curl"), ("openssl", "openssl"), ("strace", "strace")])?;
-        let root = tools::unpack(
-            sh,
-            "witnesses",
-            &["libfaketime", "nghttp2-client", "nghttp2-server", "prometheus"],
-        )?;
-        let programs = [
-            "base-files",
-            "curl",
-            "dash",
-            "haproxy",
-            "node-ws",
-            "nodejs",
-            "pgbouncer",
-            "postgresql-17",
-            "python3",
-            "python3-grpcio",
-            "python3-grpclib",
-        ];
-        let debian = suite::unpack_root(sh, "programs", Arch::native()?, &programs)?;
-        self.variables.push(("CNI_DRAIN_DEBIAN", debian.into()));
-        let grpc_js = tools::npm(sh, "grpc-js", "@grpc/grpc-js@1.14.7")?;
-        self.variables.push(("CNI_DRAIN_NODE_MODULES", grpc_js.into()));
-        self.variables.push(("CNI_DRAIN_WITNESSES", root.clone().into()));
+        let Witnesses { root, debian, node_modules } = third_party::witnesses(sh)?;
+        self.provide("CNI_DRAIN_DEBIAN", debian);
+        self.provide("CNI_DRAIN_NODE_MODULES", node_modules);
+        self.provide("CNI_DRAIN_WITNESSES", root.clone());
         self.provide("CNI_DRAIN_DYNAMIC_PLUGIN", binaries::for_tests(sh, "--bin", PRODUCT[0])?);
         self.use_programs_in(&root);
         Ok(self)
@@ -105,23 +62,15 @@ impl<'a> Lab<'a> {
     /// Enough for a Kubernetes of one or two nodes.
     pub fn cluster(sh: &'a Shell) -> anyhow::Result<Self> {
         let mut lab = Self::namespaces(sh)?.with_witnesses()?;
-        tools::install(sh, &[("iptables", "iptables"), ("conntrack", "conntrack")])?;
-        let daemons = tools::unpack(
-            sh,
-            "daemons",
-            &["busybox-static", "containerd", "etcd-server", "nginx", "runc"],
-        )?;
-        let helm = tools::helm(sh)?.parent().context("helm has no directory")?.to_owned();
+        let Cluster { daemons, kubernetes, others } = third_party::cluster(sh)?;
         lab.use_programs_in(&daemons);
-        lab.path.insert(0, tools::kubernetes(sh)?);
-        lab.path.push(helm);
-        lab.path.push(tools::conda(sh, "coredns", &["coredns"])?.join("bin"));
-        lab.path.push(tools::conda(sh, "kustomize", &["kustomize"])?.join("bin"));
+        lab.path.insert(0, kubernetes);
+        lab.path.extend(others);
         lab.path
             .extend(binaries::for_tests(sh, "--bin", KUBECTL_PLUGIN)?.parent().map(Path::to_owned));
-        lab.variables.push(("CNI_DRAIN_IMAGES", test_images(sh, &daemons)?.into()));
-        match newest_runtime(sh) {
-            Ok(root) => lab.variables.push(("CNI_DRAIN_NEWEST_RUNTIME", root.into())),
+        lab.provide("CNI_DRAIN_IMAGES", test_images(sh, &daemons)?);
+        match third_party::newest_runtime(sh) {
+            Ok(root) => lab.provide("CNI_DRAIN_NEWEST_RUNTIME", root),
             Err(error) => {
                 let caveat = format!(
                     "only on this machine's own containerd, as {NEWEST_SUITE}'s cannot be had: {error:#}"
@@ -176,24 +125,6 @@ impl<'a> Lab<'a> {
     }
 }
 
-fn newest_runtime(sh: &Shell) -> anyhow::Result<PathBuf> {
-    let packages = ["containerd", "containernetworking-plugins"];
-    let root = suite::unpack(sh, "newest-runtime", NEWEST_SUITE, &packages)?;
-    // They may need a newer C library than this machine has.
-    for (program, args) in [("usr/bin/containerd", &["--version"][..]), ("usr/lib/cni/ptp", &[])] {
-        sh.cmd(root.join(program)).args(args).quiet().output()?;
-    }
-    Ok(root)
-}
-
-pub fn busybox(root: &Path) -> anyhow::Result<PathBuf> {
-    ["bin/busybox", "usr/bin/busybox"]
-        .into_iter()
-        .map(|path| root.join(path))
-        .find(|path| path.exists())
-        .context("no busybox")
-}
-
 /// A directory with the product's image and those of the test pods.
 fn test_images(sh: &Shell, daemons: &Path) -> anyhow::Result<PathBuf> {
     let images = sh.create_dir("target/test-images")?;
@@ -203,7 +134,7 @@ fn test_images(sh: &Shell, daemons: &Path) -> anyhow::Result<PathBuf> {
     let root = root.path();
     let _libraries =
         sh.push_env("LD_LIBRARY_PATH", std::env::join_paths(tools::library_dirs(daemons))?);
-    binaries::copy_busybox(sh, &busybox(daemons)?, root)?;
+    binaries::copy_busybox(sh, &third_party::busybox(daemons)?, root)?;
     binaries::copy_with_libraries(sh, &daemons.join("usr/sbin/nginx"), root)?;
     binaries::copy_with_libraries(sh, &binaries::for_tests(sh, "--bin", "workload")?, root)?;
     sh.copy_file("tests/fixtures/nginx.conf", sh.create_dir(root.join("etc"))?)?;

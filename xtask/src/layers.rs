@@ -1,6 +1,6 @@
 //! The layers of `cargo xtask test`.
 
-use std::time::Instant;
+use std::{thread, time::Instant};
 
 use anyhow::ensure;
 use cargo_metadata::Artifact;
@@ -12,8 +12,8 @@ use crate::{
     binaries::{self, WHOLE_WORKSPACE},
     image, kernels,
     lab::Lab,
-    packages, release,
-    tools::Unavailable,
+    packages, release, third_party,
+    tools::{self, Unavailable},
 };
 
 /// The cluster tests that show each of the product's main jobs.
@@ -53,11 +53,18 @@ impl Layer {
 
 pub fn test(sh: &Shell, chosen: &[Layer], filter: &[String]) -> anyhow::Result<()> {
     let is_ci = std::env::var("CI").is_ok_and(|value| value == "true");
+    let has_cluster = chosen.contains(&Layer::Core) || chosen.contains(&Layer::Cluster);
     let (mut summary, mut failed) = (Vec::new(), 0);
     for &layer in Layer::value_variants().iter().filter(|layer| chosen.contains(layer)) {
         eprintln!("\n=== {layer:?} ===");
         let began = Instant::now();
-        let verdict = match run(sh, layer, filter) {
+        let outcome = thread::scope(|scope| {
+            if layer == Layer::Unit && has_cluster {
+                prepare_cluster(scope, sh);
+            }
+            run(sh, layer, filter)
+        });
+        let verdict = match outcome {
             Ok(None) => "passed".to_owned(),
             Ok(Some(caveat)) => format!("passed, but {caveat}"),
             Err(error) if error.is::<Unavailable>() && !is_ci => {
@@ -77,6 +84,17 @@ pub fn test(sh: &Shell, chosen: &[Layer], filter: &[String]) -> anyhow::Result<(
     eprintln!("\n{}", summary.join("\n"));
     ensure!(failed == 0, "{failed} of {} layers failed", summary.len());
     Ok(())
+}
+
+/// Builds and fetches for the later layers. In their turn that would leave cores idle: the agent's
+/// last crate takes one for minutes, and a download none. They report what fails, when they try again.
+fn prepare_cluster<'scope>(scope: &'scope thread::Scope<'scope, '_>, sh: &Shell) {
+    // Here, so that sudo asks for its password before cargo fills the screen.
+    if tools::as_root(sh).is_ok() {
+        let (builder, fetcher) = (sh.clone(), sh.clone());
+        scope.spawn(move || binaries::product(&builder));
+        scope.spawn(move || third_party::fetch_all(&fetcher));
+    }
 }
 
 /// Gives a caveat, if the layer could test less than it should.

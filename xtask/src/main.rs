@@ -15,6 +15,7 @@ mod notices;
 mod packages;
 mod release;
 mod suite;
+mod third_party;
 mod tools;
 mod vm;
 

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, ensure};
 use xshell::{Shell, TempDir, cmd};
 
-use crate::{arch::Arch, lab, tools};
+use crate::{arch::Arch, third_party, tools};
 
 const MODULES: [&str; 15] = [
     "sch_htb",
@@ -89,7 +89,7 @@ fn boot(sh: &Shell, guest: &Guest, tests: &Path) -> anyhow::Result<Child> {
         Arch::Arm64 => ("virt", "neoverse-n1", "ttyAMA0"),
     };
     let (qemu, initramfs) = (qemu(sh, guest.arch)?, guest.root.path().join("initramfs"));
-    sh.write_file(&initramfs, pack(sh, guest, tests, &lab::busybox(&qemu)?)?)?;
+    sh.write_file(&initramfs, pack(sh, guest, tests, &third_party::busybox(&qemu)?)?)?;
     let images = sh.read_dir(guest.kernel.join("boot"))?;
     let image = images
         .iter()
