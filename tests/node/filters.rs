@@ -1,17 +1,21 @@
 //! Filters that something has removed or bypassed, or that share the interface with a qdisc.
 
+use aya::maps::{HashMap, Map, MapData};
+use drain_ebpf::{Call, Tuple};
 use drain_tests::{
     agent::{self, Agent},
     exchanges::DECOY,
     filters::{self, DIRECTIONS, Direction},
-    gate::{self, Hook},
+    gate::{self, ENDLESS, Hook},
     lab::{Family, Pod},
     shell::{eventually, wait_for},
 };
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::{
     connections::{AT_ONCE, GET, await_acknowledgements, say, unproved},
+    count::map_entries,
     on_node, rewrite, with_gates,
 };
 
@@ -59,6 +63,32 @@ fn while_they_are_bypassed_every_connection_is_unknown_and_doctor_says_so() {
         let (mut server, mut client) = pod.connect(Family::V4);
         say(&mut client.stream, &mut server, GET);
         assert_eq!(unproved(&pod).contains(&json!("request")), filters::has_tcx());
+    });
+}
+
+/// As when the call comes between the listener's bind and the entries that the filters need.
+#[test]
+fn a_missed_call_is_a_fault_only_if_they_miss_the_next_one_too() {
+    with_gates(&[("web", ENDLESS)], |lab, agent| {
+        let pod = lab.gated_pod("web");
+        agent.signal(Signal::SIGSTOP);
+        let hook = Hook::call(&pod);
+        eventually("the call", || map_entries("drain_node_calls") == 1);
+        let calls = MapData::from_pin(format!("{}/drain_node_calls", agent::PIN_DIR)).unwrap();
+        let mut calls = HashMap::<_, Tuple, Call>::try_from(Map::HashMap(calls)).unwrap();
+        let call = calls.keys().next().unwrap().unwrap();
+        calls.remove(&call).unwrap();
+        agent.signal(Signal::SIGCONT);
+        agent::await_status("web", "gate", "holding");
+        hook.release();
+        let finding = agent::finding(&["web"], "filters");
+        assert!(finding.starts_with("ok"), "{finding}");
+
+        filters::bypass(&pod.netns);
+        Hook::start(&pod).release();
+        if filters::has_tcx() {
+            agent::await_fault("gate");
+        }
     });
 }
 

@@ -15,7 +15,7 @@ use super::{
     Admitted, Context, DeletionCheck, LEASE, Message,
     closing::Closing,
     dial::filters_see_a_call,
-    listener::{Caller, Place},
+    listener::{Caller, Place, Site},
     sockets,
 };
 use crate::model::Target;
@@ -43,8 +43,8 @@ pub async fn run(
         (Route::Dropped, _) => began.map(|_| true),
         (Route::Proxied, _) => None,
     };
-    if filters_saw_it == Some(false) {
-        let _ = context.messages.send(Message::FiltersMissedCall { cookie: caller.site.cookie });
+    if filters_saw_it == Some(false) && admitted.facts.borrow().has_filters {
+        note_missed_call(caller.site, context).await;
     }
     let call = Call {
         parameters: context.defaults.with_query(&admitted.hook.query).0,
@@ -96,6 +96,15 @@ pub async fn run(
     (run.waited_ms, run.ended_at_ms, run.ended) =
         (millis(started.elapsed()), unix_millis(), Uptime::now());
     answered
+}
+
+/// Working filters also miss a call that comes while the gate is being set up. Nobody is to blame then.
+async fn note_missed_call(Site { cookie, address }: Site, context: &Context) {
+    if filters_see_a_call(address, context).await == Some(true) {
+        context.maps().note_unwatched(cookie);
+    } else {
+        let _ = context.messages.send(Message::FiltersMissedCall { cookie });
+    }
 }
 
 async fn sleep_until_answer(mut wait: Box<Wait>, admitted: &Admitted, answered: &mut Answered) {
