@@ -86,6 +86,8 @@ fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
         soak.run(lab, calm_from..half_time, idle);
         let memory = running.memory("RssAnon");
         soak.run(lab, half_time..lifecycles, idle);
+        // Before the checks: to answer for a full history, the agent takes megabytes for a while.
+        let grown = running.memory("RssAnon").saturating_sub(memory);
 
         let own = bpf::held_by(&running);
         let growing = maps_that_can_grow(&own);
@@ -115,7 +117,6 @@ fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
             bpf::still_loaded(&seen.objects).difference(&own).copied().collect()
         });
 
-        let grown = running.memory("RssAnon").saturating_sub(memory);
         let Seen { lossy, lossy_and_hung, half_closed_reset, told_http1, told_http2, objects } =
             seen;
         println!(
@@ -125,6 +126,7 @@ fn random_kills_leave_no_peer_hanging_and_nothing_behind() {
             own.len(),
             objects.len(),
         );
+        assert_eq!(running.log().lines().find(|line| line.contains("bypassed")), None);
         assert!(kills > 0 && grown < 1024 && told_http1 > 0 && told_http2 > 0);
         assert!(
             lab::stop_dropping() > 0 && lossy_and_hung <= 1 + lossy / 200 && half_closed_reset > 0
