@@ -1,6 +1,6 @@
 //! The node agent, and the command line that talks to it.
 
-// Imports point one way, down this list. `tests/imports.rs` holds them to it.
+// Imports point one way, down this list. `import_tests.rs` holds them to it.
 mod cli;
 
 mod app;
@@ -24,6 +24,9 @@ mod host;
 mod kubelet;
 mod listen;
 mod readable;
+
+#[cfg(test)]
+mod import_tests;
 
 use std::{io, process::ExitCode};
 

@@ -5,9 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use serde_json::json;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::{
     arch::Arch,
@@ -98,16 +98,24 @@ impl<'a> Lab<'a> {
     }
 
     pub fn run_tests(&self, name: &str, filter: &[String]) -> anyhow::Result<()> {
+        self.tests(name, filter)?.run().map_err(|_| anyhow!("a {name} test failed"))
+    }
+
+    pub fn run(&self, program: &Path, args: &[String]) -> anyhow::Result<()> {
+        self.command(program, args)?.run().map_err(|_| anyhow!("{} failed", program.display()))
+    }
+
+    pub fn tests(&self, name: &str, filter: &[String]) -> anyhow::Result<Cmd<'a>> {
         let (sh, tests) = (self.sh, binaries::for_tests(self.sh, "--test", name)?);
         // A filter that matches nothing would pass.
         for wanted in filter.iter().filter(|wanted| !wanted.starts_with('-')) {
             let matches = cmd!(sh, "{tests} --list {wanted}").read()?;
             ensure!(matches.contains(": test"), "the {name} layer has no test named {wanted}");
         }
-        self.run(&tests, &[&[format!("--test-threads={TESTS_AT_ONCE}")], filter].concat())
+        self.command(&tests, &[&[format!("--test-threads={TESTS_AT_ONCE}")], filter].concat())
     }
 
-    pub fn run(&self, program: &Path, args: &[String]) -> anyhow::Result<()> {
+    fn command(&self, program: &Path, args: &[String]) -> anyhow::Result<Cmd<'a>> {
         let own = [
             ("PATH", std::env::join_paths(&self.path)?),
             ("LD_LIBRARY_PATH", std::env::join_paths(&self.libraries)?),
@@ -120,8 +128,7 @@ impl<'a> Lab<'a> {
         let variables = own.into_iter().chain(self.variables.clone()).chain(passed_on);
         let assignments = variables
             .map(|(name, value)| OsString::from_iter([OsString::from(name), "=".into(), value]));
-        let command = tools::as_root(self.sh)?.args(assignments).arg(program).args(args).quiet();
-        command.run().map_err(|_| anyhow::anyhow!("{} failed", program.display()))
+        Ok(tools::as_root(self.sh)?.args(assignments).arg(program).args(args).quiet())
     }
 }
 

@@ -1,6 +1,6 @@
 //! The layers of `cargo xtask test`.
 
-use std::{thread, time::Instant};
+use std::{process::Command, thread, time::Instant};
 
 use anyhow::ensure;
 use cargo_metadata::Artifact;
@@ -9,7 +9,7 @@ use xshell::{Shell, cmd};
 
 use crate::{
     arch::Arch,
-    binaries::{self, WHOLE_WORKSPACE},
+    binaries::{self, KUBECTL_PLUGIN, WHOLE_WORKSPACE},
     image, kernels,
     lab::Lab,
     packages, release, third_party,
@@ -23,6 +23,9 @@ const CORE_OF_CLUSTER: [&str; 4] = [
     "keep_alive::no_post_to_nginx_fails",
     "readme::",
 ];
+
+/// These wait out long sleeps and use next to no CPU, so they run beside the others.
+const IDLE_NODE_TESTS: &str = "against_sleep::";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Layer {
@@ -101,7 +104,7 @@ fn prepare_cluster<'scope>(scope: &'scope thread::Scope<'scope, '_>, sh: &Shell)
 fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<String>> {
     match layer {
         Layer::Unit => unit(sh)?,
-        Layer::Node => Lab::namespaces(sh)?.with_witnesses()?.run_tests("node", filter)?,
+        Layer::Node => node(sh, filter)?,
         Layer::Core | Layer::Cluster => {
             let (lab, core) = (Lab::cluster(sh)?, CORE_OF_CLUSTER.map(str::to_owned));
             let is_core = layer == Layer::Core && filter.is_empty();
@@ -124,9 +127,22 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
     Ok(None)
 }
 
+fn node(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
+    let lab = Lab::namespaces(sh)?.with_witnesses()?;
+    if !filter.is_empty() {
+        return lab.run_tests("node", filter);
+    }
+    let mut idle = Command::from(lab.tests("node", &[IDLE_NODE_TESTS.to_owned()])?).spawn()?;
+    let others = lab.run_tests("node", &[format!("--skip={IDLE_NODE_TESTS}")]);
+    ensure!(idle.wait()?.success(), "a test in {IDLE_NODE_TESTS} failed");
+    others
+}
+
 /// What a plain `cargo test` runs, from the build that the other layers use.
 fn unit(sh: &Shell) -> anyhow::Result<()> {
-    let built = binaries::artifacts(cmd!(sh, "cargo build {WHOLE_WORKSPACE...} --tests"), &[])?;
+    // It yields to the product's build, and so has work left for the core that the agent's last crate leaves idle.
+    let build = cmd!(sh, "nice cargo build {WHOLE_WORKSPACE...} --tests --bin {KUBECTL_PLUGIN}");
+    let built = binaries::artifacts(build, &[])?;
     let is_unit_test = |built: &&Artifact| {
         built.profile.test && !built.manifest_path.ends_with("tests/Cargo.toml")
     };

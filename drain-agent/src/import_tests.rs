@@ -39,7 +39,7 @@ fn imports(source: &str) -> Vec<String> {
 #[test]
 fn each_module_imports_only_from_the_groups_below_its_own() {
     assert_eq!(imports("use crate::{a::{x, y}, b};\nuse crate::c::z;"), ["a", "b", "c"]);
-    let main = fs::read_to_string("src/main.rs").unwrap();
+    let main = source_of(Path::new("src/main"));
     let modules = |group: &str| -> Vec<String> {
         group.lines().filter_map(|line| Some(line.strip_prefix("mod ")?.replace(';', ""))).collect()
     };
