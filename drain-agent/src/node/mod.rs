@@ -22,6 +22,7 @@ use std::{
     pin::pin,
     sync::Arc,
     thread::Thread,
+    time::Duration,
 };
 
 use aya::maps::{MapData, RingBuf};
@@ -50,6 +51,10 @@ use crate::{
     model::{Cookie, HoldId, HookId, Input, Model, Setup},
     readable::Readable,
 };
+
+/// Whoever writes to an empty ring pays for waking us. In a DEL that resets thousands of flows, a
+/// wake-up for each would be a quarter of its work.
+const BETWEEN_READS: Duration = Duration::from_millis(1);
 
 pub struct Config {
     pub run_dir: RunDir,
@@ -161,12 +166,20 @@ impl Node {
         let has_events = Readable::new(&self.ring)?;
         let (node, dialled) = (self.handle.clone(), self.gate_dialled.clone());
         let mut stranded = pin!(stranded::watch(node, dialled, self.gate.clone()));
+        let mut next_read = time::Instant::now();
         loop {
             let retry = self.model.next_retry().map(Uptime::remaining);
+            let events = async {
+                time::sleep_until(next_read).await;
+                has_events.wait().await
+            };
             tokio::select! {
                 Some(call) = calls.recv() => call(&mut self),
                 Some(message) = from_gates.recv() => self.on_gate(message),
-                ready = has_events.wait() => ready.map(|()| self.read_events())?,
+                ready = events => {
+                    ready.map(|()| self.read_events())?;
+                    next_read = time::Instant::now() + BETWEEN_READS;
+                }
                 () = &mut stranded => {}
                 () = time::sleep(retry.unwrap_or_default()), if retry.is_some() => self.apply(Input::Tick),
             }
