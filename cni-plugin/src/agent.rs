@@ -108,6 +108,7 @@ impl Agent {
         let results = self.run_dir.results();
         let is_filed = self.tolerate(results.put(&drain.file_stem(), drain)).is_some();
         self.run_dir.sandboxes().remove(&drain.key.file_stem());
+        self.run_dir.resets().remove(&drain.key.file_stem());
         self.reconnect();
         self.send(&Request::Done { drain: drain.clone(), is_filed });
         if self.client.is_none() {
@@ -118,6 +119,7 @@ impl Agent {
     pub fn forget(&mut self, key: &Key) {
         self.run_dir.sandboxes().remove(&key.file_stem());
         self.run_dir.clocks().remove(&key.file_stem());
+        self.run_dir.resets().remove(&key.file_stem());
         self.send(&Request::Forget { key: key.clone() });
     }
 

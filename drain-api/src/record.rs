@@ -74,6 +74,20 @@ pub struct Clock {
     pub outcome: Option<Outcome>,
 }
 
+/// A reset that a DEL has begun. Its socket goes first, so only this lets a retry finish it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BegunReset {
+    pub netns_cookie: u64,
+    pub connection: Connection,
+    pub bound_interface: u32,
+    pub is_mptcp: bool,
+    /// The sequence numbers that the peer may be expecting.
+    pub guesses: Vec<u32>,
+    /// How long the link must stay after the RST has left.
+    pub settle_ms: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {

@@ -12,7 +12,7 @@ use nix::{
 };
 use socket2::{Domain, Protocol, SockAddr, SockFilter, Socket, Type};
 
-use crate::flow::Flow;
+use crate::flow::Connection;
 
 /// The last instruction of a socket filter that keeps nothing.
 pub const DROP: SockFilter = SockFilter::new(libc::BPF_RET as u16, 0, 0, 0);
@@ -100,16 +100,17 @@ impl RawSockets {
         Ok(Self { v4: raw(Domain::IPV4, libc::IPPROTO_RAW.into())?, v6: v6.ok() })
     }
 
-    pub fn send(&self, flow: &Flow, segment: &Forged) -> io::Result<()> {
+    /// `bound_interface` is the one to which the pod's socket is bound, or 0.
+    pub fn send(&self, ends: Connection, bound_interface: u32, segment: &Forged) -> io::Result<()> {
         let (from, to) = match segment.direction {
-            Direction::Inward => (flow.peer, flow.local),
-            Direction::Outward => (flow.local, flow.peer),
+            Direction::Inward => (ends.peer, ends.local),
+            Direction::Outward => (ends.local, ends.peer),
         };
         let packet = segment.packet(from, to).ok_or(io::ErrorKind::InvalidInput)?;
         // A raw socket takes no port.
         let address = |end| match end {
             SocketAddr::V4(end) => SockAddr::from(SocketAddrV4::new(*end.ip(), 0)),
-            SocketAddr::V6(end) => SocketAddrV6::new(*end.ip(), 0, 0, flow.bound_interface).into(),
+            SocketAddr::V6(end) => SocketAddrV6::new(*end.ip(), 0, 0, bound_interface).into(),
         };
         if to.is_ipv4() {
             return self.v4.send_to(&packet, &address(to)).map(drop);

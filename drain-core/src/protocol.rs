@@ -116,6 +116,7 @@ pub enum Fault {
     FlowMapFull,
     SandboxFull,
     RingFull,
+    Memory,
     RunDir,
     CorruptRecord,
     BadRequest,
@@ -130,10 +131,11 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::FlowMapFull,
         Self::SandboxFull,
         Self::RingFull,
+        Self::Memory,
         Self::RunDir,
         Self::CorruptRecord,
         Self::BadRequest,

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder, File},
-    io::{self, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     marker::PhantomData,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
@@ -12,7 +12,7 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    record::{Clock, Drain, Sandbox},
+    record::{BegunReset, Clock, Drain, Sandbox},
     time::Uptime,
 };
 
@@ -66,6 +66,11 @@ impl RunDir {
 
     pub fn clocks(&self) -> RecordDir<Clock> {
         self.record_dir("clocks")
+    }
+
+    /// The resets that a DEL has begun, one a line.
+    pub fn resets(&self) -> RecordDir<BegunReset> {
+        self.record_dir("resets")
     }
 
     /// Drains that the agent has yet to take into its history.
@@ -134,6 +139,30 @@ impl<T: Serialize + DeserializeOwned> RecordDir<T> {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// For a file with a value on each line, which a writer that is killed still leaves readable.
+    pub fn appender(&self, stem: &str) -> Result<impl Fn(&T) + use<T>, Error> {
+        let path = self.path(stem);
+        let open = |()| File::options().append(true).create(true).mode(0o600).open(&path);
+        let file = create_private_dir(&self.dir).and_then(open);
+        let file = file.map_err(|cause| Error::Io { path: path.clone(), cause })?;
+        Ok(move |value: &T| {
+            if let Ok(mut line) =
+                serde_json::to_vec(&Versioned { version: FORMAT_VERSION, body: value })
+            {
+                line.push(b'\n');
+                let _ = (&file).write_all(&line);
+            }
+        })
+    }
+
+    /// The values of such a file that can be read.
+    pub fn lines(&self, stem: &str) -> impl Iterator<Item = T> + use<T> {
+        let lines =
+            File::open(self.path(stem)).into_iter().flat_map(|file| BufReader::new(file).lines());
+        let values = lines.map_while(Result::ok).flat_map(|line| serde_json::from_str(&line));
+        values.filter_map(|Versioned { version, body }| (version <= FORMAT_VERSION).then_some(body))
     }
 
     /// A file that cannot be removed now is met again by the reaper.

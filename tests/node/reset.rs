@@ -1,6 +1,11 @@
 //! Every peer that will not get its bytes is told, and the report says what really happened.
 
-use std::{io::Write, net::Shutdown};
+use std::{
+    fs,
+    io::Write,
+    net::{Shutdown, TcpStream},
+    path::Path,
+};
 
 use drain_tests::{
     agent,
@@ -104,6 +109,57 @@ fn a_client_behind_a_shaper() {
             assert_told(lab, start, |reported, missed| {
                 assert!((missed..missed + 300_000).contains(&reported))
             });
+        }
+    });
+}
+
+#[test]
+fn clients_behind_a_full_queue_in_the_pod() {
+    on_node(|lab| {
+        for (queue, reset) in
+            [("latency 400ms", false), ("latency 400ms", true), ("latency 5s", true)]
+        {
+            let mut pod = lab.pod_with("web", json!({"deadline": "2s", "reset": reset}));
+            pod.put_behind_nat();
+            pod.netns.sh(format!("tc qdisc add dev eth0 root tbf rate 2mbit burst 4k {queue}"));
+            let start = |(mut server, download): (TcpStream, Download)| {
+                socket2::SockRef::from(&server).set_tcp_congestion(b"cubic").unwrap();
+                setsockopt(&download.stream, sockopt::RcvBufForce, &(4 << 20)).unwrap();
+                server.write_all(&BODY).map(|()| download.read_in_background(1 << 30)).unwrap()
+            };
+            let flows = FAMILIES.into_iter().flat_map(|family| pod.connect_many(family, 6));
+            let readers = Vec::from_iter(Vec::from_iter(flows).into_iter().map(start));
+            let log = pod.del().finish();
+            let ends = Vec::from_iter(readers.into_iter().map(|reader| reader.join().end));
+            assert_eq!(ends, [if reset { End::Reset } else { End::Hung }; 12], "{log:?}");
+            assert_eq!(log.number("flowsReset"), if reset { 12 } else { 0 });
+        }
+    });
+}
+
+#[test]
+fn a_retry_finishes_the_resets_of_a_del_that_was_killed() {
+    on_node(|lab| {
+        for is_remembered in [false, true] {
+            let mut pod = lab.pod("web");
+            pod.put_behind_nat();
+            let flows = FAMILIES.map(|family| pod.connect(family));
+            // No RST leaves, so the DEL goes on waiting for one to.
+            pod.netns.sh("nft 'table inet loss { chain out { type filter hook output priority 0; oifname eth0 tcp flags rst drop; }; }'");
+            let mut first = pod.call("DEL").spawn();
+            flows.iter().for_each(|(server, _)| _ = server.peek(&mut [0]).unwrap_err());
+            first.kill().unwrap();
+            assert!(!first.wait().unwrap().success(), "the DEL had finished");
+            pod.netns.sh("nft delete table inet loss");
+            let begun = Path::new(agent::RUN_DIR).join("resets");
+            if !is_remembered {
+                fs::remove_dir_all(&begun).unwrap();
+            }
+            let log = pod.del().finish();
+            let ends = flows.each_ref().map(|(_, client)| end_of(&client.stream));
+            let expected = if is_remembered { (End::Reset, 2) } else { (End::Hung, 0) };
+            assert_eq!((ends, log.number("flowsReset")), ([expected.0; 2], expected.1));
+            assert_eq!(fs::read_dir(begun).into_iter().flatten().count(), 0);
         }
     });
 }

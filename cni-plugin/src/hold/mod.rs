@@ -15,6 +15,7 @@ use drain_core::{
     protocol::Fault,
     record::{Drain, Outcome, Sandbox},
     settings::{Policy, Settings},
+    store::RunDir,
     time::{Uptime, millis},
     value::Warning,
 };
@@ -26,7 +27,7 @@ use crate::{
     ledger::Ledger,
     log,
     outcome::{Attempts, Conclusion, End, conclude},
-    peers::Tally,
+    peers::{BegunResets, Tally},
     report::Report,
     schedule::{self, Pace},
 };
@@ -53,6 +54,7 @@ pub struct HoldLoop<'a> {
     not_live: Vec<Flow>,
     first_snapshot_at: Uptime,
     resets: Tally,
+    begun: BegunResets,
     pace: Pace,
     has_waited: bool,
     has_failed_to_read: bool,
@@ -69,6 +71,7 @@ impl<'a> HoldLoop<'a> {
         report: &'a Report,
     ) -> Self {
         Self {
+            begun: BegunResets::open(&RunDir::new(&settings.run_dir), sandbox),
             freed: None,
             sockets: Tracker::new(netns),
             netns,

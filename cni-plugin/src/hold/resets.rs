@@ -28,7 +28,9 @@ impl HoldLoop<'_> {
     pub(super) fn reset_all(&mut self, deadline: Uptime) {
         let has_listener = self.has_listener_of_another();
         let mut half_closed = self.half_closed();
-        if self.ledger.open() == 0 && half_closed.is_empty() && !has_listener {
+        let is_due =
+            self.ledger.open() > 0 || !half_closed.is_empty() || self.begun.has_inherited();
+        if !is_due && !has_listener {
             return;
         }
         // Only a retry can begin after the deadline, and it has not waited.
@@ -43,6 +45,9 @@ impl HoldLoop<'_> {
         {
             self.agent.fault(Fault::Reset, format!("cannot keep new connections out: {error}"));
         }
+        if let Err(error) = self.netns.enter(|| peers::remove_queue(&self.sandbox.key.ifname)) {
+            self.agent.fault(Fault::Reset, format!("cannot remove the pod's qdisc: {error}"));
+        }
         for pass in 0..MOST_PASSES {
             if self.sockets.has_new_flows() {
                 self.look(true);
@@ -53,10 +58,11 @@ impl HoldLoop<'_> {
                 flows.extend(self.handshakes());
             }
             flows.append(&mut half_closed);
-            if Uptime::now() >= limit || (flows.is_empty() && !self.sockets.has_new_flows()) {
+            let is_due = !flows.is_empty() || self.begun.has_inherited();
+            if Uptime::now() >= limit || !(is_due || self.sockets.has_new_flows()) {
                 break;
             }
-            if !flows.is_empty() {
+            if is_due {
                 self.reset(&flows, limit);
             }
         }
@@ -69,10 +75,12 @@ impl HoldLoop<'_> {
         let progress = |reset: usize| {
             report.revise(|drain| {
                 drain.flows_reset = before.reset + reset;
-                drain.flows_not_reset = before.not_reset + others + flows.len() - reset;
+                drain.flows_not_reset =
+                    before.not_reset + others + flows.len().saturating_sub(reset);
             });
         };
-        let (tally, problem) = peers::reset(self.netns, &mut self.sockets, flows, limit, &progress);
+        let (tally, problem) =
+            peers::reset(self.netns, &mut self.sockets, flows, &mut self.begun, limit, &progress);
         if let Some(problem) = problem.filter(|_| tally.not_reset > 0) {
             self.agent.fault(
                 Fault::Reset,

@@ -28,6 +28,19 @@ pub fn set_loopback_up() -> io::Result<()> {
     Netlink::open(NETLINK_ROUTE)?.execute(RouteNetlinkMessage::SetLink(link))
 }
 
+/// Removes a qdisc that the pod has put on the interface, with all that waits in it. A full queue
+/// would drop the resets, or keep them until the link has gone.
+pub fn remove_queue(ifname: &str) -> io::Result<()> {
+    let Ok(index) = if_nametoindex(ifname) else { return Ok(()) };
+    let mut root = TcMessage::default();
+    (root.header.index, root.header.parent) = (index.cast_signed(), TcHandle::ROOT);
+    match Netlink::open(NETLINK_ROUTE)?.execute(RouteNetlinkMessage::DelQueueDiscipline(root)) {
+        // The interface has only the kernel's default.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
 /// Drops each SYN that comes in on the interface, as the lack of an interface is about to. The
 /// filter goes with the interface.
 pub fn drop_new_connections(ifname: &str) -> io::Result<()> {

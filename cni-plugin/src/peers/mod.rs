@@ -3,6 +3,7 @@
 //! `sock_diag` gives no sequence numbers, so each operation first provokes the pod's own socket
 //! into sending a segment, and reads them from that.
 
+mod begun;
 mod conntrack;
 mod link;
 mod reset;
@@ -15,7 +16,8 @@ use drain_core::{flow::Flow, netns::Netns, time::Uptime};
 
 use self::wire::{BATCH, Poke, Wire};
 pub use self::{
-    link::{drop_new_connections, set_loopback_up},
+    begun::BegunResets,
+    link::{drop_new_connections, remove_queue, set_loopback_up},
     reset::{Tally, reset},
 };
 

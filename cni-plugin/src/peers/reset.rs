@@ -8,10 +8,12 @@ use drain_core::{
     flow::{Connection, Flow, State},
     forge::{Direction, Forged},
     netns::Netns,
-    time::Uptime,
+    record::BegunReset,
+    time::{Uptime, millis},
 };
 
 use super::{
+    begun::BegunResets,
     segment::Seen,
     wire::{BATCH, Poke, Wire},
 };
@@ -75,6 +77,8 @@ struct Peer<'a> {
     /// The sequence numbers that the peer may be expecting. It takes an RST at no other.
     guesses: Vec<u32>,
     repeats: u8,
+    /// How long the link must stay after its RST has left.
+    settle: Duration,
 }
 
 struct Resetter<'a, 'n> {
@@ -85,19 +89,36 @@ struct Resetter<'a, 'n> {
     told: usize,
     limit: Uptime,
     progress: &'a dyn Fn(usize),
+    netns_cookie: u64,
+    record: &'a dyn Fn(&BegunReset),
 }
 
-/// Takes the flows in order, and returns when the resets have had time to leave the node.
+/// Takes the flows in order, and returns when the resets have had time to leave the node. It also
+/// finishes those that an earlier DEL had `begun`.
 /// `progress` hears how many have been reset so far. Also gives what went wrong, if anything did.
 pub fn reset(
     netns: &Netns,
     sockets: &mut Tracker<'_>,
     flows: &[Flow],
+    begun: &mut BegunResets,
     limit: Uptime,
     progress: &dyn Fn(usize),
 ) -> (Tally, Option<anyhow::Error>) {
-    let peer = |flow| Peer { flow, stage: Stage::Open, guesses: Vec::new(), repeats: 0 };
-    let peers: Vec<_> = flows.iter().map(peer).collect();
+    let inherited = begun.take_inherited(flows);
+    let gone = Vec::from_iter(inherited.iter().map(flow_of));
+    let new = |flow| Peer {
+        flow,
+        stage: Stage::Open,
+        guesses: Vec::new(),
+        repeats: 0,
+        settle: time_to_settle(flow),
+    };
+    let unfinished = |(flow, BegunReset { guesses, settle_ms, .. })| {
+        let settle = Duration::from_millis(settle_ms);
+        Peer { flow, stage: Stage::Ended, guesses, repeats: REPEATS + 1, settle }
+    };
+    let peers: Vec<_> =
+        gone.iter().zip(inherited).map(unfinished).chain(flows.iter().map(new)).collect();
     let wire = match netns.enter(Wire::open) {
         Ok(wire) => wire,
         Err(error) => {
@@ -111,8 +132,10 @@ pub fn reset(
             );
         }
     };
-    let index = flows.iter().enumerate().map(|(at, flow)| (flow.connection(), at)).collect();
-    let mut resetter = Resetter { wire, sockets, peers, index, told: 0, limit, progress };
+    let index = peers.iter().enumerate().map(|(at, peer)| (peer.flow.connection(), at)).collect();
+    let (netns_cookie, record) = (netns.cookie(), &begun.recorder());
+    let mut resetter =
+        Resetter { wire, sockets, peers, index, told: 0, limit, progress, netns_cookie, record };
     let forged = resetter.forge().context("cannot send raw segments");
     let destroyed = resetter.destroy_survivors().context("cannot destroy a socket");
     let delivered = resetter.deliver().context("cannot watch the interface");
@@ -162,6 +185,7 @@ impl Resetter<'_, '_> {
 
     /// Has the kernel send the RST, which is quicker than to forge it. Says whether it did.
     fn abort(&mut self, at: usize) -> bool {
+        self.record(at);
         let peer = &mut self.peers[at];
         let is_aborted =
             matches!(peer.flow.state, State::Established | State::CloseWait | State::FinWait1)
@@ -183,6 +207,9 @@ impl Resetter<'_, '_> {
                 break;
             }
             for &at in batch {
+                if self.peers[at].stage.is_open() && self.peers[at].flow.state != State::SynSent {
+                    self.record(at);
+                }
                 let peer = &mut self.peers[at];
                 let destroyed = self.sockets.with_diag(|diag| Ok(diag.destroy(peer.flow)))?;
                 match destroyed {
@@ -200,8 +227,7 @@ impl Resetter<'_, '_> {
 
     /// Repeats the RSTs, and waits until they have left. One that is behind a shaper dies with the link.
     fn deliver(&mut self) -> io::Result<()> {
-        let settle =
-            self.peers.iter().map(|peer| time_to_settle(peer.flow)).max().unwrap_or_default();
+        let settle = self.peers.iter().map(|peer| peer.settle).max().unwrap_or_default();
         let (mut settled, give_up) = (None, Uptime::now() + DELIVERY_PATIENCE);
         while Uptime::now() < self.limit {
             let next_round = self.limit.min(Uptime::now() + REPEAT_GAP);
@@ -281,16 +307,28 @@ impl Resetter<'_, '_> {
         let guesses = seen.expected_by_peer(flow.in_flight(), flow.info.segment_size, boundaries);
         self.peers[at] =
             Peer { stage: Stage::Ended, guesses, repeats: REPEATS + 1, ..self.peers[at] };
-        // With data in flight the socket must go first, so that the kernel answers the peer's next
-        // ACK with an exact RST. Otherwise it goes last: if we are killed, a retry still finds it.
-        if flow.in_flight() == 0 {
-            self.repeat(at);
-        }
+        self.record(at);
+        // The socket goes first, so that the kernel answers the peer's next ACK with an exact RST.
         // What a failed send leaves behind is destroyed afterwards.
         let _ = self.wire.send(&flow, &seen.reset_for_sender());
         if flow.in_flight() > 0 {
-            self.repeat(at);
+            // The peer may have taken any part of that, and have no cause to send another ACK.
+            let _ = self.wire.send(&flow, &seen.keepalive(flow.in_flight()));
         }
+        self.repeat(at);
+    }
+
+    /// Before each step that a retry could not take again from the socket.
+    fn record(&self, at: usize) {
+        let Peer { flow, guesses, settle, .. } = &self.peers[at];
+        (self.record)(&BegunReset {
+            netns_cookie: self.netns_cookie,
+            connection: flow.connection(),
+            bound_interface: flow.bound_interface,
+            is_mptcp: flow.mptcp_token.is_some(),
+            guesses: guesses.clone(),
+            settle_ms: millis(*settle),
+        });
     }
 
     fn repeat(&mut self, at: usize) {
@@ -324,9 +362,17 @@ impl Resetter<'_, '_> {
         if is_new {
             peer.guesses.push(sequence_number);
             peer.repeats = REPEATS;
+            self.record(at);
         }
         is_new
     }
+}
+
+/// As much of a flow as its RSTs need. The kernel gives no socket the cookie 0.
+fn flow_of(reset: &BegunReset) -> Flow {
+    let (Connection { local, peer }, bound_interface) = (reset.connection, reset.bound_interface);
+    let mptcp_token = reset.is_mptcp.then_some(0);
+    Flow { cookie: 0, local, peer, bound_interface, mptcp_token, ..Flow::example() }
 }
 
 fn tally(peers: &[Peer<'_>]) -> Tally {

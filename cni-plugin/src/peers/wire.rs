@@ -82,7 +82,7 @@ impl Wire {
     }
 
     pub fn send(&self, flow: &Flow, segment: &Forged) -> io::Result<()> {
-        self.raw.send(flow, segment)
+        self.raw.send(flow.connection(), flow.bound_interface, segment)
     }
 
     /// Whether the pod has sent something by `until`.

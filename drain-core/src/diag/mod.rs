@@ -53,25 +53,39 @@ impl Diag {
         }
     }
 
-    /// The listeners and the sockets in a live state. `stored` gets each that has a value in `map`,
-    /// an eBPF map of socket storage, and the value as it was at that same moment.
-    pub fn snapshot_with_storage(
-        &mut self,
-        map: BorrowedFd<'_>,
-        stored: impl FnMut(&Flow, &[u8]),
-    ) -> io::Result<Vec<Flow>> {
-        self.snapshot_with_storages(&[map], stored)
+    /// The cookies of the live flows, for which a whole snapshot would take ten times the memory.
+    pub fn live_cookies(&mut self) -> io::Result<HashSet<u64>> {
+        let mut cookies = HashSet::new();
+        if self.snapshot_without_walk(&[])?.is_none() {
+            self.netlink.dump(
+                messages::dump_both_families(State::LIVE.into_iter()),
+                |payload| {
+                    cookies
+                        .extend(parse_flow(payload)?.filter(Flow::is_live).map(|flow| flow.cookie));
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(cookies)
     }
 
-    /// The same, with a call of `stored` for each value that a socket has in any of `maps`.
+    /// The listeners and the sockets in a live state, unless there are more than `most`.
+    ///
+    /// `maps` are eBPF maps of socket storage. `stored` gets each value that a socket has in one of
+    /// them, as it was at that same moment.
     pub fn snapshot_with_storages(
         &mut self,
         maps: &[BorrowedFd<'_>],
+        most: usize,
         mut stored: impl FnMut(&Flow, &[u8]),
     ) -> io::Result<Vec<Flow>> {
         let (states, mut flows) = (State::LIVE.iter().copied().chain([State::Listen]), Vec::new());
         self.netlink.dump(messages::dump_with_storage(states, maps), |payload| {
             let Some(flow) = parse_flow(payload)? else { return Ok(()) };
+            if flows.len() == most {
+                let problem = format!("the agent's memory limit leaves room for only {most}");
+                return Err(io::Error::new(io::ErrorKind::OutOfMemory, problem));
+            }
             messages::parse_storage(payload).for_each(|value| stored(&flow, value));
             flows.push(flow);
             Ok(())
