@@ -7,12 +7,13 @@ use aya::util::KernelVersion;
 use drain_core::{diag::Diag, flow::State, netns};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
-pub fn kernel() -> anyhow::Result<String> {
+/// Some distributions backport the helpers, so the version is to blame only if nothing `has_loaded`.
+pub fn kernel(has_loaded: bool) -> anyhow::Result<String> {
     let version = KernelVersion::current().context("cannot read the kernel's version")?;
-    // Some distributions backport the helpers, so the agent itself only tries to load.
     ensure!(
-        version >= KernelVersion::new(5, 15, 0),
-        "Linux {version} is too old: the eBPF helpers need 5.15"
+        has_loaded || version >= KernelVersion::new(5, 15, 0),
+        "nothing is loaded, and Linux {version} is too old unless it has the eBPF helpers of 5.15: \
+         the agent's log says whether it does"
     );
     Ok(format!("Linux {version}"))
 }

@@ -16,6 +16,7 @@ mod gate;
 mod journal;
 
 mod ebpf;
+mod memory;
 mod model;
 
 mod blocking;

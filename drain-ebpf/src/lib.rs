@@ -5,18 +5,10 @@
 #![no_std]
 
 mod pinned;
-mod released;
 mod tails;
 
-pub use drain_wire::{
-    arrivals::{FIRST_EPHEMERAL_PORT, Source},
-    http1::{Patch as Span, Stage},
-    is_after,
-    payload::WINDOW,
-    pod::Address,
-};
-pub use pinned::{COUNTING_MAPS, PINNED_MAPS, PinnedMap, RENAMED_MAPS};
-pub use released::{Arrivals, Notes, Payload, Tally};
+pub use drain_wire::pod::Address;
+pub use pinned::{COUNTING_MAPS, HTTP2_V1, PINNED_MAPS, PinnedMap, RENAMED_MAPS};
 pub use tails::{LARGE_TAIL, TAIL_SLOTS, Tail, TailSlot};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -56,10 +48,6 @@ pub struct Counts {
     pub cut_bytes: u64,
     pub cut_since_ns: u64,
 }
-
-/// The window of the two fields that `Counts` no longer uses.
-#[deprecated = "cuts are summed by the second, in `drain_cuts`"]
-pub const CUT_WINDOW_NS: u64 = 5_000_000_000;
 
 /// The key of `drain_cuts`, whose value is the bytes that closed sockets dropped in that second.
 #[repr(C)]
@@ -207,6 +195,21 @@ pub struct Faults {
     pub flow_map_full: u64,
     pub sandbox_full: u64,
     pub ring_full: u64,
+}
+
+/// The value of `drain_allowance`: the kernel memory that new connections may still take.
+///
+/// The kernel charges it to the agent's cgroup, and lets it go past the limit there. So the agent
+/// renews this from what is left below that limit, and the programs spend it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes)]
+pub struct Allowance {
+    pub bytes: i64,
+}
+
+impl Allowance {
+    /// It is never spent, so that CPUs do not contend for it.
+    pub const UNLIMITED: Self = Self { bytes: i64::MAX };
 }
 
 /// A global of the object, and the member of a kernel struct whose offset the loader puts there.

@@ -6,12 +6,12 @@ use drain_wire::{
     endings::Endings,
     heard::Heard,
     http1::{Http1State, ScrapePath},
-    http2::Http2State,
+    http2::{Http2State, Http2StateV1},
 };
 
 use crate::{
-    Address, Call, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, PodPort, Ports, TailSlot,
-    Tuple, Watch,
+    Address, Allowance, Call, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, PodPort,
+    Ports, TailSlot, Tuple, Watch,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +28,8 @@ const fn map<K, V>(name: &'static str, version: u32) -> PinnedMap {
     PinnedMap { name, version, key_size: size_of::<K>(), value_size: size_of::<V>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 24] = [
+pub const PINNED_MAPS: [PinnedMap; 25] = [
+    map::<u32, Allowance>("drain_allowance", 1),
     map::<u64, Arrivals>("drain_arrivals", 1),
     map::<Tuple, Call>("drain_calls", 1),
     map::<u64, Clients>("drain_clients", 1),
@@ -44,8 +45,8 @@ pub const PINNED_MAPS: [PinnedMap; 24] = [
     map::<u64, Flow>("drain_flows", 1),
     map::<Address, u64>("drain_gated", 1),
     map::<u32, Heard>("drain_heard", 1),
-    map::<u32, Http2State>("drain_http2", 1),
-    map::<Tuple, Http2State>("drain_http2_early", 1),
+    map::<u32, Http2State>("drain_http2", 2),
+    map::<Tuple, Http2State>("drain_http2_early", 2),
     map::<u32, Layout>("drain_layout", 1),
     map::<Tuple, Call>("drain_node_calls", 1),
     map::<Dial, Origin>("drain_origins", 1),
@@ -54,6 +55,10 @@ pub const PINNED_MAPS: [PinnedMap; 24] = [
     map::<u32, TailSlot>("drain_tails", 2),
     map::<u64, Watch>("drain_watches", 1),
 ];
+
+/// Only a program can reach a socket's storage. So version 1 of `drain_http2` stays pinned where an
+/// earlier release has left it, and the filters convert each value at its connection's next segment.
+pub const HTTP2_V1: PinnedMap = map::<u32, Http2StateV1>("drain_http2", 1);
 
 /// Each of these counts the entries of the one before it, so they are kept or replaced together.
 pub const COUNTING_MAPS: [&str; 3] = ["drain_flows", "drain_counts", "drain_watches"];

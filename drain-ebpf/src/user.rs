@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
-    Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Notes, Origin, PodPort,
+    Allowance, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Origin, PodPort,
     Stopwatch, Tail, TailSlot, Tuple, Watch,
 };
 
@@ -30,19 +30,12 @@ macro_rules! plain_data {
 }
 
 plain_data!(
-    Arrivals, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Notes, Origin, PodPort,
+    Allowance, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Origin, PodPort,
     Stopwatch, Tail, TailSlot, Tuple, Watch
 );
 
 impl Event {
     /// Reads an entry of the ring buffer.
-    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        Self::read_from_bytes(bytes).ok()
-    }
-}
-
-impl Notes {
-    /// Reads a socket's storage, as sock_diag gives it.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         Self::read_from_bytes(bytes).ok()
     }

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use drain_api::{flow::State, gate::NotMoved, tcp::Flow, time::Uptime};
+use drain_api::{
+    flow::{Connection, State},
+    gate::NotMoved,
+    time::Uptime,
+};
 use drain_wire::http1::Stage;
 
 use crate::{http::Goaway, snapshot::Snapshot};
@@ -18,9 +22,10 @@ pub struct Moves {
     pub pokes: Vec<Poke>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Poke {
-    pub flow: Flow,
+    pub ends: Connection,
+    pub bound_interface: u32,
     /// The sequence number that its socket expects.
     pub next_received: u32,
 }
@@ -40,7 +45,11 @@ impl Moves {
             let Goaway::Due(from) = http2.goaway else { continue };
             moves.goaway_ports.insert(flow.local.port());
             if from <= now {
-                moves.pokes.push(Poke { flow: flow.clone(), next_received: http2.next_received });
+                moves.pokes.push(Poke {
+                    ends: flow.connection(),
+                    bound_interface: flow.bound_interface,
+                    next_received: http2.next_received,
+                });
             }
         }
         moves

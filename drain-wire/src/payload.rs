@@ -2,11 +2,8 @@
 
 use crate::shared::Shared;
 
-/// The most bytes that are copied at once.
-pub const WINDOW: u32 = 64;
-
-/// Where they are copied to, as words in little-endian order.
-pub type Window = [Shared<u64>; WINDOW as usize / 8];
+/// Where bytes are copied to, as words in little-endian order.
+pub type Window<const WORDS: usize> = [Shared<u64>; WORDS];
 
 pub trait Payload {
     /// The sequence number of its first byte.
@@ -16,7 +13,13 @@ pub trait Payload {
 
     /// Copies `length` bytes from `offset` to the window, from its byte `at` on. They fit, and
     /// there is at least one.
-    fn copy(&self, offset: u32, length: u32, window: &Window, at: u32) -> bool;
+    fn copy<const WORDS: usize>(
+        &self,
+        offset: u32,
+        length: u32,
+        window: &Window<WORDS>,
+        at: u32,
+    ) -> bool;
 }
 
 /// A payload in memory.
@@ -35,7 +38,13 @@ impl Payload for Slice<'_> {
         self.bytes.len() as u32
     }
 
-    fn copy(&self, offset: u32, length: u32, window: &Window, at: u32) -> bool {
+    fn copy<const WORDS: usize>(
+        &self,
+        offset: u32,
+        length: u32,
+        window: &Window<WORDS>,
+        at: u32,
+    ) -> bool {
         let [offset, length, at] = [offset, length, at].map(|number| number as usize);
         let mut words = window.each_ref().map(|word| word.get().to_le_bytes());
         words.as_flattened_mut()[at..][..length].copy_from_slice(&self.bytes[offset..][..length]);

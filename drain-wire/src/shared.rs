@@ -3,7 +3,7 @@
 
 use core::cell::UnsafeCell;
 #[cfg(target_arch = "bpf")]
-use core::intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg};
+use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd, atomic_xchg};
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -38,6 +38,23 @@ impl Shared<u32> {
     #[inline(always)]
     pub fn advance(&self, amount: u32) {
         self.set(self.get().wrapping_add(amount));
+    }
+
+    /// Sets it to `new` unless another CPU has changed it from `old`, and says whether it did.
+    #[inline(always)]
+    pub fn replace(&self, old: u32, new: u32) -> bool {
+        #[cfg(not(target_arch = "bpf"))]
+        return (self.get() == old).then(|| self.set(new)).is_some();
+        #[cfg(target_arch = "bpf")]
+        // SAFETY: the pointer is a cell's own.
+        unsafe {
+            atomic_cxchg::<u32, { AtomicOrdering::AcqRel }, { AtomicOrdering::Acquire }>(
+                self.0.get(),
+                old,
+                new,
+            )
+            .1
+        }
     }
 }
 

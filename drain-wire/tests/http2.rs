@@ -1,6 +1,6 @@
 //! The follower of HTTP/2, fed by hand. The fuzz target covers how its frames may be split.
 
-use std::cell::Cell;
+use std::{cell::Cell, collections::BTreeMap};
 
 use drain_wire::{
     http1::Received,
@@ -11,6 +11,7 @@ use drain_wire::{
 const SECOND: u64 = 1_000_000_000;
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
+const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
 /// END_HEADERS and END_STREAM.
 const WHOLE: u8 = 5;
@@ -135,4 +136,47 @@ fn a_client_that_would_fail_its_calls_is_told_only_while_it_stays_idle() {
         let [after_another, later] = [3, 4].map(|second| connection.is_told_at(second * SECOND));
         assert_eq!([in_a_call, after_it, after_another, later], expected);
     }
+}
+
+#[test]
+fn long_calls_stay_known_while_many_short_ones_take_their_tags() {
+    let (mut connection, mut random) = (Connection::new(&[]), fastrand::Rng::with_seed(1));
+    // The open streams, each with the number of the stream at which it ends.
+    let mut open = BTreeMap::new();
+    for stream in (1..200_000).step_by(2) {
+        connection.receive(&frame(HEADERS, WHOLE, stream, &[]));
+        let is_long = open.len() < 100 && stream < 150_000 && stream % 1009 == 1;
+        open.insert(stream, stream + if is_long { random.u32(..90_000) } else { random.u32(..50) });
+        for (ended, _) in open.extract_if(.., |_, &mut end| end <= stream) {
+            match random.u8(..3) {
+                0 => _ = connection.receive(&frame(RST_STREAM, 0, ended, &[0; 4])),
+                1 => _ = connection.send(&frame(HEADERS, WHOLE, ended, &[])),
+                _ => {
+                    connection.send(
+                        &[frame(HEADERS, 4, ended, &[]), frame(DATA, 1, ended, &[])].concat(),
+                    );
+                }
+            }
+        }
+        assert_eq!(connection.open_streams(), Some(open.len() as u32), "at {stream}");
+    }
+}
+
+#[test]
+fn streams_that_cannot_be_told_apart_are_unknown_and_never_miscounted() {
+    const SAME_TAG: u32 = 1 << 14;
+
+    let after = |asked: &[u32], ended: &[u32]| {
+        let mut connection = Connection::new(&[]);
+        asked.iter().for_each(|&one| _ = connection.receive(&frame(HEADERS, WHOLE, one, &[])));
+        ended.iter().for_each(|&one| _ = connection.send(&frame(HEADERS, WHOLE, one, &[])));
+        connection.open_streams()
+    };
+    assert_eq!(after(&[1, 1 + SAME_TAG], &[1 + SAME_TAG, 1 + SAME_TAG]), Some(1));
+    assert_eq!(after(&[1, 1 + SAME_TAG, 1 + 2 * SAME_TAG], &[]), None);
+    assert_eq!(after(&[1, 1 + SAME_TAG], &[1, 1]), None);
+    assert_eq!(after(&[1, 3 + SAME_TAG], &[1]), None);
+    assert_eq!(after(&[2], &[]), None);
+    let most = Vec::from_iter((1..).step_by(2).take(129));
+    assert_eq!([after(&most[..128], &[]), after(&most, &[])], [Some(128), None]);
 }

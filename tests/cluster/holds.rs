@@ -5,7 +5,7 @@ use std::{fs, io::Write, net::TcpListener, path::Path};
 use drain_tests::{
     agent::{self, Agent, PIN_DIR},
     cluster::{self, CONF_DIR, CONFLIST, Cluster, PodSpec, Runtime, kubectl},
-    http, isolated, lab,
+    filters, http, isolated, lab,
     shell::{eventually, project, sh, succeed},
     traffic::{BODY_BYTES, End, Received},
 };
@@ -209,13 +209,14 @@ fn the_shield_covers_a_request_that_is_pipelined_after_nginx_has_exited() {
             let mut download = cluster.download(&pod);
             agent::await_status("web", "shielded", false);
 
+            let netns = pod.netns();
             pod.delete();
             eventually("nginx to exit", || {
                 sh("cat /proc/[0-9]*/comm 2>/dev/null || true").lines().all(|name| name != "nginx")
             });
             // The program counts refusals for any pod that has not opted out, armed or not.
             eventually("the shield's program", || {
-                sh(format!("ls {PIN_DIR}")).contains("shield_link") == is_enabled
+                filters::shield(&netns).len() == usize::from(is_enabled)
             });
             agent::await_status("web", "shielded", shield);
             http::send(&mut download.stream, "/").unwrap();

@@ -135,9 +135,10 @@ fn a_slow_start_is_not_taken_for_a_dead_agent() {
         cluster::apply_chart(&[]);
         eventually("the agent to start", || Path::new(RUN_DIR).join("agent.sock").exists());
         let started = agent::pid();
-        // Three failures of the liveness probe take 35 s at most.
-        sleep(Duration::from_secs(40));
-        assert!(!kubectl("get events --namespace=kube-system").contains("failed liveness probe"));
+        eventually("a probe to fail", || {
+            kubectl("get events --namespace=kube-system").contains("Startup probe failed")
+        });
+        assert!(!kubectl("get events --namespace=kube-system").contains("Liveness probe failed"));
         fs::write(slow, "").unwrap();
         cluster::await_agent();
         assert_eq!(agent::pid(), started);

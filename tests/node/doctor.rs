@@ -164,3 +164,18 @@ fn a_kernel_without_tcp_diag_gets_no_entry() {
         assert!(finding(&[], "sock_diag").starts_with("FAIL"));
     });
 }
+
+#[test]
+fn a_kernel_with_an_old_number_is_judged_by_what_it_has_loaded() {
+    isolated(|| {
+        // aya reads the number from here on Debian's kernels, and otherwise asks `uname`.
+        sh("echo '#1 SMP' >/run/version; mount --bind /run/version /proc/sys/kernel/version");
+        let kernel = || {
+            let doctor = agent::through(&["setarch", "--uname-2.6"], &["doctor"]).output().unwrap();
+            String::from_utf8(doctor.stdout).unwrap().lines().next().unwrap().to_owned()
+        };
+        assert!(kernel().starts_with("FAIL  kernel") && kernel().contains("Linux 2.6."));
+        let _agent = Agent::start();
+        assert!(kernel().starts_with("ok    kernel       Linux 2.6."), "{}", kernel());
+    });
+}

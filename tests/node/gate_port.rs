@@ -31,6 +31,7 @@ fn it_is_told_and_gets_the_port_if_it_cannot_do_without() {
             );
         }
         let _agent = Agent::start();
+        drain_tests::enter_cgroup("pods");
         let [innocent, copes, crashes] =
             ["innocent", "copes", "crashes"].map(|name| lab.gated_pod(name));
         innocent.netns.enter(|| UdpSocket::bind(("0.0.0.0", PORT))).unwrap();

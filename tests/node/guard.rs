@@ -1,8 +1,11 @@
 //! A change in a CNI directory ends running holds only where the runtime would stall on it.
 
+use std::os::unix::net::{UnixListener, UnixStream};
+
 use drain_tests::{
     agent::{self, Agent, BIN_DIR, CONF_DIR},
     lab::Family,
+    nri,
     shell::sh,
     traffic::{End, Received},
 };
@@ -64,4 +67,30 @@ fn cri_o_stalls_on_its_binary_directory_too() {
 #[test]
 fn an_unknown_runtime_is_guarded() {
     assert_guards(&[], "touch $conf/empty", Some(("echo >$conf/token", "config")));
+}
+
+#[test]
+fn only_a_new_connection_to_the_runtimes_own_nri_socket_ends_holds() {
+    on_node(|lab| {
+        sh("mkdir /run/nri /run/tenant");
+        let runtime = UnixListener::bind(nri::SOCKET).unwrap();
+        let connect = || (UnixStream::connect(nri::SOCKET).unwrap(), runtime.accept().unwrap());
+        let _earlier = connect();
+        let _agent = Agent::start();
+        let (pod, plugin) = (lab.pod("web"), lab.pod("plugin"));
+        let (download, del) = (pod.download(Family::V4), pod.del());
+        agent::await_status("web", "held", true);
+
+        let _its_own = plugin.netns.enter(|| {
+            let path = "/run/tenant/nri.sock";
+            let (listener, client) = (UnixListener::bind(path).unwrap(), UnixStream::connect(path));
+            (listener.accept().unwrap(), client, listener)
+        });
+        std::thread::sleep(std::time::Duration::from_secs(6));
+        assert!(!del.is_finished());
+        let _new = plugin.netns.enter(connect);
+        assert_eq!(del.finish().outcome(), "released");
+        assert_eq!(agent::drain("web")["reason"], "an NRI plugin connected to the runtime");
+        download.read().assert_cut(End::Reset);
+    });
 }

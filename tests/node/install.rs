@@ -208,7 +208,7 @@ fn the_agent_waits_for_the_main_cni_repairs_the_entry_and_backs_off_from_a_fight
             eventually("readiness", || readiness().status == 200);
             fs::write(&single, SINGLE).unwrap();
         }
-        eventually("the back-off", || running.log().contains("cni.exclusive=false"));
+        eventually("the back-off", || running.log().contains("the next repair waits"));
         eventually("a repair after it", || !single.exists());
     });
 }

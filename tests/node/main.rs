@@ -2,6 +2,7 @@
 
 mod against_sleep;
 mod ambient;
+mod cilium;
 mod cli;
 mod connections;
 mod cost;
@@ -21,6 +22,7 @@ mod install;
 mod late;
 mod limits;
 mod loss;
+mod memory;
 mod monitoring;
 mod moving;
 mod mptcp;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use drain_tests::{
-    agent::{self, PIN_DIR},
+    agent, bpf, filters,
     lab::{Del, FAMILIES, Family, Lab, Pod},
     netns::sysctl,
     shell::{eventually, kill, sh},
@@ -19,18 +19,12 @@ use serde_json::json;
 
 use crate::{on_node, with_agent};
 
-fn is_attached(pod: &Pod) -> bool {
-    sh(format!("ls {PIN_DIR}")).contains("drain_shield_link")
-        || pod.netns.sh("tc filter show dev eth0 ingress").contains("drain_shield")
-}
-
 /// Starts the teardown, and returns once the shield is on, if it is going to be.
 fn del_and_arm(pod: &Pod, shield: bool) -> Del {
-    eventually("the last pod's shield to go", || !is_attached(pod));
     let del = pod.del();
     agent::await_status(&pod.name, "held", true);
     agent::await_status(&pod.name, "shielded", shield);
-    assert_eq!(is_attached(pod), shield);
+    assert_eq!(filters::shield(&pod.netns).len(), usize::from(shield));
     del
 }
 
@@ -154,12 +148,16 @@ fn the_shield_outlives_the_agent_and_goes_with_the_sandbox() {
         let download = pod.download(Family::V4);
         let del = del_and_arm(&pod, true);
         assert_eq!(agent::sandbox("running").unwrap()["shielded"], false);
+        let ids = filters::shield(&pod.netns).into_iter();
+        let shield = ids.map(bpf::Object::Program).collect();
         drop(first);
         ping(&download);
         let reader = download.read_in_background(1 << 20);
         let _second = agent::Agent::start();
         assert_eq!((reader.join().bytes, del.finish().outcome()), (BODY_BYTES, "drained"));
-        eventually("the shield to go", || agent::drains().len() == 1 && !is_attached(&running));
+        eventually("the record", || agent::drains().len() == 1);
+        assert!(filters::shield(&running.netns).is_empty());
+        eventually("the first agent's shield to go", || bpf::still_loaded(&shield).is_empty());
     });
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use drain_tests::{
     agent::{self, Agent, PIN_DIR},
-    isolated,
+    filters, isolated,
     lab::{Family, Lab, Pod, Spec},
     shell::{eventually, product, sh, succeed},
     traffic::{BODY_BYTES, End, Received},
@@ -80,10 +80,7 @@ fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works(release:
         let _flows = steady.connect_many(Family::V6, 3);
         let download = held.download(Family::V4);
         let del = held.finish_after(call(&held, "DEL").spawn());
-        eventually("the shield", || {
-            sh(format!("ls {PIN_DIR}")).contains("shield_link")
-                || held.netns.sh("tc filter show dev eth0 ingress").contains("drain_shield")
-        });
+        eventually("the shield", || !filters::shield(&held.netns).is_empty());
         // From here on, a moment without the shield would cut the download.
         download.chatter(b"ping".to_vec(), std::time::Duration::from_millis(2));
         let history = json_from(&mut release.command(&["history"]));

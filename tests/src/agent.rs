@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     net::SocketAddr,
     os::unix::net::UnixStream,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command},
     time::Duration,
 };
@@ -61,6 +61,10 @@ impl Agent {
         assert!(self.0.wait().unwrap().success());
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_none()
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(LOG).unwrap()
     }
@@ -111,6 +115,14 @@ pub fn through(wrapper: &[&str], args: &[&str]) -> Command {
     let mut command = Command::new(wrapper[0]);
     command.args(&wrapper[1..]).arg(product("drain-agent")).args(args);
     with_test_paths(command)
+}
+
+/// The same command, in the cgroup with this directory.
+pub fn in_cgroup(dir: &Path, command: &Command) -> Command {
+    let mut inside = Command::new("sh");
+    inside.args(["-ec", r#"echo $$ >"$0/cgroup.procs"; exec "$@""#]).arg(dir);
+    inside.arg(command.get_program()).args(command.get_args());
+    with_test_paths(inside)
 }
 
 pub fn with_test_paths(mut command: Command) -> Command {

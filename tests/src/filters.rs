@@ -3,9 +3,9 @@
 use std::os::fd::{AsFd, AsRawFd};
 
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType};
-use nix::{libc, net::if_::if_nametoindex};
+use nix::net::if_::if_nametoindex;
 
-use crate::{instruments::Instruments, netns::Netns, shell::eventually};
+use crate::{bpf, instruments::Instruments, netns::Netns, shell::eventually};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -77,7 +77,6 @@ pub fn remove_shifter(netns: &Netns, direction: Direction) {
 
 /// With no tcx, all that is on the qdisc in that direction goes.
 fn detach(name: &str, netns: &Netns, direction: Direction) {
-    const BPF_PROG_DETACH: libc::c_int = 9;
     const BPF_TCX_INGRESS: u32 = 46;
 
     let Some(program) = under_tcx(name, netns, "eth0", direction).pop() else {
@@ -86,17 +85,8 @@ fn detach(name: &str, netns: &Netns, direction: Direction) {
     let program = program.fd().unwrap();
     netns.enter(|| {
         let (index, fd) = (if_nametoindex("eth0").unwrap(), program.as_fd().as_raw_fd());
-        let attribute = [index, fd.cast_unsigned(), BPF_TCX_INGRESS + direction as u32];
-        // SAFETY: the attribute is the start of `bpf_attr`, and holds no pointer.
-        let result = unsafe {
-            libc::syscall(
-                libc::SYS_bpf,
-                BPF_PROG_DETACH,
-                &raw const attribute,
-                size_of_val(&attribute),
-            )
-        };
-        assert_eq!(result, 0);
+        let attribute = &mut [index, fd.cast_unsigned(), BPF_TCX_INGRESS + direction as u32];
+        bpf::command(bpf::PROG_DETACH, attribute).unwrap();
     });
 }
 
@@ -118,6 +108,10 @@ fn under_tcx(name: &str, netns: &Netns, ifname: &str, direction: Direction) -> V
     let mut programs = found.map(|(_, programs)| programs).unwrap_or_default();
     programs.retain(|program| program.name().starts_with(name.as_bytes()));
     programs
+}
+
+pub fn shield(netns: &Netns) -> Vec<u32> {
+    ids_of("drain_shield", netns, "eth0", Direction::Ingress)
 }
 
 /// The last program that a terminating pod gets.

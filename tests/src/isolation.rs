@@ -25,6 +25,31 @@ pub fn cgroup() -> PathBuf {
     Path::new(ROOT).join(if is_hybrid() { "unified" } else { "" })
 }
 
+/// Moves this process to a child of [`cgroup`], as a pod's processes are in one.
+pub fn enter_cgroup(name: &str) {
+    sh(format!(
+        "cd {}; mkdir -p {name}; echo {} >{name}/cgroup.procs",
+        cgroup().display(),
+        process::id()
+    ));
+}
+
+/// A new cgroup with a memory limit. Gives its directory.
+pub fn memory_cgroup(name: &str, bytes: usize) -> PathBuf {
+    let (root, limit) =
+        if is_hybrid() { ("memory", "memory.limit_in_bytes") } else { ("", "memory.max") };
+    if !is_hybrid() {
+        // Only a cgroup with no processes can hand its controllers down.
+        sh(format!(
+            "cd {ROOT}; mkdir -p rest; for pid in $(cat cgroup.procs); do echo $pid >rest/cgroup.procs || true; done
+            echo +memory >cgroup.subtree_control"
+        ));
+    }
+    let dir = Path::new(ROOT).join(root).join(name);
+    fs::create_dir(&dir).and_then(|()| fs::write(dir.join(limit), bytes.to_string())).unwrap();
+    dir
+}
+
 /// Runs the body of the current test in isolation.
 pub fn isolated(scenario: impl FnOnce()) {
     if env::var_os(INSIDE).is_some() {

@@ -5,6 +5,7 @@
 
 pub mod agent;
 pub mod bpf;
+pub mod cilium;
 pub mod clients;
 pub mod cluster;
 pub mod cni;
@@ -23,7 +24,8 @@ pub mod load;
 pub mod mesh;
 pub mod netns;
 pub mod nginx;
+pub mod nri;
 pub mod shell;
 pub mod traffic;
 
-pub use isolation::{cgroup, isolated, isolated_program};
+pub use isolation::{cgroup, enter_cgroup, isolated, isolated_program, memory_cgroup};

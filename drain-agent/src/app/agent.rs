@@ -20,6 +20,7 @@ use crate::{
     journal::metrics::Metrics,
     kube::{self, EvacuateAfter, Installation, ObjectName, PodWatch},
     kubelet::Kubelet,
+    memory::Memory,
     model::Input,
     node::{self, Handle},
     readable::Readable,
@@ -92,8 +93,10 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
 
     let web = http::bind(options.listen)?;
     let has_loop = options.may_use_bpf_loop && ebpf::has_loop();
-    let setup = ebpf::Setup { pins, max_flows: options.max_flows, gate_port: *gate_port, has_loop };
-    let Loaded { programs, events, logger, shield, filters, filter_problem } =
+    let (memory, max_flows) = (Memory::find(&cgroup), options.max_flows);
+    let allowance = memory.allowance();
+    let setup = ebpf::Setup { pins, max_flows, gate_port: *gate_port, has_loop, allowance };
+    let Loaded { programs, events, logger, attachable, filter_problem } =
         ebpf::load(setup, &cgroup)?;
     let cluster = match cluster {
         Some(cluster) => Some((kube::client().await?, cluster)),
@@ -101,7 +104,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     };
     let info = Info {
         is_pinned: pins.is_some(),
-        has_shield: shield.is_some(),
+        has_shield: attachable.shield.is_some(),
         filter_problem,
         watches_pods: cluster.is_some(),
         runtime: String::new(),
@@ -112,10 +115,14 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     let (notices, notice_queue) = mpsc::channel(CLUSTER_BACKLOG);
     let (checks, check_queue) = mpsc::channel(CLUSTER_BACKLOG);
     let (kubelet, metrics) = (Arc::new(Kubelet::default()), Arc::new(Metrics::default()));
+    let (set_holding, is_holding) = watch::channel(false);
     let config = node::Config {
+        is_holding: set_holding,
         kubelet: kubelet.clone(),
         metrics: metrics.clone(),
         run_dir: installer.run_dir.clone(),
+        pins: pins.cloned(),
+        memory,
         netns_dir: options.netns_dir.clone(),
         entry: installer.entry.clone(),
         gate_port: *gate_port,
@@ -125,7 +132,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
         notices: cluster.is_some().then(|| notices.clone()),
         deletion_checks: cluster.is_some().then_some(checks),
     };
-    let (node, node_task) = node::start(config, &programs, shield, filters, events)?;
+    let (node, node_task) = node::start(config, &programs, attachable, events)?;
     let mut tasks = Tasks::default();
     tasks.spawn("the node", node_task);
     tasks.spawn("eBPF's log", async move {
@@ -168,7 +175,14 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
 
     let changed = Arc::new(Notify::new());
     let (conf_dir, bin_dir) = (installer.conf_dir.clone(), installer.bin_dir.clone());
-    let guard = Guard { conf_dir, bin_dir, runtime: runtime.clone(), changed: changed.clone() };
+    let guard = Guard {
+        conf_dir,
+        bin_dir,
+        netns_dir: options.netns_dir.clone(),
+        is_holding,
+        runtime: runtime.clone(),
+        changed: changed.clone(),
+    };
     let guarded = node.clone();
     tasks.spawn(
         "the guard",
@@ -177,7 +191,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     let keeper = options.installs.then(|| Keeper::new(installer.clone(), metrics.clone()));
     if let Some(keeper) = &keeper {
         readiness.push(keeper.readiness());
-        tasks.spawn("the installer", keeper.clone().run(changed));
+        tasks.spawn("the installer", keeper.clone().run(changed, runtime.clone()));
     }
 
     let info = move || Info { runtime: runtime.borrow().clone(), ..info.clone() };

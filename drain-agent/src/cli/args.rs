@@ -13,7 +13,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::{
     app,
-    install::Installer,
+    install::{Installer, Runtime},
     kube::{self, ObjectName},
 };
 
@@ -79,6 +79,13 @@ pub enum Command {
     },
     /// Force-delete labelled pods from nodes with a NoExecute taint.
     Evacuator(Evacuator),
+    /// Make the label's admission policy and its bindings. The chart runs this.
+    ApplyPolicy {
+        /// The ClusterRole with which they are deleted.
+        owner: String,
+        /// A JSON list of the objects, with no apiVersion.
+        file: PathBuf,
+    },
     /// Delete the label's admission policy and its bindings. The chart runs this.
     RemovePolicy { name: String },
     /// Print a shell's completion script.
@@ -144,6 +151,9 @@ pub struct Cni {
     /// Replace a single .conf by a .conflist, whichever plugin it is for.
     #[arg(long, env = "CNI_DRAIN_CONVERT_SINGLE_CONFIG", value_parser = value::boolean)]
     pub convert_single_config: bool,
+    /// The container runtime, such as containerd://2.1.4 [default: what the agent's Node object says]
+    #[arg(long, value_name = "NAME://VERSION")]
+    pub runtime: Option<String>,
     #[command(flatten)]
     pub run_dir: RunDirArg,
 }
@@ -157,6 +167,8 @@ impl Cni {
             entry: self.plugin_config.clone(),
             trusts_bin_dir: self.trust_bin_dir,
             converts_any_single: self.convert_single_config,
+            runtime: Runtime::named(self.runtime.as_deref().unwrap_or_default()),
+            is_list_restored: false,
         }
     }
 }
@@ -179,9 +191,6 @@ pub struct Run {
     /// Install the plugin, and keep it installed.
     #[arg(long)]
     pub install: bool,
-    /// The container runtime, such as containerd://2.1.4 [default: what the Node object says]
-    #[arg(long, value_name = "NAME://VERSION")]
-    pub runtime: Option<String>,
     #[command(flatten)]
     pub log: Log,
     #[command(flatten)]

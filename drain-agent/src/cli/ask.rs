@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
+use drain_api::status::Info;
 use drain_core::{
     client::Client,
     protocol::{Reply, Request},
@@ -14,7 +15,8 @@ use drain_core::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::args::Report;
+use super::args::{Cni, Report};
+use crate::install::{Installer, Runtime};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -49,4 +51,15 @@ pub fn show<T: Serialize>(
 ) -> anyhow::Result<()> {
     let text = if options.json { serde_json::to_string_pretty(answer)? } else { table(answer) };
     Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+/// With no `--runtime`, it goes by the runtime that a running agent has found.
+pub fn installer(cni: &Cni) -> Installer {
+    let mut installer = cni.installer();
+    if cni.runtime.is_none()
+        && let Ok(info) = ask::<Info>(&installer.run_dir, &Request::Info)
+    {
+        installer.runtime = Runtime::named(&info.runtime);
+    }
+    installer
 }

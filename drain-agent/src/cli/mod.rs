@@ -46,6 +46,7 @@ pub fn run() -> anyhow::Result<()> {
         Command::Doctor { pod, kernel, cni, policy } => {
             doctor::doctor(pod.as_deref(), &kernel, &cni, policy)
         }
+        Command::ApplyPolicy { owner, file } => app::block_on(kube::apply_policy(&owner, &file)),
         Command::RemovePolicy { name } => app::block_on(kube::remove_policy(&name)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -74,7 +75,7 @@ fn run_agent(args: Run) -> anyhow::Result<()> {
         follow_namespaces: value::list(&args.cluster.follow_namespaces.to_lowercase())
             .map(str::to_owned)
             .collect(),
-        runtime: args.runtime,
+        runtime: args.cni.runtime,
         netns_dir: args.cluster.netns_dir,
         gate_port: args.cluster.gate_port,
         gate_defaults: args.cluster.gate_defaults,
@@ -94,13 +95,13 @@ fn install(cni: &Cni) -> anyhow::Result<()> {
     for warning in cni.plugin_config.iter().flat_map(|entry| entry.settings().1) {
         eprintln!("drain-agent: warning: {warning}");
     }
-    let Pass { written, removed, result } = cni.installer().install();
-    let in_use = result.as_ref().ok().map(|chain| &chain.path);
+    let Pass { written, removed, result } = ask::installer(cni).install();
+    let in_use = result.as_ref().ok().map(|chain| chain.entry_path());
     for path in written.iter().filter(|&path| Some(path) != in_use) {
         say(format_args!("wrote {}", path.display()))?;
     }
     removed.iter().try_for_each(|path| say(format_args!("removed {}", path.display())))?;
-    let path = result?.path;
+    let path = result?.entry_path().clone();
     let verb = if written.contains(&path) { "installed in" } else { "already in" };
     say(format_args!("{verb} {}", path.display()))
 }

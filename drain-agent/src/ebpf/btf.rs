@@ -4,26 +4,13 @@
 //! agent's memory. This walks the types once and keeps nothing.
 
 use anyhow::Context;
-use aya::EbpfLoader;
 use drain_ebpf::{KERNEL_FIELDS, KernelField};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const TYPE_BYTES: usize = 12;
 const MEMBER_BYTES: usize = 12;
-
-/// A loader that has not parsed the kernel's BTF, which our objects have no use for. No other thread
-/// may be running.
-///
-/// aya 0.14 always tries to, and goes on if it cannot open the file. 0.15 does not, but needs Rust 1.98.
-pub fn loader<'a>() -> nix::Result<EbpfLoader<'a>> {
-    let (files, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, 0, most)?;
-    let loader = EbpfLoader::new();
-    setrlimit(Resource::RLIMIT_NOFILE, files, most).map(|()| loader)
-}
 
 /// The byte offset of each of `KERNEL_FIELDS`.
 pub fn kernel_offsets() -> anyhow::Result<Vec<u32>> {

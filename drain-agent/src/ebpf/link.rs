@@ -1,4 +1,4 @@
-//! The two operations on a pinned link that aya does not offer for `sock_ops`.
+//! The operations on a link that aya does not offer for our cgroup programs.
 
 use std::{
     ffi::CString,
@@ -12,9 +12,17 @@ use std::{
 
 use super::syscall::{Command, bpf};
 
-pub struct PinnedLink(OwnedFd);
+pub struct Link(OwnedFd);
 
-impl PinnedLink {
+impl Link {
+    pub fn create(program: BorrowedFd<'_>, target: BorrowedFd<'_>, kind: u32) -> io::Result<Self> {
+        let attribute = [program.as_raw_fd(), target.as_raw_fd(), kind.cast_signed()];
+        // SAFETY: the attribute holds two descriptors and a number, and no pointer.
+        let fd = unsafe { bpf(Command::LinkCreate, &attribute) }?;
+        // SAFETY: the call made this descriptor, and nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
     pub fn open(path: &Path) -> io::Result<Self> {
         let path = CString::new(path.as_os_str().as_bytes())?;
         // SAFETY: the attribute is a pointer to a C string that outlives the call.

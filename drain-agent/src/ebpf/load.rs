@@ -13,24 +13,25 @@ use anyhow::{Context, bail};
 use aya::{
     Ebpf,
     maps::{Map, MapData, RingBuf},
-    programs::{
-        CgroupAttachMode, CgroupSockAddr, ProgramType, SchedClassifier, SockOps, links::FdLink,
-    },
+    programs::{CgroupAttachMode, ProgramType, SchedClassifier, SockOps, links::FdLink},
     sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
 use drain_core::netns;
-use drain_ebpf::{KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT, PINNED_MAPS};
+use drain_ebpf::{Allowance, HTTP2_V1, KERNEL_FIELDS, LAYOUT_VERSION, Layout, OBJECT, PINNED_MAPS};
 use tracing::warn;
 
 use super::{
-    Filters, GateMaps, Maps, Pins, Shield, btf,
-    filters::{EGRESS_PROGRAM, INGRESS_PROGRAM},
-    kernel_offsets,
-    link::PinnedLink,
-    maps::jiffy,
-    pins::{COUNT_LINK, COUNT_PROGRAM, SHIELD_PROGRAM},
-    shield::REFUSALS_PROGRAM,
+    bind_watch::BindWatch,
+    btf::kernel_offsets,
+    filters::Filters,
+    gate_maps::GateMaps,
+    link::Link,
+    maps::{Maps, jiffy},
+    object::{loader, program},
+    pins::{COUNT_LINK, COUNT_PROGRAM, Pins},
+    shield::Shield,
+    tc::slot::{self, Slot},
 };
 use crate::heap;
 
@@ -41,10 +42,15 @@ pub struct Loaded {
     pub programs: Programs,
     pub events: RingBuf<MapData>,
     pub logger: EbpfLogger<&'static dyn log::Log>,
-    /// Each is `None` on a kernel that cannot load it.
+    pub attachable: Attachable,
+    pub filter_problem: Option<String>,
+}
+
+/// The programs that are attached as pods need them. Each is `None` on a kernel that cannot load it.
+pub struct Attachable {
+    pub bind_watch: Option<BindWatch>,
     pub shield: Option<Shield>,
     pub filters: Option<Filters>,
-    pub filter_problem: Option<String>,
 }
 
 /// Programs that are not pinned stay attached for as long as this lives.
@@ -60,9 +66,9 @@ impl Programs {
     }
 
     /// For sock_diag, which gives each socket's state with the socket.
-    pub fn connections(&self) -> anyhow::Result<[OwnedFd; 2]> {
+    pub fn connections(&self) -> anyhow::Result<[OwnedFd; 3]> {
         let open = |name| anyhow::Ok(self.map(name)?.fd().as_fd().try_clone_to_owned()?);
-        Ok([open("drain_connections")?, open("drain_http2")?])
+        Ok([open("drain_connections")?, open("drain_http2")?, open("drain_http2_old")?])
     }
 
     fn map(&self, name: &str) -> anyhow::Result<MapData> {
@@ -85,20 +91,20 @@ pub struct Setup<'a> {
     pub gate_port: u16,
     /// Whether the kernel has `bpf_loop`.
     pub has_loop: bool,
+    pub allowance: Allowance,
 }
 
-/// No other thread may be running.
-pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
+pub fn load(setup: Setup<'_>, root: &Path) -> anyhow::Result<Loaded> {
     let Setup { pins, max_flows, has_loop, .. } = setup;
     let host_netns =
         netns::current_cookie().context("the kernel has no netns cookies: it takes Linux 5.15")?;
-    let cgroup = File::open(cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
+    let cgroup = File::open(root).with_context(|| format!("cannot open {}", root.display()))?;
     let cgroup_id = cgroup.metadata()?.ino();
     let first_tails = pins.and_then(Pins::first_tails);
     if let Some(pins) = pins {
         pins.prepare(cgroup_id, max_flows)
             .with_context(|| format!("cannot use {}", pins.dir().display()))?;
-        pins.remove(SHIELD_PROGRAM)?;
+        pins.remove(slot::SHIELD.name)?;
     }
 
     let with_offsets =
@@ -113,16 +119,19 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
     let mut programs = Programs(ebpf);
     let mut maps = programs.maps()?;
     maps.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
+    maps.set_allowance(setup.allowance)?;
     let ebpf = &mut programs.0;
     attach_counter(program(ebpf, COUNT_PROGRAM)?, pins, &cgroup)
-        .context("cannot attach to the cgroup: another sock_ops program may be attached without the multi flag")?;
+        .context("cannot attach to the cgroup: another sock_ops program may be attached without the multi flag, as Calico's is under sidecarAccelerationEnabled")?;
 
     // Only now has the earlier program stopped adding to them.
     first_tails.iter().try_for_each(|old| maps.migrate_tails(old))?;
 
-    if let Err(error) = watch_gate_port(ebpf, &cgroup) {
-        warn!("an app that wants the gate's port will get no Event: {error:#}");
-    }
+    let bind_watch = BindWatch::load(ebpf, root)
+        .inspect_err(|error| {
+            warn!("an app that wants the gate's port will get no Event: {error:#}")
+        })
+        .ok();
     let events =
         ebpf.take_map("drain_events").context("the object has no event ring")?.try_into()?;
     let logger = EbpfLogger::init(ebpf)?;
@@ -138,7 +147,8 @@ pub fn load(setup: Setup<'_>, cgroup: &Path) -> anyhow::Result<Loaded> {
         .iter()
         .for_each(|why| warn!("gates will sleep for each connection in use: {why}"));
     heap::release_free_memory();
-    Ok(Loaded { programs, events, logger, shield, filters: filters.ok(), filter_problem })
+    let attachable = Attachable { bind_watch, shield, filters: filters.ok() };
+    Ok(Loaded { programs, events, logger, attachable, filter_problem })
 }
 
 pub fn has_loop() -> bool {
@@ -146,15 +156,18 @@ pub fn has_loop() -> bool {
 }
 
 fn load_counter(setup: Setup<'_>, host_netns: u64, offsets: &[u32]) -> anyhow::Result<Ebpf> {
-    let Setup { pins, max_flows, gate_port, has_loop } = setup;
+    let Setup { pins, max_flows, gate_port, has_loop, .. } = setup;
     let (per_sandbox, has_loop) = (max_flows / 4, u8::from(has_loop));
     let jiffy_ns = jiffy().as_nanos() as u64;
-    let mut loader = btf::loader()?;
+    let http2_v1 = pins.map(|pins| pins.path_of(&HTTP2_V1)).filter(|path| path.exists());
+    let has_http2_v1 = u8::from(http2_v1.is_some());
+    let mut loader = loader();
     loader
         .map_max_entries("drain_flows", max_flows)
         .override_global("FLOWS_PER_SANDBOX", &per_sandbox, true)
         .override_global("GATE_PORT", &gate_port, true)
         .override_global("HAS_LOOP", &has_loop, true)
+        .override_global("HAS_HTTP2_V1", &has_http2_v1, true)
         .override_global("JIFFY_NS", &jiffy_ns, true)
         .override_global("HOST_NETNS", &host_netns, true);
     for (field, offset) in KERNEL_FIELDS.iter().zip(offsets) {
@@ -164,6 +177,9 @@ fn load_counter(setup: Setup<'_>, host_netns: u64, offsets: &[u32]) -> anyhow::R
         for map in &PINNED_MAPS {
             loader.map_pin_path(map.name, pins.path_of(map));
         }
+    }
+    if let Some(path) = http2_v1 {
+        loader.map_pin_path("drain_http2_old", path);
     }
     let mut ebpf = loader.load(OBJECT).context("cannot create the eBPF maps")?;
     program::<SockOps>(&mut ebpf, COUNT_PROGRAM)?.load().context(
@@ -175,10 +191,7 @@ fn load_counter(setup: Setup<'_>, host_netns: u64, offsets: &[u32]) -> anyhow::R
 fn attach_counter(counter: &mut SockOps, pins: Option<&Pins>, cgroup: &File) -> anyhow::Result<()> {
     let Some(pins) = pins else { return Ok(counter.attach(cgroup, MODE).map(drop)?) };
     let program = counter.fd()?.as_fd();
-    if PinnedLink::open(&pins.path(COUNT_LINK))
-        .and_then(|link| link.replace_program(program))
-        .is_err()
-    {
+    if Link::open(&pins.path(COUNT_LINK)).and_then(|link| link.replace_program(program)).is_err() {
         pins.remove(COUNT_LINK)?;
         let id = counter.attach(cgroup, MODE)?;
         FdLink::try_from(counter.take_link(id)?)?.pin(pins.path(COUNT_LINK))?;
@@ -187,42 +200,23 @@ fn attach_counter(counter: &mut SockOps, pins: Option<&Pins>, cgroup: &File) -> 
     Ok(counter.pin(pins.path(COUNT_PROGRAM))?)
 }
 
-/// These are never pinned: with no agent, nothing of ours has the port.
-fn watch_gate_port(ebpf: &mut Ebpf, cgroup: &File) -> anyhow::Result<()> {
-    for name in ["drain_bind4", "drain_bind6"] {
-        let watcher: &mut CgroupSockAddr = program(ebpf, name)?;
-        watcher.load()?;
-        watcher.attach(cgroup, MODE)?;
-    }
-    Ok(())
-}
-
 fn load_shield(ebpf: &mut Ebpf, pins: Option<&Pins>) -> anyhow::Result<Shield> {
-    let (shield, refusals) =
-        (classifier(ebpf, SHIELD_PROGRAM)?, classifier(ebpf, REFUSALS_PROGRAM)?);
+    let (mut shield, refusals) =
+        (classifier(ebpf, &slot::SHIELD)?, classifier(ebpf, &slot::REFUSALS)?);
     if let Some(pins) = pins {
-        program::<SchedClassifier>(ebpf, SHIELD_PROGRAM)?.pin(pins.path(SHIELD_PROGRAM))?;
+        shield.pin(pins.path(slot::SHIELD.name))?;
     }
-    Ok(Shield::new(shield, refusals, pins))
+    Ok(Shield { shield, refusals })
 }
 
 fn load_filters(ebpf: &mut Ebpf) -> anyhow::Result<Filters> {
-    Ok(Filters::new(classifier(ebpf, INGRESS_PROGRAM)?, classifier(ebpf, EGRESS_PROGRAM)?)?)
+    let (ingress, egress) = (classifier(ebpf, &slot::GATE_IN)?, classifier(ebpf, &slot::GATE_OUT)?);
+    Ok(Filters { ingress, egress })
 }
 
 /// Loads it, and gives a handle that another thread can own.
-fn classifier(ebpf: &mut Ebpf, name: &'static str) -> anyhow::Result<SchedClassifier> {
-    let loaded: &mut SchedClassifier = program(ebpf, name)?;
+fn classifier(ebpf: &mut Ebpf, slot: &Slot) -> anyhow::Result<SchedClassifier> {
+    let loaded: &mut SchedClassifier = program(ebpf, slot.name)?;
     loaded.load()?;
-    Ok(SchedClassifier::from_program_info(loaded.info()?, name.into())?)
-}
-
-pub(super) fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut T>
-where
-    &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = aya::programs::ProgramError>,
-{
-    Ok(ebpf
-        .program_mut(name)
-        .with_context(|| format!("the object has no program {name}"))?
-        .try_into()?)
+    Ok(SchedClassifier::from_program_info(loaded.info()?, slot.name.into())?)
 }

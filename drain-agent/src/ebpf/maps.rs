@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use drain_core::{protocol, time::Uptime};
-use drain_ebpf::{Counts, CutSecond, Faults, Flow, Layout, Tail, TailSlot, Watch};
+use drain_ebpf::{Allowance, Counts, CutSecond, Faults, Flow, Layout, Tail, TailSlot, Watch};
 use nix::time::ClockId;
 
 pub(super) const BPF_ANY: u64 = 0;
@@ -16,6 +16,7 @@ pub(super) const BPF_EXIST: u64 = 2;
 pub(super) type Find<'a> = dyn Fn(&str) -> anyhow::Result<MapData> + 'a;
 
 pub struct Maps {
+    allowance: Array<MapData, Allowance>,
     counts: HashMap<MapData, u64, Counts>,
     cuts: HashMap<MapData, CutSecond, u64>,
     faults: Array<MapData, Faults>,
@@ -28,6 +29,7 @@ pub struct Maps {
 impl Maps {
     pub fn open(find: &Find<'_>) -> anyhow::Result<Self> {
         Ok(Self {
+            allowance: open(find, "drain_allowance")?,
             counts: open(find, "drain_counts")?,
             cuts: open(find, "drain_cuts")?,
             faults: open(find, "drain_faults")?,
@@ -40,6 +42,15 @@ impl Maps {
 
     pub fn set_layout(&mut self, layout: Layout) -> Result<(), MapError> {
         self.layout.set(0, layout, BPF_ANY)
+    }
+
+    /// What is left of it.
+    pub fn allowance(&self) -> Allowance {
+        self.allowance.get(&0, 0).unwrap_or_default()
+    }
+
+    pub fn set_allowance(&mut self, allowance: Allowance) -> Result<(), MapError> {
+        self.allowance.set(0, allowance, BPF_ANY)
     }
 
     pub fn faults(&self) -> Faults {

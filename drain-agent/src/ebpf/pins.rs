@@ -11,17 +11,16 @@ use aya::{
     programs::ProgramInfo,
 };
 use drain_ebpf::{
-    COUNTING_MAPS, LAYOUT_VERSION, Layout, PINNED_MAPS, PinnedMap, RENAMED_MAPS, Tail,
+    COUNTING_MAPS, HTTP2_V1, LAYOUT_VERSION, Layout, PINNED_MAPS, PinnedMap, RENAMED_MAPS, Tail,
 };
 use tracing::info;
 
-use super::{link::PinnedLink, maps::open};
+use super::{link::Link, maps::open, tc::slot::SHIELD};
 
 const PREFIX: &str = "drain_";
 
 pub const COUNT_PROGRAM: &str = "drain_count";
 pub const COUNT_LINK: &str = "drain_count_link";
-pub const SHIELD_PROGRAM: &str = "drain_shield";
 
 #[derive(Clone)]
 pub struct Pins(PathBuf);
@@ -39,7 +38,7 @@ impl Pins {
         self.0.join(name)
     }
 
-    pub fn names(&self) -> Vec<String> {
+    fn names(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
         entries
             .filter_map(|entry| entry.file_name().into_string().ok())
@@ -77,7 +76,10 @@ impl Pins {
         };
         let is_counting = |map: &&PinnedMap| COUNTING_MAPS.contains(&map.name);
         let counts_fit = PINNED_MAPS.iter().filter(is_counting).all(fits);
-        let kept = PINNED_MAPS.iter().filter(|map| fits(map) && (counts_fit || !is_counting(map)));
+        let kept = PINNED_MAPS
+            .iter()
+            .chain([&HTTP2_V1])
+            .filter(|map| fits(map) && (counts_fit || !is_counting(map)));
         let kept = Vec::from_iter(kept.map(|map| self.path_of(map)));
         for name in self.names() {
             let path = self.path(&name);
@@ -99,13 +101,13 @@ impl Pins {
         let remedy =
             || format!("no program is pinned in {}: start `drain-agent run`", self.0.display());
         ProgramInfo::from_pin(self.path(COUNT_PROGRAM)).with_context(remedy)?;
-        PinnedLink::open(&self.path(COUNT_LINK)).with_context(remedy)?;
+        Link::open(&self.path(COUNT_LINK)).with_context(remedy)?;
         let version = self.layout()?.version;
         ensure!(
             version == LAYOUT_VERSION,
             "the pins have layout {version}: restart the agent to replace them"
         );
-        Ok(self.path(SHIELD_PROGRAM).exists())
+        Ok(self.path(SHIELD.name).exists())
     }
 
     fn layout(&self) -> anyhow::Result<Layout> {
@@ -114,13 +116,24 @@ impl Pins {
     }
 
     pub fn remove(&self, name: &str) -> io::Result<()> {
-        if let Ok(link) = PinnedLink::open(&self.path(name)) {
+        if let Ok(link) = Link::open(&self.path(name)) {
             // This fails for a map or a program, which need no detaching.
             let _ = link.detach();
         }
         match fs::remove_file(self.path(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             result => result,
+        }
+    }
+
+    /// Version 0.3.0 attached each shield by a pinned link, which outlives its pod.
+    pub fn remove_shield_links(&self, has_gone: impl Fn(u64) -> bool) {
+        let netns_of = |name: &str| {
+            let rest = name.strip_prefix("drain_shield_link_")?.trim_start_matches("out_");
+            rest.split_once('_')?.0.parse().ok()
+        };
+        for name in self.names().iter().filter(|name| netns_of(name).is_some_and(&has_gone)) {
+            let _ = self.remove(name);
         }
     }
 

@@ -9,6 +9,7 @@ pub enum Command {
     ObjGet = 7,
     ProgAttach = 8,
     ProgDetach = 9,
+    LinkCreate = 28,
     LinkUpdate = 29,
     LinkDetach = 34,
 }

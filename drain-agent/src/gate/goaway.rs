@@ -51,8 +51,8 @@ pub async fn poke(target: &Target, pokes: &[Poke], context: &Arc<Context>) -> io
     let send = move || {
         let netns = Netns::reopen(&target.path, target.cookie).map_err(io::Error::other)?;
         let raw = netns.enter(RawSockets::open)?;
-        let send = |Poke { flow, next_received }: &Poke| {
-            raw.send(flow, &Forged::challenge(next_received.wrapping_sub(BEHIND)))
+        let send = |&Poke { ends, bound_interface, next_received }| {
+            raw.send(ends, bound_interface, &Forged::challenge(next_received.wrapping_sub(BEHIND)))
         };
         pokes.iter().map(send).fold(Ok(()), Result::and)
     };

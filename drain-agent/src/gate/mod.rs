@@ -34,6 +34,7 @@ use crate::{
     ebpf::{GateMaps, Maps},
     journal::metrics::Metrics,
     kubelet::Kubelet,
+    memory::Memory,
     model::{Cookie, Hook, HookId, Pod},
 };
 
@@ -49,8 +50,9 @@ pub struct Context {
     pub flows: Maps,
     /// Locked for one call to the kernel at a time.
     pub maps: Mutex<GateMaps>,
-    /// The maps that hold each socket's state, for HTTP/1 and HTTP/2.
-    pub connections: [OwnedFd; 2],
+    /// The maps that hold each socket's state, for HTTP/1 and both layouts of HTTP/2.
+    pub connections: [OwnedFd; 3],
+    pub memory: Memory,
     pub looks: Share,
     pub own_calls: OwnCalls,
     pub messages: mpsc::UnboundedSender<Message>,

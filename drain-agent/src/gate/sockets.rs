@@ -9,7 +9,10 @@ use std::{
 
 use drain_core::{diag::Diag, netns::Netns};
 use drain_gate::{Http, Http2, Reading};
-use drain_wire::{http1::Http1State, http2::Http2State};
+use drain_wire::{
+    http1::Http1State,
+    http2::{Http2State, Http2StateV1},
+};
 use zerocopy::FromBytes;
 
 use super::Context;
@@ -25,15 +28,15 @@ pub fn read<T>(
         netns.enter(|| Ok((Diag::open()?, udp_ports()?, client_ports())))?;
     let (mut http, mut http2) = (HashMap::new(), HashMap::new());
     let maps = context.connections.each_ref().map(AsFd::as_fd);
-    // A value's size says which map it is from.
-    let sockets = diag.snapshot_with_storages(&maps, |flow, bytes| {
-        let known =
-            Http1State::read_from_bytes(bytes).ok().and_then(|state| Http::of(flow, &state));
-        http.extend(known.map(|known| (flow.cookie, known)));
-        let known =
-            Http2State::read_from_bytes(bytes).ok().and_then(|state| Http2::of(flow, &state));
-        http2.extend(known.map(|known| (flow.cookie, known)));
-    })?;
+    let sockets =
+        diag.snapshot_with_storages(&maps, context.memory.most_sockets(), |flow, bytes| {
+            // A value's size says which map it is from.
+            let known =
+                Http1State::read_from_bytes(bytes).ok().and_then(|state| Http::of(flow, &state));
+            http.extend(known.map(|known| (flow.cookie, known)));
+            let known = http2_state(bytes).and_then(|state| Http2::of(flow, &state));
+            http2.extend(known.map(|known| (flow.cookie, known)));
+        })?;
     let copy = context.maps().tables(target.cookie).ok_or(io::ErrorKind::NotFound)?;
     let origin_of = &|socket| context.flows.flow(socket).map_or(0, |flow| flow.origin_cgroup);
     Ok(judge(Reading {
@@ -45,6 +48,14 @@ pub fn read<T>(
         client_ports,
         tables: copy.tables(),
     }))
+}
+
+fn http2_state(bytes: &[u8]) -> Option<Http2State> {
+    Http2State::read_from_bytes(bytes).ok().or_else(|| {
+        let (old, state) = (Http2StateV1::read_from_bytes(bytes).ok()?, Http2State::default());
+        state.take_over(&old);
+        Some(state)
+    })
 }
 
 /// In this thread's netns. Unlike sock_diag, these files need no kernel module.

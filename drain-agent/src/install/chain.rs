@@ -27,6 +27,10 @@ pub struct Chain {
     pub types: Vec<String>,
     /// Multus's file and the plugins in it, if Multus delegates to this chain.
     pub multus: Option<Box<Chain>>,
+    /// Where libcni looks for more plugins to append to the runtime's own list.
+    pub drop_in_dir: Option<PathBuf>,
+    /// The files there in order, each with its plugin's `type`.
+    pub drop_ins: Vec<(PathBuf, String)>,
 }
 
 impl Chain {
@@ -51,7 +55,10 @@ impl Chain {
             }
         });
         match inner {
-            Ok(inner) => Ok(Self { multus: Some(Box::new(outer)), ..inner }),
+            Ok(inner) => {
+                let (drop_in_dir, drop_ins) = (None, outer.drop_ins.clone());
+                Ok(Self { multus: Some(Box::new(outer)), drop_in_dir, drop_ins, ..inner })
+            }
             // An entry after Multus itself gets its DEL in time too.
             Err(_) if !outer.is_single && names_a_network(configs.text(first)?) => Ok(outer),
             Err(problem) => Err(problem.context(left_alone(first))),
@@ -65,11 +72,21 @@ impl Chain {
     }
 
     /// The plugins whose DEL cuts the pod's path before ours can hold. DEL runs a chain backwards.
-    pub fn cutting_before_us(&self, drop_ins: &[String]) -> Vec<String> {
-        let after_ours = self.types.iter().skip_while(|&kind| kind != PLUGIN_NAME);
+    pub fn cutting_before_us(&self) -> Vec<String> {
         let after_multus = self.multus.iter().flat_map(|multus| &multus.types[1..]);
-        let earlier_dels = after_ours.chain(after_multus).chain(drop_ins);
+        let all =
+            self.types.iter().chain(after_multus).chain(self.drop_ins.iter().map(|(_, kind)| kind));
+        let earlier_dels = all.skip_while(|&kind| kind != PLUGIN_NAME);
         earlier_dels.filter(|kind| CUT_THE_PATH.contains(&kind.as_str())).cloned().collect()
+    }
+
+    pub fn our_drop_in(&self) -> Option<&PathBuf> {
+        self.drop_ins.iter().rfind(|(_, kind)| kind == PLUGIN_NAME).map(|(path, _)| path)
+    }
+
+    /// The file that has our entry, or would get it.
+    pub fn entry_path(&self) -> &PathBuf {
+        self.our_drop_in().unwrap_or(&self.path)
     }
 
     pub fn text<'a>(&self, configs: &'a Configs) -> anyhow::Result<&'a str> {
@@ -84,6 +101,8 @@ impl Chain {
             is_single: !is_list(path),
             types: Vec::new(),
             multus: None,
+            drop_in_dir: None,
+            drop_ins: Vec::new(),
         };
         let text = chain.text(configs)?;
         let own_type = Object::parse(text)?.plugin_key("type");
@@ -96,9 +115,19 @@ impl Chain {
         } else {
             loadable::check_list(text)?;
             chain.types = Conflist::parse(text)?.types();
+            chain.drop_in_dir = loadable::drop_in_dir(text).map(|name| configs.dir.join(name));
+            let is_in_dir =
+                |(path, _): &(&PathBuf, _)| path.parent() == chain.drop_in_dir.as_deref();
+            let typed = |(path, text): (&PathBuf, &String)| Some((path.clone(), type_of(text)?));
+            chain.drop_ins = configs.drop_ins.iter().filter(is_in_dir).filter_map(typed).collect();
         }
         Ok(chain)
     }
+}
+
+/// Of a single plugin's config.
+pub fn type_of(config: &str) -> Option<String> {
+    Object::parse(config).ok()?.plugin_key("type")
 }
 
 pub fn left_alone(path: &Path) -> String {

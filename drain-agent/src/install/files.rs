@@ -15,7 +15,7 @@ use super::configs::{Configs, Edit, LIST_EXTENSION};
 /// No runtime takes this for a config, and there is only ever one, however often we crash.
 const DRAFT_NAME: &str = ".cni-drain.draft";
 
-/// The files in `dir` that a runtime takes for configs.
+/// The files in `dir` that a runtime takes for configs, or may come to.
 pub fn read_configs(dir: &Path) -> anyhow::Result<Configs> {
     let mut configs = Configs { dir: dir.to_owned(), ..Configs::default() };
     let entries = match fs::read_dir(dir) {
@@ -24,21 +24,51 @@ pub fn read_configs(dir: &Path) -> anyhow::Result<Configs> {
             .map_err(|error| explain(error, dir))
             .with_context(|| format!("cannot read {}", dir.display()))?,
     };
-    let is_config = |path: &PathBuf| {
-        path.extension().is_some_and(|found| {
-            ["conf", LIST_EXTENSION, "json"].iter().any(|known| found == *known)
-        }) && !path.is_dir()
-    };
-    for path in entries.flatten().map(|entry| entry.path()).filter(is_config) {
-        if path.is_symlink() {
-            configs.symlinks.insert(path.clone());
+    let readable = |path: PathBuf| read(&path).ok().map(|text| (path, text));
+    for path in entries.flatten().map(|entry| entry.path()) {
+        if path.is_dir() {
+            let inner =
+                fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path());
+            configs
+                .drop_ins
+                .extend(inner.filter(|path| ends_in(path, &["conf"])).filter_map(readable));
+        } else if ends_in(&path, &["cilium_bak"]) {
+            configs.backups.extend(readable(path));
+        } else if ends_in(&path, &["conf", LIST_EXTENSION, "json"]) {
+            if path.is_symlink() {
+                configs.symlinks.insert(path.clone());
+            }
+            configs.files.insert(path.clone(), read(&path).map_err(|error| format!("{error:#}")));
         }
-        configs.files.insert(path.clone(), read(&path).map_err(|error| format!("{error:#}")));
     }
     Ok(configs)
 }
 
-pub fn apply(edit: &Edit) -> anyhow::Result<()> {
+fn ends_in(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|known| found == *known))
+}
+
+/// `dir` is the config directory.
+pub fn apply(edit: &Edit, dir: &Path) -> anyhow::Result<()> {
+    let Some(subdirectory) = edit.path.parent().filter(|&parent| parent != dir) else {
+        return change(edit);
+    };
+    let changed = fs::create_dir_all(subdirectory)
+        .map_err(|error| explain(error, subdirectory))
+        .with_context(|| format!("cannot make {}", subdirectory.display()))
+        .and_then(|()| change(edit));
+    // This fails, as it should, for one that still has a file.
+    let _ = fs::remove_dir(subdirectory);
+    changed?;
+    // containerd watches only the directory itself, and reloads when a file there is removed.
+    let draft = dir.join(DRAFT_NAME);
+    File::create(&draft)
+        .and_then(|_| fs::remove_file(&draft))
+        .map_err(|error| explain(error, &draft))
+        .with_context(|| format!("cannot have the runtime read {}", edit.path.display()))
+}
+
+fn change(edit: &Edit) -> anyhow::Result<()> {
     let path = edit.path.display();
     let write =
         |text: &String| Draft::write(&edit.path, text.as_bytes(), Owner::of(&edit.replaces)?);

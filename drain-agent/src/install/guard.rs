@@ -1,6 +1,7 @@
-//! Watches the CNI directories, and shortens running holds when the runtime is about to reload.
+//! Shortens running holds when the runtime is about to stall behind them.
 //!
-//! A reload waits for the lock that each DEL holds, and every ADD then waits for the reload.
+//! A reload of its CNI config waits for the lock that each DEL holds, and every ADD then waits for the
+//! reload. A new NRI plugin does the same with another lock.
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -12,11 +13,14 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::runtime::{CniDir, Runtime};
+use super::{
+    nri,
+    runtime::{CniDir, Runtime},
+};
 use crate::readable::Readable;
 
-/// With the time to reset the peers, a hold is over within 5 s.
-const HOLD_AFTER_CHANGE: Duration = Duration::from_secs(4);
+/// With the time to notice and to reset the peers, a hold is over within 5 s.
+const HOLD_AFTER_CHANGE: Duration = Duration::from_millis(3750);
 
 /// How soon a directory that is new, or was made anew, is watched.
 const REWATCH: Duration = Duration::from_secs(2);
@@ -24,6 +28,8 @@ const REWATCH: Duration = Duration::from_secs(2);
 pub struct Guard {
     pub conf_dir: PathBuf,
     pub bin_dir: PathBuf,
+    pub netns_dir: PathBuf,
+    pub is_holding: watch::Receiver<bool>,
     /// The runtime's name and version. Empty while it is not known.
     pub runtime: watch::Receiver<String>,
     /// Notified of every change, for the installer.
@@ -32,7 +38,17 @@ pub struct Guard {
 
 impl Guard {
     /// Never returns.
-    pub async fn run(self, end_holds: impl Fn(Release)) {
+    pub async fn run(self, release: impl Fn(Release)) {
+        let end_holds = |reason| release(Release { at: Uptime::now() + HOLD_AFTER_CHANGE, reason });
+        let plugins = nri::watch_plugins(self.netns_dir.clone(), self.is_holding.clone(), || {
+            if Runtime::named(&self.runtime.borrow()) != Runtime::CriO {
+                end_holds("an NRI plugin connected to the runtime".to_owned());
+            }
+        });
+        tokio::join!(plugins, self.watch_directories(&end_holds));
+    }
+
+    async fn watch_directories(&self, end_holds: impl Fn(String)) {
         let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC);
         let opened = inotify.map_err(io::Error::from).and_then(|fd| Ok((Readable::new(&fd)?, fd)));
         let (readable, inotify) = match opened {
@@ -68,8 +84,7 @@ impl Guard {
             }
             if let Some(dir) = stalled_by {
                 let name = if dir == CniDir::Bin { "binary" } else { "config" };
-                let reason = format!("the CNI {name} directory changed");
-                end_holds(Release { at: Uptime::now() + HOLD_AFTER_CHANGE, reason });
+                end_holds(format!("the CNI {name} directory changed"));
             }
         }
     }

@@ -10,7 +10,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{Installer, Pass};
+use super::{Installer, Pass, Runtime};
 use crate::journal::metrics::Metrics;
 
 /// For what inotify cannot see: a symlink's target, a directory that is not there yet.
@@ -42,16 +42,27 @@ impl Keeper {
     }
 
     /// Never returns. `changed` is notified when a CNI directory changes.
-    pub async fn run(self, changed: Arc<Notify>) {
+    pub async fn run(self, changed: Arc<Notify>, mut runtime: watch::Receiver<String>) {
         let mut fight = Fight::default();
         let mut backoff_ends = Instant::now();
         loop {
             let mut recheck = RECHECK_UNTIL_INSTALLED;
+            if let Some(installer) = self.installer.lock().await.as_mut() {
+                let now = Runtime::named(&runtime.borrow_and_update());
+                if std::mem::replace(&mut installer.runtime, now) != now {
+                    backoff_ends = Instant::now();
+                }
+                // An owner that looks at its list only now and then shows itself by the fight.
+                installer.is_list_restored = fight.is_on(Instant::now());
+            }
             if Instant::now() < backoff_ends {
-                let advice = "backing off from a fight over the conflist; with Cilium, set cni.exclusive=false";
-                self.report(
-                    self.with_installer(Installer::check_entry).await.context(advice).map(drop),
-                );
+                let checked = self.with_installer(Installer::check_entry).await;
+                // The last pass has said why the entry does not stay.
+                if checked.is_ok() || self.health.borrow().is_ok() {
+                    self.report(
+                        checked.context("backing off from a fight over the conflist").map(drop),
+                    );
+                }
             } else {
                 let Pass { written, removed, result } =
                     self.with_installer(Installer::install).await;
@@ -60,7 +71,7 @@ impl Keeper {
                     self.metrics.config_writes.inc();
                     if let Some(backoff) = fight.note_write(Instant::now()) {
                         warn!(
-                            "something keeps taking our entry out of {}, so the next repair waits {backoff:?}; with Cilium, set cni.exclusive=false",
+                            "something keeps taking our entry out of {}, so the next repair waits {backoff:?}",
                             path.display()
                         );
                         backoff_ends = Instant::now() + backoff;
@@ -70,7 +81,10 @@ impl Keeper {
                 }
                 self.report(result.map(drop));
             }
-            let _ = time::timeout(recheck, changed.notified()).await;
+            tokio::select! {
+                _ = time::timeout(recheck, changed.notified()) => {}
+                Ok(()) = runtime.changed() => {}
+            }
             time::sleep(SETTLE).await;
         }
     }
@@ -111,15 +125,21 @@ struct Fight {
 }
 
 impl Fight {
+    const LATELY: Duration = Duration::from_secs(1800);
+    const PEACEFUL_WRITES: usize = 4;
+
+    fn is_on(&self, now: Instant) -> bool {
+        let lately = self.recent_writes.iter().filter(|&&at| now - at < Self::LATELY);
+        lately.count() >= Self::PEACEFUL_WRITES
+    }
+
     /// How long to leave the file alone, once there have been too many writes lately.
     fn note_write(&mut self, now: Instant) -> Option<Duration> {
-        const LATELY: Duration = Duration::from_secs(1800);
-        const PEACEFUL_WRITES: usize = 4;
         const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 
-        self.recent_writes.retain(|&at| now - at < LATELY);
+        self.recent_writes.retain(|&at| now - at < Self::LATELY);
         self.recent_writes.push_back(now);
-        let rounds = self.recent_writes.len().checked_sub(PEACEFUL_WRITES + 1)?;
+        let rounds = self.recent_writes.len().checked_sub(Self::PEACEFUL_WRITES + 1)?;
         Some(Duration::from_secs(5 << rounds.min(8)).min(LONGEST_BACKOFF))
     }
 }

@@ -34,6 +34,16 @@ pub fn check_single(text: &str) -> anyhow::Result<()> {
     check_name(top.plugin_key("name"))
 }
 
+/// The name of the directory in which libcni looks for more of a checked list's plugins.
+pub fn drop_in_dir(list: &str) -> Option<String> {
+    const SWITCH: &str = "loadOnlyInlinedPlugins";
+
+    let top = Object::parse(list).ok()?;
+    let is_on = top.get(SWITCH) == Some(true)
+        || top.get::<String>(SWITCH).is_some_and(|word| word.eq_ignore_ascii_case("true"));
+    top.get("name").filter(|_| !is_on)
+}
+
 /// The list's version is forced on every plugin, and libcni picks the newest that is offered.
 pub fn check_version(list: &str) -> anyhow::Result<()> {
     let top = Object::parse(list)?;

@@ -11,6 +11,7 @@ mod json;
 pub mod keeper;
 mod loadable;
 mod multus;
+mod nri;
 mod plan;
 mod runtime;
 
@@ -21,7 +22,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use drain_core::{
     PLUGIN_NAME,
     settings::{DEFAULT_RUN_DIR, Entry},
@@ -32,11 +33,13 @@ use serde_json::{Value, json};
 
 pub use self::{chain::Chain, runtime::Runtime};
 use self::{
-    configs::Configs,
-    json::Object,
+    configs::{Configs, Step},
     plan::{Plan, Wanted},
 };
 use crate::host;
+
+/// An owner that watches its list has put it back long before this.
+const PROBATION: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Installer {
@@ -48,6 +51,9 @@ pub struct Installer {
     /// The runtime searches `bin_dir`, even if the chain's other plugins are elsewhere.
     pub trusts_bin_dir: bool,
     pub converts_any_single: bool,
+    pub runtime: Runtime,
+    /// The list's owner is known to take our entry out again.
+    pub is_list_restored: bool,
 }
 
 /// What one install or uninstall did. Even one that fails may have taken entries out.
@@ -58,8 +64,55 @@ pub struct Pass<T> {
 }
 
 impl Installer {
-    /// The binary goes first: an entry without it would block every pod on the node.
+    /// An entry that is written into a list counts only once its owner has let it stay.
     pub fn install(&self) -> Pass<Chain> {
+        let mut pass = self.write_once();
+        let is_new =
+            |chain: &&Chain| pass.written.contains(&chain.path) && chain.our_drop_in().is_none();
+        let Some(chain) = pass.result.as_ref().ok().filter(is_new) else { return pass };
+        if self.entry_stays() {
+            return pass;
+        }
+        if chain.drop_in_dir.is_none() || self.runtime.reads_drop_ins() != Some(true) {
+            pass.result = Err(self.restored(chain));
+            return pass;
+        }
+        let second = Self { is_list_restored: true, ..self.clone() }.write_once();
+        Pass { removed: [pass.removed, second.removed].concat(), ..second }
+    }
+
+    fn entry_stays(&self) -> bool {
+        let has_entry = || {
+            let chain = files::read_configs(&self.conf_dir).and_then(|now| Chain::find(&now));
+            chain.is_ok_and(|chain| chain.types.iter().any(|kind| kind == PLUGIN_NAME))
+        };
+        let end = Uptime::now() + PROBATION;
+        while has_entry() {
+            if Uptime::now() >= end {
+                return true;
+            }
+            sleep(PROBATION / 20);
+        }
+        false
+    }
+
+    fn restored(&self, chain: &Chain) -> anyhow::Error {
+        let other_way = match (&chain.drop_in_dir, self.runtime.reads_drop_ins()) {
+            (None, _) => "this config takes no plugin from another file",
+            (_, None) => {
+                "the runtime is not known (--runtime). containerd 2.1 and later take ours from another file"
+            }
+            (_, Some(_)) => "only containerd 2.1 and later take a plugin from another file",
+        };
+        anyhow!(
+            "the owner of {} takes our entry out again, so no pod is held, and {other_way}. \
+             With Cilium, cni.exclusive=false lets the entry stay; the change restarts Cilium",
+            chain.path.display()
+        )
+    }
+
+    /// The binary goes first: an entry without it would block every pod on the node.
+    fn write_once(&self) -> Pass<Chain> {
         let patience = self.patience();
         let mut binary = host::plugin_can_hold();
         let is_bin_dir_wrong = || {
@@ -121,19 +174,6 @@ impl Installer {
         }
     }
 
-    /// The plugins that containerd 2.1 and later append from the network's own directory.
-    pub fn drop_ins(&self, chain: &Chain) -> Vec<String> {
-        let first = &chain.multus.as_deref().unwrap_or(chain).path;
-        let list = fs::read_to_string(first).unwrap_or_default();
-        let dir = Object::parse(&list)
-            .ok()
-            .filter(|list| list.get("loadOnlyInlinedPlugins") != Some(true))
-            .and_then(|list| list.get::<String>("name"));
-        let configs = dir.and_then(|dir| files::read_configs(&self.conf_dir.join(dir)).ok());
-        let type_of = |(_, text)| Object::parse(text).ok()?.plugin_key("type");
-        configs.iter().flat_map(Configs::readable).filter_map(type_of).collect()
-    }
-
     fn plan(&self, configs: &Configs) -> Plan {
         // A link counts even if it dangles: k3s's and MicroK8s's lead out of the agent's pod.
         let is_in_bin_dir = |plugin: &str| {
@@ -145,6 +185,8 @@ impl Installer {
             entry: self.our_entry(),
             keeps_keys: self.entry.is_none(),
             converts_any_single: self.converts_any_single,
+            reads_drop_ins: self.runtime.reads_drop_ins(),
+            is_list_restored: self.is_list_restored,
             bin_dir: &self.bin_dir,
             is_in_bin_dir: &is_in_bin_dir,
         };
@@ -173,11 +215,11 @@ impl Installer {
             let (edits, result) = look()?;
             let mut failure = None;
             for edit in edits {
-                // A file goes only once the one that takes its place is surely there.
-                if edit.text.is_none() && failure.is_some() {
+                // Each step relies on those before it.
+                if failure.is_some() && edit.step(&self.conf_dir) > Step::ChangeOrRemoveEntry {
                     break;
                 }
-                match files::apply(&edit) {
+                match files::apply(&edit, &self.conf_dir) {
                     Ok(()) if edit.text.is_some() => written.push(edit.path),
                     Ok(()) => removed.push(edit.path),
                     Err(error) => failure = Some(error),

@@ -1,7 +1,8 @@
 //! What the config directory should hold after an install or an uninstall. Pure.
 //!
 //! The rule: add our entry only to the chain that the runtime uses, never take a file from its
-//! owner, and keep every copy of the entry the same.
+//! owner, and keep every copy of the entry the same. The entry is in that chain's list, or else in a
+//! *drop-in*: a file of its own in the network's directory.
 
 use std::path::{Path, PathBuf};
 
@@ -10,8 +11,8 @@ use drain_core::PLUGIN_NAME;
 use serde_json::Value;
 
 use super::{
-    chain::{Chain, left_alone},
-    configs::{Configs, LIST_EXTENSION, is_list},
+    chain::{Chain, left_alone, type_of},
+    configs::{Configs, LIST_EXTENSION, is_list, mentions_us},
     conflist::{self, Conflist},
     json::{Object, splice},
     loadable,
@@ -22,6 +23,9 @@ use super::{
 const REFERENCE_PLUGINS: [&str; 8] =
     ["bridge", "dummy", "host-device", "ipvlan", "macvlan", "ptp", "tap", "vlan"];
 
+/// It sorts after the drop-ins of others, so that its DEL comes first.
+const DROP_IN: &str = "99-cni-drain.conf";
+
 const USUAL_BIN_DIRS: &str = "/opt/cni/bin, /usr/lib/cni (Debian's containerd), \
     /home/kubernetes/bin (GKE), /var/lib/rancher/k3s/data/cni (k3s) and \
     /var/snap/microk8s/current/opt/cni/bin (MicroK8s)";
@@ -31,6 +35,10 @@ pub struct Wanted<'a> {
     /// Take the keys of an entry that is already there in place of `entry`.
     pub keeps_keys: bool,
     pub converts_any_single: bool,
+    /// Whether the runtime does. `None` if that is not known.
+    pub reads_drop_ins: Option<bool>,
+    /// The list's owner takes our entry out again.
+    pub is_list_restored: bool,
     pub bin_dir: &'a Path,
     pub is_in_bin_dir: &'a dyn Fn(&str) -> bool,
 }
@@ -54,12 +62,20 @@ pub fn install(before: &Configs, wanted: &Wanted<'_>) -> Plan {
         return Plan { configs: uninstall(before), chain, is_bin_dir_wrong: true };
     }
 
-    let in_use = chain.as_ref().ok().and_then(|chain| entry_in(chain.text(&configs).ok()?));
+    let in_use = chain.as_ref().ok().and_then(|chain| match chain.our_drop_in() {
+        Some(path) => serde_json::from_str(configs.drop_ins.get(path)?).ok(),
+        None => entry_in(chain.text(&configs).ok()?),
+    });
     let found = in_use.or_else(|| any_entry(before)).filter(|_| wanted.keeps_keys);
     let entry = found.as_ref().unwrap_or(&wanted.entry);
     let added = chain.and_then(|chain| {
-        add_entry(&mut configs, &chain, entry, wanted).with_context(|| left_alone(&chain.path))
+        match drop_in_for(&chain, wanted)? {
+            Some(path) => add_drop_in(&mut configs, &chain, path, entry),
+            None => add_entry(&mut configs, &chain, entry, wanted),
+        }
+        .with_context(|| left_alone(&chain.path))
     });
+    clean_backups(&mut configs);
     edit_lists(&mut configs, |list, _| list.with_entry(entry).ok().filter(|_| list.has_entry()));
     let chain = added.and_then(|()| Chain::find(&configs));
     Plan { configs, chain, is_bin_dir_wrong: false }
@@ -71,6 +87,8 @@ pub fn uninstall(before: &Configs) -> Configs {
         list.unwrap_single().filter(|_| is_inlined).or_else(|| Some(list.without_entry()))
     });
     give_back_files(&mut configs, |_| false);
+    remove_drop_ins(&mut configs);
+    clean_backups(&mut configs);
     configs
 }
 
@@ -78,13 +96,57 @@ pub fn uninstall(before: &Configs) -> Configs {
 pub fn uncleaned(configs: &Configs) -> Vec<anyhow::Error> {
     let check = |path: &PathBuf| {
         let text = configs.text(path)?;
-        if text.contains(&format!("\"{PLUGIN_NAME}\"")) {
+        if mentions_us(text) {
             Object::parse(text)?;
         }
         anyhow::Ok(())
     };
     let problem = |path| check(path).err().map(|error| error.context(left_alone(path)));
     configs.files.keys().filter_map(problem).collect()
+}
+
+/// The drop-in that should have the entry, if one should. Once there, it stays while it is read.
+fn drop_in_for(chain: &Chain, wanted: &Wanted<'_>) -> anyhow::Result<Option<PathBuf>> {
+    Ok(match (wanted.reads_drop_ins, chain.our_drop_in(), &chain.drop_in_dir) {
+        (None, Some(path), _) => bail!(
+            "our entry is in {}, which only containerd 2.1 and later read, and the runtime is not \
+             known: pass --runtime, or let the agent get its Node",
+            path.display()
+        ),
+        (Some(true), Some(path), Some(_)) => Some(path.clone()),
+        (Some(true), None, Some(dir)) if wanted.is_list_restored => Some(dir.join(DROP_IN)),
+        _ => None,
+    })
+}
+
+fn add_drop_in(
+    configs: &mut Configs,
+    chain: &Chain,
+    path: PathBuf,
+    entry: &Value,
+) -> anyhow::Result<()> {
+    let list = chain.text(configs)?;
+    loadable::check_version(list)?;
+    configs.set(&chain.path, Conflist::parse(list)?.without_entry());
+    let is_right =
+        |text: &String| serde_json::from_str(text).is_ok_and(|found: Value| found == *entry);
+    let text = configs.drop_ins.remove(&path).filter(is_right);
+    remove_drop_ins(configs);
+    configs.drop_ins.insert(path, text.unwrap_or_else(|| format!("{entry}\n")));
+    Ok(())
+}
+
+fn remove_drop_ins(configs: &mut Configs) {
+    configs.drop_ins.retain(|_, text| type_of(text).as_deref() != Some(PLUGIN_NAME));
+}
+
+/// Cilium would copy an entry from there into its own list, ahead of its plugin.
+fn clean_backups(configs: &mut Configs) {
+    for text in configs.backups.values_mut() {
+        if let Ok(list) = Conflist::parse(text) {
+            *text = list.without_entry();
+        }
+    }
 }
 
 fn add_entry(
@@ -105,6 +167,7 @@ fn add_entry(
     }
     configs.files.remove(&chain.path);
     configs.set(&path, text);
+    remove_drop_ins(configs);
 
     // With an entry after Multus as well, each pod would be held twice.
     if let Some(multus) = chain.multus.as_ref().filter(|multus| !multus.is_single) {

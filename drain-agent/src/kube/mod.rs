@@ -25,8 +25,12 @@ use anyhow::Context;
 use kube::Client;
 
 pub use self::{
-    events::send_events, installation::Installation, policy::remove_policy,
-    runtime::follow_runtime, taints::EvacuateAfter, watch::PodWatch,
+    events::send_events,
+    installation::Installation,
+    policy::{apply_policy, remove_policy},
+    runtime::follow_runtime,
+    taints::EvacuateAfter,
+    watch::PodWatch,
 };
 
 #[derive(Clone)]

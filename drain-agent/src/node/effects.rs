@@ -14,7 +14,7 @@ use super::{
     access::{self, Access},
 };
 use crate::{
-    ebpf::{Place, Shield, ShieldJob},
+    ebpf::BindWatch,
     gate::{self, Listener, Site},
     journal::Notice,
     model::{Cookie, Effect, Input, Part, Target},
@@ -30,8 +30,11 @@ impl Node {
                 self.attach_shield(target, part);
             }
             Effect::Start(target, Part::Filters { ifname }) => self.attach_filters(target, ifname),
-            // The filters go with their interface.
-            Effect::Stop(_, Part::Access | Part::Filters { .. }) => {}
+            // The tc programs go with their interface, and are idle once the maps ask for nothing.
+            Effect::Stop(
+                _,
+                Part::Access | Part::Filters { .. } | Part::Shield { .. } | Part::Refusals { .. },
+            ) => {}
             Effect::Stop(cookie, Part::Listener) => {
                 self.listeners.remove(&cookie);
                 self.had_filters_put_back.remove(&cookie);
@@ -39,10 +42,6 @@ impl Node {
             }
             Effect::Start(target, Part::Meter) => self.start_meter(target.cookie),
             Effect::Stop(cookie, Part::Meter | Part::Follow) => self.stop_counting_arrivals(cookie),
-            Effect::Stop(cookie, part @ (Part::Shield { .. } | Part::Refusals { .. })) => {
-                let Some(place) = place_of(cookie, &part) else { return };
-                self.detach_shields(move |shield| shield.detach(&place));
-            }
             Effect::Failed { pod, part, problem } => self.report_failure(pod, &part, problem),
             Effect::SaveRecord(record) => self.records.save_sandbox(&record),
             Effect::RemoveRecord(key) => self.records.remove_sandbox(&key),
@@ -66,18 +65,6 @@ impl Node {
         }
     }
 
-    pub(super) fn detach_leftover_shields(&self) {
-        let mut kept = Vec::new();
-        for Target { cookie, .. } in self.model.targets() {
-            let parts = self.model.plan(cookie).into_iter().flat_map(|plan| plan.parts);
-            // The refusals' program is planned only once the shield is known to be there.
-            for shield in parts.filter_map(|part| place_of(cookie, &part)) {
-                kept.extend([Place { job: ShieldJob::CountRefusals, ..shield.clone() }, shield]);
-            }
-        }
-        self.detach_shields(move |shield| shield.detach_all_but(&kept));
-    }
-
     fn probe(&self, target: Target) {
         let (handle, cookie) = (self.handle.clone(), target.cookie);
         self.netns_worker.run(move |_| {
@@ -99,7 +86,9 @@ impl Node {
 
     fn listen(&self, target: Target) {
         let (handle, port, cookie) = (self.handle.clone(), self.gate.port, target.cookie);
-        self.netns_worker.run(move |_| {
+        self.netns_worker.run(move |bind_watch| {
+            // The pod's cgroup is older than its netns.
+            bind_watch.iter_mut().for_each(BindWatch::renew);
             let bound = open(&target).and_then(|netns| match gate::bind(&netns, port) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => bail!(
                     "{error}; if the app needs it, declare it in the container's ports and do without the gate, or set the chart's gate.port to one that no app uses"
@@ -174,29 +163,19 @@ impl Node {
     }
 
     fn attach_shield(&self, target: Target, part: Part) {
-        let (handle, cookie) = (self.handle.clone(), target.cookie);
-        let Some((worker, place)) = self.shield_worker.as_ref().zip(place_of(cookie, &part)) else {
-            return;
-        };
+        let (Some(worker), handle) = (&self.shield_worker, self.handle.clone()) else { return };
         worker.run(move |shield| {
-            let result = open(&target)
-                .and_then(|netns| shield.attach(&netns, &place))
-                .map_err(|error| format!("cannot attach {place}: {error:#}"));
-            handle.send(Input::Tried { cookie, part, result });
-        });
-    }
-
-    /// A shield that stays by a failure is idle, because its netns's watch no longer asks for it.
-    fn detach_shields(
-        &self,
-        detach: impl FnOnce(&mut Shield) -> anyhow::Result<()> + Send + 'static,
-    ) {
-        let Some(worker) = &self.shield_worker else { return };
-        let metrics = self.metrics.clone();
-        worker.run(move |shield| {
-            if let Err(error) = detach(shield) {
-                metrics.fault(Fault::Shield, format_args!("cannot detach a shield: {error:#}"));
-            }
+            let attached = open(&target).and_then(|netns| match &part {
+                Part::Shield { ifname } => shield
+                    .attach(&netns, ifname)
+                    .with_context(|| format!("cannot attach the shield to {ifname}")),
+                Part::Refusals { ifname } => shield
+                    .count_refusals(&netns, ifname)
+                    .with_context(|| format!("cannot attach the counter of refusals to {ifname}")),
+                _ => Ok(()),
+            });
+            let result = attached.map_err(|error| format!("{error:#}"));
+            handle.send(Input::Tried { cookie: target.cookie, part, result });
         });
     }
 
@@ -218,15 +197,6 @@ impl Node {
             self.journal.notify(Notice::GateFailed { pod, problem });
         }
     }
-}
-
-fn place_of(netns: Cookie, part: &Part) -> Option<Place> {
-    let (job, ifname) = match part {
-        Part::Shield { ifname } => (ShieldJob::Shield, ifname),
-        Part::Refusals { ifname } => (ShieldJob::CountRefusals, ifname),
-        _ => return None,
-    };
-    Some(Place { netns, ifname: ifname.clone(), job })
 }
 
 pub(super) fn open(target: &Target) -> anyhow::Result<Netns> {

@@ -7,7 +7,7 @@ use tracing::warn;
 
 use super::{Node, effects::open};
 use crate::{
-    ebpf::{Found, Job},
+    ebpf::{self, Found, IfPresent},
     journal::Notice,
     model::{Cookie, Input, Part, Target},
 };
@@ -21,7 +21,7 @@ impl Node {
         let was_watched = self.gate.maps().has_clients(cookie) && !is_in_time;
         worker.run(move |filters| {
             let result = open(&target)
-                .and_then(|netns| filters.run(Job::Attach, &netns, &ifname, qdisc_user));
+                .and_then(|netns| filters.attach(&netns, &ifname, IfPresent::Replace, qdisc_user));
             handle.tell(move |node| {
                 if was_watched && matches!(result, Ok(Found::Missing)) {
                     node.gate.maps().note_unwatched(cookie);
@@ -45,9 +45,10 @@ impl Node {
             self.model.filtered_interfaces(cookie),
             self.model.qdisc_user(cookie),
         );
-        worker.run(move |filters| {
+        // On the filters' thread, so that nothing moves a filter while the shifter goes beside it.
+        worker.run(move |_| {
             let attached = open(&target).and_then(|netns| match &interfaces[..] {
-                [ifname] if ifname != "lo" => filters.attach_shifter(&netns, ifname, qdisc_user),
+                [ifname] if ifname != "lo" => ebpf::attach_shifter(&netns, ifname, qdisc_user),
                 // On `lo` conntrack would see both numberings.
                 _ => bail!("its segments may take more than one way: {}", interfaces.join(", ")),
             });
@@ -60,18 +61,18 @@ impl Node {
 
     /// The receiver wakes when that is done.
     pub(super) fn put_filters_back(&self, cookie: Cookie) -> oneshot::Receiver<()> {
-        self.mend_filters(Job::PutBack, cookie)
+        self.mend_filters(IfPresent::Keep, cookie)
     }
 
     /// A call to the gate's port has come past the filters unseen.
     pub(super) fn note_missed_call(&self, cookie: Cookie) -> Option<oneshot::Receiver<()>> {
         self.model.has_filters(cookie).then(|| {
             self.gate.maps().note_unwatched(cookie);
-            self.mend_filters(Job::PutFirst, cookie)
+            self.mend_filters(IfPresent::Move, cookie)
         })
     }
 
-    fn mend_filters(&self, job: Job, cookie: Cookie) -> oneshot::Receiver<()> {
+    fn mend_filters(&self, if_present: IfPresent, cookie: Cookie) -> oneshot::Receiver<()> {
         let ((done, is_done), handle) = (oneshot::channel(), self.handle.clone());
         let (interfaces, qdisc_user) =
             (self.model.filtered_interfaces(cookie), self.model.qdisc_user(cookie));
@@ -80,7 +81,7 @@ impl Node {
             worker.run(move |filters| {
                 for ifname in interfaces {
                     let found = open(&target)
-                        .and_then(|netns| filters.run(job, &netns, &ifname, qdisc_user));
+                        .and_then(|netns| filters.attach(&netns, &ifname, if_present, qdisc_user));
                     if matches!(found, Ok(Found::Missing)) {
                         handle.tell(move |node| node.note_put_back(cookie, &ifname));
                     }

@@ -13,14 +13,13 @@ use drain_core::{
 };
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    task, time,
+    task,
 };
 
 use super::{Node, explain};
 use crate::model::{Cookie, HoldId, Input};
 
-/// Either takes milliseconds when all is well.
-const NODE_PATIENCE: Duration = Duration::from_secs(3);
+/// A step takes milliseconds when all is well.
 const JANITOR_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) type Call = Box<dyn FnOnce(&mut Node) + Send>;
@@ -142,12 +141,11 @@ impl Handle {
         self.ask(|node| node.model.running_hooks()).await
     }
 
-    /// What is stuck, if anything is.
+    /// Fails if the janitor is stuck. How long to wait for the node's task is the prober's choice.
     pub async fn health(&self) -> Result<(), String> {
-        match time::timeout(NODE_PATIENCE, self.ask(|node| node.janitor_seen.elapsed())).await {
-            Ok(silence) if silence < JANITOR_PATIENCE => Ok(()),
-            Ok(silence) => Err(format!("the janitor has been stuck for {} s", silence.as_secs())),
-            Err(_) => Err("the node's task does not answer".to_owned()),
+        match self.ask(|node| node.janitor_seen.elapsed()).await {
+            silence if silence < JANITOR_PATIENCE => Ok(()),
+            silence => Err(format!("the janitor has been stuck for {} s", silence.as_secs())),
         }
     }
 

@@ -20,7 +20,7 @@ use super::{
     access::{self, Access},
 };
 use crate::{
-    ebpf::Maps,
+    ebpf::{Maps, Pins},
     model::{Input, Target},
 };
 
@@ -38,6 +38,7 @@ struct Janitor {
     node: Handle,
     maps: Maps,
     run_dir: RunDir,
+    pins: Option<Pins>,
     netns_dir: PathBuf,
     faults: Faults,
     /// The UIDs of the pods whose netns was last searched for.
@@ -47,12 +48,19 @@ struct Janitor {
 }
 
 /// Unparking the thread has it count a new netns at once.
-pub fn spawn(node: Handle, maps: Maps, run_dir: RunDir, netns_dir: PathBuf) -> io::Result<Thread> {
+pub fn spawn(
+    node: Handle,
+    maps: Maps,
+    run_dir: RunDir,
+    pins: Option<Pins>,
+    netns_dir: PathBuf,
+) -> io::Result<Thread> {
     let janitor = Janitor {
         faults: maps.faults(),
         node,
         maps,
         run_dir,
+        pins,
         netns_dir,
         sought: BTreeSet::new(),
         earned: MOST_SAVED,
@@ -168,12 +176,16 @@ impl Janitor {
     }
 
     fn tidy(&mut self) -> Option<()> {
-        let (clocks, retired) = self.node.ask_blocking(|node| {
+        let (clocks, retired, known) = self.node.ask_blocking(|node| {
             node.read_run_dir();
             node.gate.maps().forget_abandoned_calls();
             node.records.tidy(node.model.keys());
-            (node.records.clocks(), node.counts.retired())
+            let known: HashSet<_> = node.model.targets().map(|target| target.cookie).collect();
+            (node.records.clocks(), node.counts.retired(), known)
         })?;
+        if let Some(pins) = &self.pins {
+            pins.remove_shield_links(|netns| !known.contains(&netns));
+        }
         for (stem, clock) in clocks {
             let is_over = clock.outcome.is_some() && clock.expires < Uptime::now();
             match access::probe(&Target { path: clock.netns, cookie: clock.netns_cookie }, is_over)

@@ -2,6 +2,7 @@
 //! that changed in line with its plan. Whatever can wait is done on another thread.
 
 mod access;
+mod allowance;
 mod checks;
 mod counts;
 mod effects;
@@ -44,10 +45,11 @@ pub use self::handle::{Handle, WaitingDel};
 use self::{counts::Counts, handle::Call, records::Records, worker::Worker};
 use crate::{
     blocking::Share,
-    ebpf::{Filters, Programs, Shield},
+    ebpf::{Attachable, BindWatch, Filters, Pins, Programs, Shield},
     gate::{self, DeletionCheck, Listener, OwnCalls},
     journal::{Journal, Notice, metrics::Metrics},
     kubelet::Kubelet,
+    memory::Memory,
     model::{Cookie, HoldId, HookId, Input, Model, Setup},
     readable::Readable,
 };
@@ -58,6 +60,10 @@ const BETWEEN_READS: Duration = Duration::from_millis(1);
 
 pub struct Config {
     pub run_dir: RunDir,
+    pub pins: Option<Pins>,
+    pub memory: Memory,
+    /// Whether any DEL is waiting.
+    pub is_holding: watch::Sender<bool>,
     pub netns_dir: PathBuf,
     pub entry: Option<Entry>,
     pub gate_port: u16,
@@ -85,10 +91,11 @@ struct Node {
     listeners: HashMap<Cookie, Listener>,
     had_filters_put_back: HashSet<Cookie>,
     holds: HashMap<HoldId, watch::Sender<Directive>>,
+    is_holding: watch::Sender<bool>,
     hooks: HashMap<HookId, watch::Sender<HookFacts>>,
     last_id: u64,
     /// Opens netns and binds listeners. It never queues behind the slower work of the other two.
-    netns_worker: Worker<()>,
+    netns_worker: Worker<Option<BindWatch>>,
     filter_worker: Option<Worker<Filters>>,
     shield_worker: Option<Worker<Shield>>,
     janitor: Thread,
@@ -100,8 +107,7 @@ struct Node {
 pub fn start(
     config: Config,
     programs: &Programs,
-    shield: Option<Shield>,
-    filters: Option<Filters>,
+    Attachable { bind_watch, shield, filters }: Attachable,
     ring: RingBuf<MapData>,
 ) -> anyhow::Result<(Handle, impl Future<Output = io::Result<()>> + use<>)> {
     let (handle, calls) = Handle::new();
@@ -114,11 +120,13 @@ pub fn start(
         flows: programs.maps()?,
         maps: programs.gate_maps()?.into(),
         connections: programs.connections()?,
+        memory: config.memory.clone(),
         looks: Share::for_hooks(),
         own_calls: OwnCalls::default(),
         messages,
         deletion_checks: config.deletion_checks,
     };
+    let renewal = allowance::renew(config.memory, programs.maps()?, config.metrics.clone());
     let mut node = Node {
         model: Model::new(Setup {
             entry: config.entry,
@@ -140,21 +148,29 @@ pub fn start(
         listeners: HashMap::new(),
         had_filters_put_back: HashSet::new(),
         holds: HashMap::new(),
+        is_holding: config.is_holding,
         hooks: HashMap::new(),
         last_id: 0,
-        netns_worker: Worker::spawn("netns", ())?,
+        netns_worker: Worker::spawn("netns", bind_watch)?,
         filter_worker: filters.map(|filters| Worker::spawn("filters", filters)).transpose()?,
         shield_worker: shield.map(|shield| Worker::spawn("shield", shield)).transpose()?,
         janitor: janitor::spawn(
             handle.clone(),
             programs.maps()?,
             config.run_dir,
+            config.pins,
             config.netns_dir,
         )?,
         janitor_seen: Uptime::now(),
     };
     node.restore();
-    Ok((handle, node.run(calls, from_gates)))
+    let both = async {
+        tokio::select! {
+            ended = node.run(calls, from_gates) => ended,
+            never = renewal => match never {},
+        }
+    };
+    Ok((handle, both))
 }
 
 impl Node {
@@ -244,14 +260,13 @@ impl Node {
         for drain in self.journal.history().drains.into_iter().rev() {
             self.apply(Input::Recalled(drain));
         }
-        // Before the records, so that no shield is taken off a terminating pod for a moment.
+        // Before the records, so that no terminating pod has its shield turned off for a moment.
         for pod in self.records.pods() {
             self.apply(Input::PodSeen(pod));
         }
         self.read_run_dir();
         self.counts.retire_leftovers();
         self.gate.maps().remove_where(|netns| self.model.target(netns).is_none());
-        self.detach_leftover_shields();
     }
 
     /// Takes in what the plugin could not tell the agent, because that was away.

@@ -2,7 +2,7 @@
 //! their sandbox's registration, flows that found the map full, and flows whose callbacks another
 //! program switched off.
 
-use std::{collections::HashSet, io};
+use std::io;
 
 use drain_core::{diag::Diag, netns::Netns};
 
@@ -23,16 +23,8 @@ impl Due {
 
     /// Flows come and go meanwhile, so a flow counts as wrong only if a later snapshot agrees.
     fn compare(&self, diag: &mut Diag, maps: &mut Maps) -> io::Result<Finding> {
-        let mut live = || -> io::Result<HashSet<u64>> {
-            Ok(diag
-                .snapshot(&[])?
-                .iter()
-                .filter(|flow| flow.is_live())
-                .map(|flow| flow.cookie)
-                .collect())
-        };
         let before = maps.counts(self.cookie);
-        let first = live()?;
+        let first = diag.live_cookies()?;
         let entries = |counted: i64| counted - i64::from(self.evicted);
         if maps.counts(self.cookie) == before && entries(before.live) == first.len() as i64 {
             return Ok(Finding { unseen: 0, evicted: 0 });
@@ -54,7 +46,7 @@ impl Due {
         if unknown.is_empty() && suspects.is_empty() {
             return Ok(Finding { unseen: 0, evicted: 0 });
         }
-        let second = live()?;
+        let second = diag.live_cookies()?;
         Ok(Finding {
             unseen: unknown.iter().filter(|socket| second.contains(socket)).count() as u32,
             evicted: maps.evict(suspects.into_iter().filter(|socket| !second.contains(socket)))

@@ -73,13 +73,12 @@ impl Records {
         self.pod_dir().remove(&key.file_stem());
     }
 
-    /// Removes the pods of sandboxes that went while no agent ran, and what killed writers left.
+    /// Removes the files of sandboxes that have gone, and what killed writers left.
     pub fn tidy<'a>(&mut self, known: impl Iterator<Item = &'a Key>) {
-        let (pods, known) = (self.pod_dir(), stems_of(known));
-        pods.stems()
-            .iter()
-            .filter(|stem| !known.contains(*stem))
-            .for_each(|stem| pods.remove(stem));
+        let (pods, resets, known) = (self.pod_dir(), self.run_dir.resets(), stems_of(known));
+        let has_gone = |stem: &String| !known.contains(stem);
+        pods.stems().into_iter().filter(has_gone).for_each(|stem| pods.remove(&stem));
+        resets.stems().into_iter().filter(has_gone).for_each(|stem| resets.remove(&stem));
         pods.remove_stale_drafts();
         self.run_dir.clocks().remove_stale_drafts();
         self.run_dir.sandboxes().remove_stale_drafts();

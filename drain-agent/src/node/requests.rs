@@ -56,12 +56,14 @@ impl Node {
         let (id, (sender, directives)) =
             (HoldId(self.next_id()), watch::channel(Directive::default()));
         self.holds.insert(id, sender);
+        self.is_holding.send_replace(true);
         self.apply(Input::HoldBegan { id, record, started });
         (id, directives)
     }
 
     pub(super) fn end_hold(&mut self, id: HoldId, cookie: Cookie) {
         self.holds.remove(&id);
+        self.is_holding.send_replace(!self.holds.is_empty());
         self.apply(Input::HoldEnded { id, cookie });
     }
 
@@ -128,7 +130,7 @@ impl Node {
                 self.hooks.remove(&id);
                 self.apply(Input::HookEnded { id, cookie, answered });
                 if self.hooks.is_empty() {
-                    self.netns_worker.run(|()| heap::release_free_memory());
+                    self.netns_worker.run(|_| heap::release_free_memory());
                 }
             }
         }

@@ -22,7 +22,8 @@ use crate::{
     gate_port::GATE_PORT,
     kernel::TcpSock,
     maps::{
-        add, atomic_add, drain_counts, drain_cuts, drain_flows, drain_tails, fault, send, watch,
+        add, atomic_add, drain_counts, drain_cuts, drain_flows, drain_tails, fault, send, spend,
+        watch,
     },
     origin, ports,
 };
@@ -40,6 +41,9 @@ static JIFFY_NS: Global<u64> = Global::new(0);
 
 const AF_INET: u32 = 2;
 const EEXIST: i32 = 17;
+
+/// What the kernel takes for an entry of `drain_flows`.
+const FLOW_BYTES: i64 = 104;
 
 /// Reads a field of the context. The verifier accepts only plain loads at constant offsets,
 /// which a volatile read keeps the compiler from merging.
@@ -118,6 +122,9 @@ fn enter(ctx: &SockOpsContext, counts: *mut Counts, flow: Flow) {
     let most = i64::from(FLOWS_PER_SANDBOX.load());
     if live >= most && live >= most + watch(flow.netns_cookie).map_or(0, |w| i64::from(w.evicted)) {
         fault!(ctx, sandbox_full, "a sandbox has used its share of the flow map ({} flows missed)");
+        return;
+    }
+    if !spend(FLOW_BYTES) {
         return;
     }
     match drain_flows.insert(socket_cookie(ctx), flow, BPF_NOEXIST.into()) {

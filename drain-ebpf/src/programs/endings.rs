@@ -30,7 +30,7 @@ pub fn hear(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) -> Option
     let endings = of(origin::gated_netns(&segment.tuple.destination)?)?;
     let is_long_enough = segment.payload_len as usize >= size_of::<Start>();
     let start = ctx.load(segment.payload_start() as usize).ok().filter(|_| is_long_enough);
-    let heard = store(&drain_heard, socket, unheard())?;
+    let heard = stored(&drain_heard, socket).or_else(|| store(&drain_heard, socket, unheard()))?;
     if heard.note(start.unwrap_or_default(), segment.ack, origin::now_ns()) == Protocol::Http1 {
         endings.note_http1_port(segment.ports()[1]);
     }

@@ -12,10 +12,11 @@ use crate::{
     close, datagram, fallback_sleep,
     gate_port::GATE_PORT,
     goaway, http1, http2,
+    maps::drain_connections,
     marks::Mark,
     packet::{NEXT, Packet, UDP, find_socket},
     segment::{RST, SYN, Segment},
-    sockets::Socket,
+    sockets::{Socket, stored},
 };
 
 /// Whether the kernel has `bpf_loop`, from Linux 5.17. If not, the verifier drops all that reads HTTP.
@@ -69,29 +70,31 @@ fn received(ctx: &TcContext, segment: &Segment) {
     unsafe { bpf_sk_release(socket.cast()) };
 }
 
+/// A connection gets the state of only one protocol. HTTP/2 is tried first, as its first bytes show it.
 #[inline(always)]
 fn read_payload(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) {
-    let Some(as_http1) = http1::state_of_receiver(socket, segment) else { return };
-    if as_http1.asked() == 0
+    let as_http1 = stored(&drain_connections, socket);
+    if as_http1.is_none_or(|state| state.asked() == 0)
         && let Some(state) = http2::state_of_receiver(ctx, segment, socket)
     {
-        as_http1.give_up();
         http2::received(ctx, segment, state);
-    } else {
-        http1::received(ctx, segment, as_http1);
+    } else if let Some(state) = as_http1.or_else(|| http1::first_state_of_receiver(socket, segment))
+    {
+        http1::received(ctx, segment, state);
     }
 }
 
 #[inline(always)]
 fn sent(ctx: &TcContext, segment: &Segment, socket: Socket) -> i32 {
-    let as_http1 =
-        (segment.payload_len > 0).then(|| http1::state_of_sender(socket, segment)).flatten();
+    let has_payload = segment.payload_len > 0;
+    let as_http1 = has_payload.then(|| stored(&drain_connections, socket.common)).flatten();
     if as_http1.is_none_or(|state| state.asked() == 0)
         && let Some(state) = http2::state_of_sender(ctx, segment, socket)
     {
         return http2::sent(ctx, segment, socket, state);
     }
-    let Some(state) = as_http1 else { return NEXT };
+    let first = || has_payload.then(|| http1::first_state(socket, &segment.tuple.reversed()))?;
+    let Some(state) = as_http1.or_else(first) else { return NEXT };
     state.forget_acknowledged(socket.tcp.snd_una);
     if let Some(line) = http1::sent(ctx, segment, state) {
         close::choose(ctx, segment, state, line);

@@ -15,7 +15,7 @@ use crate::{
     maps::{drain_connections, drain_early, drain_scrape_paths},
     payload::{self, Reading, Step},
     segment::Segment,
-    sockets::{self, Socket, stored},
+    sockets::{self, Socket},
 };
 
 /// The lines and chunks that are read of one segment. With more, the connection is of unknown kind.
@@ -44,14 +44,12 @@ pub fn sent(ctx: &TcContext, segment: &Segment, state: &Http1State) -> Option<Pa
     state.send(segment.seq, segment.ack, || read(ctx, segment, state, response_step))
 }
 
+/// For a socket that has none stored.
 #[inline(always)]
-pub fn state_of_sender(socket: Socket, segment: &Segment) -> Option<&'static Http1State> {
-    stored(&drain_connections, socket.common)
-        .or_else(|| first_state(socket, &segment.tuple.reversed()))
-}
-
-#[inline(always)]
-pub fn state_of_receiver(socket: *mut bpf_sock, segment: &Segment) -> Option<&'static Http1State> {
+pub fn first_state_of_receiver(
+    socket: *mut bpf_sock,
+    segment: &Segment,
+) -> Option<&'static Http1State> {
     // SAFETY: the caller holds a reference to the socket.
     match unsafe { (*socket).state } {
         BPF_TCP_LISTEN => None,
@@ -64,7 +62,7 @@ pub fn state_of_receiver(socket: *mut bpf_sock, segment: &Segment) -> Option<&'s
             }
             Some(state)
         }
-        tcp_state => stored(&drain_connections, socket).or_else(|| {
+        tcp_state => {
             let socket @ Socket { tcp, .. } = Socket::new(socket)?;
             let state = first_state(socket, &segment.tuple)?;
             // On an outbound connection the SYN counts as an acknowledged byte.
@@ -74,13 +72,13 @@ pub fn state_of_receiver(socket: *mut bpf_sock, segment: &Segment) -> Option<&'s
                 begin(state, &segment.tuple, tcp.rcv_nxt, tcp.snd_nxt);
             }
             Some(state)
-        }),
+        }
     }
 }
 
 /// Gives a socket its early state, if that begins where it did, and otherwise one of unknown kind.
 #[inline(always)]
-fn first_state(socket: Socket, tuple: &Tuple) -> Option<&'static Http1State> {
+pub fn first_state(socket: Socket, tuple: &Tuple) -> Option<&'static Http1State> {
     let store = |initial| sockets::store(&drain_connections, socket.common, initial);
     let Some(early) = early_state(tuple) else { return store(unknown()) };
     let first_sent = socket.tcp.snd_una.wrapping_sub(socket.tcp.bytes_acked as u32);

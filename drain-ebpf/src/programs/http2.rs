@@ -1,24 +1,29 @@
 //! Feeds a connection's payload to its [`Http2State`].
 
 use aya_ebpf::{
+    Global,
     bindings::{BPF_ANY, TC_ACT_SHOT, bpf_sock},
     programs::TcContext,
 };
 use drain_ebpf::{Address, Tuple};
 use drain_wire::{
     http1::Received,
-    http2::{Http2State, Sent},
+    http2::{Http2State, Http2StateV1, Sent},
 };
 
 use crate::{
     arrivals, goaway,
-    maps::{drain_http2, drain_http2_early},
+    maps::{drain_connections, drain_http2, drain_http2_early, drain_http2_old},
     origin::now_ns,
     packet::NEXT,
     payload::{self, Reading, Step},
     segment::{FIN, Segment},
     sockets::{self, Socket, stored},
 };
+
+/// Whether `drain_http2_old` is an earlier release's. If not, the verifier drops all that reads it.
+#[unsafe(no_mangle)]
+static HAS_HTTP2_V1: Global<u8> = Global::new(0);
 
 /// Enough for 64 KiB of empty frames.
 const MOST_STEPS: u32 = 8192;
@@ -107,16 +112,45 @@ fn state_of(
     tuple: &Tuple,
     may_begin: impl FnOnce() -> bool,
 ) -> Option<&'static Http2State> {
-    let known = stored(&drain_http2, socket.common);
+    let known = stored(&drain_http2, socket.common).or_else(|| take_over(socket));
     if known.is_some() || socket.tcp.bytes_acked != 0 {
         return known;
     }
     let early =
         early_state(tuple).filter(|early| early.first_received() == socket.first_received());
-    let initial = early.or_else(|| may_begin().then(blank))?;
+    let Some(initial) = early.or_else(|| may_begin().then(blank)) else {
+        // The other direction may have begun since the first look.
+        return stored(&drain_http2, socket.common);
+    };
     let state = sockets::store(&drain_http2, socket.common, initial);
     let _ = drain_http2_early.remove(tuple);
     state
+}
+
+/// Converts the state that version 0.3.0 left with the socket, if it left one.
+#[inline(always)]
+fn take_over(socket: Socket) -> Option<&'static Http2State> {
+    let old = (HAS_HTTP2_V1.load() != 0).then(|| stored(&drain_http2_old, socket.common))??;
+    // Only the direction that takes the old value away may fill the new one in.
+    sockets::delete(&drain_http2_old, socket.common).then_some(())?;
+    sockets::delete(&drain_connections, socket.common);
+    let state = sockets::store(&drain_http2, socket.common, blank())?;
+    // SAFETY: both pointers come from references.
+    unsafe { drain_take_over(state, old) };
+    Some(state)
+}
+
+/// Global, so that the verifier checks it only once.
+///
+/// # Safety
+///
+/// Each pointer is null, or valid for the call.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn drain_take_over(state: *const Http2State, old: *const Http2StateV1) -> i32 {
+    // SAFETY: by the caller's promise.
+    let both = unsafe { state.as_ref().zip(old.as_ref()) };
+    both.map(|(state, old)| state.take_over(old)).is_some().into()
 }
 
 #[inline(always)]
@@ -153,7 +187,27 @@ fn read(ctx: &TcContext, segment: &Segment, state: &Http2State, step: Step<Http2
 }
 
 extern "C" fn client_step(_: u64, reading: &Reading<'_, Http2State>) -> u64 {
-    (!reading.state.read_client(reading)).into()
+    // SAFETY: the pointer comes from a reference.
+    let note = |stream, is_reset| {
+        _ = unsafe { drain_note_stream(reading.state, stream, u32::from(is_reset)) }
+    };
+    (!reading.state.read_client_with(reading, note)).into()
+}
+
+/// Global, so that the verifier checks the search for a slot only once.
+///
+/// # Safety
+///
+/// The pointer is null, or valid for the call.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn drain_note_stream(
+    state: *const Http2State,
+    stream: u32,
+    is_reset: u32,
+) -> i32 {
+    // SAFETY: by the caller's promise.
+    unsafe { state.as_ref() }.map(|state| state.note_stream(stream, is_reset != 0)).is_some().into()
 }
 
 extern "C" fn server_step(_: u64, reading: &Reading<'_, Http2State>) -> u64 {

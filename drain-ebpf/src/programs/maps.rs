@@ -11,8 +11,8 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use drain_ebpf::{
-    Address, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES, Origin,
-    PodPort, Ports, TAIL_SLOTS, TailSlot, Tuple, Watch,
+    Address, Allowance, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES,
+    Origin, PodPort, Ports, TAIL_SLOTS, TailSlot, Tuple, Watch,
 };
 use drain_wire::{
     arrivals::Arrivals,
@@ -20,7 +20,7 @@ use drain_wire::{
     endings::Endings,
     heard::Heard,
     http1::{Http1State, ScrapePath},
-    http2::Http2State,
+    http2::{Http2State, Http2StateV1},
 };
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
@@ -74,6 +74,10 @@ pub static drain_http2: SkStorage<Http2State> = SkStorage::new();
 #[btf_map]
 pub static drain_http2_early: LruHashMap<Tuple, Http2State, 512> = LruHashMap::new();
 
+/// See `drain_ebpf::HTTP2_V1`.
+#[btf_map]
+pub static drain_http2_old: SkStorage<Http2StateV1> = SkStorage::new();
+
 #[btf_map]
 pub static drain_closing: LruHashMap<PodPort, u64, MAX_SANDBOXES> = LruHashMap::new();
 
@@ -110,6 +114,9 @@ pub static drain_events: RingBuf<Event, { 256 * 1024 }> = RingBuf::new();
 pub static drain_faults: Array<Faults, 1> = Array::new();
 
 #[btf_map]
+pub static drain_allowance: Array<Allowance, 1> = Array::new();
+
+#[btf_map]
 pub static drain_layout: Array<Layout, 1> = Array::new();
 
 /// Adds atomically to a field of a map value.
@@ -144,6 +151,18 @@ pub(crate) use {add, fault};
 pub unsafe fn atomic_add<T: Copy>(target: *mut T, amount: T) {
     // SAFETY: the caller's promise.
     unsafe { atomic_xadd::<T, T, { AtomicOrdering::Relaxed }>(target, amount) };
+}
+
+/// Says whether a connection may take so much kernel memory.
+#[inline(always)]
+pub fn spend(bytes: i64) -> bool {
+    let Some(allowance) = drain_allowance.get_ptr_mut(0) else { return false };
+    // SAFETY: `allowance` came from a map lookup.
+    let left = unsafe { allowance.read_volatile() };
+    if left != Allowance::UNLIMITED && left.bytes > 0 {
+        add!(allowance.bytes, -bytes);
+    }
+    left.bytes > 0
 }
 
 #[inline(always)]

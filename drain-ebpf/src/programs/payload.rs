@@ -8,7 +8,7 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use drain_wire::{
-    payload::{Payload, WINDOW, Window},
+    payload::{Payload, Window},
     shared::opaque,
 };
 
@@ -55,11 +55,18 @@ impl<S> Payload for Reading<'_, S> {
     }
 
     #[inline(always)]
-    fn copy(&self, offset: u32, length: u32, window: &Window, at: u32) -> bool {
+    fn copy<const WORDS: usize>(
+        &self,
+        offset: u32,
+        length: u32,
+        window: &Window<WORDS>,
+        at: u32,
+    ) -> bool {
+        let size = size_of_val(window) as u32;
         // The compiler knows these bounds. It must not leave them out, or the verifier would not.
         let (at, last) = (opaque(at), opaque(length - 1));
-        let to = window.as_ptr().cast::<u8>().wrapping_add((at % WINDOW) as usize).cast_mut();
-        let (from, length) = (self.start + offset, last % WINDOW + 1);
+        let to = window.as_ptr().cast::<u8>().wrapping_add((at % size) as usize).cast_mut();
+        let (from, length) = (self.start + offset, last % size + 1);
         // SAFETY: the bytes fit, by the trait's promise. The window is made of cells, which only the
         // holder of its direction's lock uses.
         unsafe { bpf_skb_load_bytes(self.skb.cast(), from, to.cast(), length) == 0 }

@@ -5,12 +5,12 @@ use core::ptr;
 use aya_ebpf::{
     bindings::{BPF_SK_STORAGE_GET_F_CREATE, bpf_sock, bpf_tcp_sock},
     btf_maps::SkStorage,
-    helpers::{self, bpf_sk_storage_get},
+    helpers::{self, bpf_sk_storage_delete, bpf_sk_storage_get},
 };
 use drain_ebpf::{Dial, Tuple};
 use drain_wire::arrivals::Source;
 
-use crate::{address::leaves_the_pod, origin};
+use crate::{address::leaves_the_pod, maps::spend, origin};
 
 /// A full TCP socket.
 #[derive(Clone, Copy)]
@@ -39,11 +39,24 @@ pub fn stored<T>(map: &SkStorage<T>, socket: *mut bpf_sock) -> Option<&'static T
     get(map, socket, None)
 }
 
-/// The same. If it has none, it gets a copy of `initial`.
+/// Gives a socket that has no value a copy of `initial`, if the allowance has room.
 #[inline(always)]
 pub fn store<T>(map: &SkStorage<T>, socket: *mut bpf_sock, initial: &T) -> Option<&'static T> {
+    /// What the kernel takes for a socket's first value, and for the header of each.
+    const OVERHEAD: usize = 208;
+    const HEADER: usize = 72;
+
+    let cost = const { OVERHEAD + (HEADER + size_of::<T>()).next_power_of_two() };
+    let created = spend(cost as i64).then(|| get(map, socket, Some(initial))).flatten();
     // When both directions make one at once, the kernel gives the second nothing.
-    get(map, socket, Some(initial)).or_else(|| stored(map, socket))
+    created.or_else(|| stored(map, socket))
+}
+
+/// Says whether the socket had a value.
+#[inline(always)]
+pub fn delete<T>(map: &SkStorage<T>, socket: *mut bpf_sock) -> bool {
+    // SAFETY: the helper takes any socket, and RCU keeps the value for a program that is using it.
+    unsafe { bpf_sk_storage_delete(ptr::from_ref(map).cast_mut().cast(), socket.cast()) == 0 }
 }
 
 #[inline(always)]

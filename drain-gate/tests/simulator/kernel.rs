@@ -168,7 +168,7 @@ impl<'a> Kernel<'a> {
     /// Has each socket that the gate names send an acknowledgement.
     pub fn poke(&self) {
         let is_named = |socket: &&Socket| {
-            self.moves.pokes.iter().any(|poke| poke.flow.cookie == socket.cookie)
+            self.moves.pokes.iter().any(|poke| poke.ends == self.flow(socket).connection())
         };
         for socket in self.sockets.values().filter(is_named).filter(|_| self.has_filters()) {
             self.send_frames(socket, &[]);
@@ -294,6 +294,7 @@ impl<'a> Kernel<'a> {
     fn flow(&self, socket: &Socket) -> Flow {
         Flow {
             cookie: socket.cookie,
+            peer: (Ipv4Addr::new(10, 9, 0, 1), socket.cookie as u16).into(),
             state: if socket.has_peer_closed { State::CloseWait } else { State::Established },
             unacknowledged: socket.queued,
             info: TcpInfo {

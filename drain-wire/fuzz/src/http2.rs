@@ -44,6 +44,8 @@ pub fn check(input: &[u8]) {
     let is_valid = asked.1 && answered.1;
     let open = open_streams(&asked.0, &answered.0).filter(|_| is_valid);
 
+    let has_high_numbers = asked.0.iter().any(|frame| frame.stream >= 1 << 14);
+
     let longest = client.len().max(server.len());
     let chosen = lengths.iter().scan(0, |end, &length| {
         *end += usize::from(length);
@@ -64,7 +66,10 @@ pub fn check(input: &[u8]) {
             assert_eq!(send(&state, ack), places.contains(&end), "at {end}, cut at {cuts:?}");
         }
         let found = state.streams(client.len() as u64, server.len() as u64);
-        assert!(found == open || !answered.1, "{found:?}, not {open:?}");
+        // Beyond the numbers that a slot holds, the streams may be unknown, and their order is rough.
+        let count = |streams: Option<OpenStreams>| streams.map(|streams| streams.count);
+        let is_rough = has_high_numbers && (found.is_none() || count(found) == count(open));
+        assert!(found == open || is_rough || !answered.1, "{found:?}, not {open:?}");
     }
 }
 
@@ -123,7 +128,7 @@ fn open_streams(asked: &[Frame], answered: &[Frame]) -> Option<OpenStreams> {
     let (mut open, mut newest, mut last) = (BTreeMap::new(), 0, u32::MAX);
     for frame in asked {
         if frame.kind == HEADERS && frame.stream > newest {
-            newest = frame.stream;
+            newest = Some(frame.stream).filter(|stream| stream % 2 == 1)?;
             open.insert(frame.stream, false);
         } else if frame.kind == RST_STREAM {
             open.remove(&frame.stream);

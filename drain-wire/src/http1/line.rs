@@ -5,9 +5,12 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
-    payload::{Payload, WINDOW, Window},
+    payload::{Payload, Window},
     shared::Shared,
 };
+
+/// The most bytes of a line that are copied at once.
+pub const WINDOW: u32 = 64;
 
 /// A line of up to [`WINDOW`] bytes, its line feed included, is kept whole. Of a longer one, this
 /// many bytes of its start are kept.
@@ -18,7 +21,7 @@ const EACH_BYTE: u64 = u64::MAX / 0xff;
 #[repr(C)]
 #[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Line {
-    window: Window,
+    window: Window<{ WINDOW as usize / 8 }>,
     /// The bytes so far, before the line feed.
     taken: Shared<u32>,
     length: Shared<u32>,

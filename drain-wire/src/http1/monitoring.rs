@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::line::Line;
-use crate::payload::WINDOW;
+use super::line::WINDOW;
 
 const METHOD: &[u8] = b"GET ";
 

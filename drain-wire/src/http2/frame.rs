@@ -30,8 +30,8 @@ pub struct Frame {
 
 impl Frame {
     pub const HEADER: u32 = 9;
-    /// Four settings.
-    pub const SETTINGS_READ: u32 = 24;
+    /// Up to the identifier of the fourth setting.
+    pub const SETTINGS_READ: u32 = 20;
 
     /// From its first sixteen bytes, as words in little-endian order.
     #[inline(always)]

@@ -5,8 +5,10 @@ mod frame;
 mod reader;
 mod state;
 mod streams;
+mod v1;
 
 pub use self::{
     state::{Http2State, LEAST_AGE_NS, Sent},
     streams::{MOST_STREAMS, OpenStreams},
+    v1::Http2StateV1,
 };

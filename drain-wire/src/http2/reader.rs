@@ -2,7 +2,10 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::frame::{Frame, Kind};
+use super::{
+    frame::{Frame, Kind},
+    v1::ReaderV1,
+};
 use crate::{
     payload::{Payload, Window},
     shared::{Shared, TryLock},
@@ -36,7 +39,7 @@ pub enum Step {
 #[repr(C)]
 #[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Reader {
-    window: Window,
+    window: Window<4>,
     /// How many bytes have been read. Unlike a sequence number, it never wraps.
     position: Shared<u64>,
     /// The sequence number of the connection's first byte in this direction.
@@ -51,6 +54,18 @@ pub struct Reader {
 }
 
 impl Reader {
+    #[inline(always)]
+    pub fn take_over(&self, old: &ReaderV1) {
+        self.window.iter().zip(&old.window).for_each(|(word, old)| word.set(old.get()));
+        self.position.set(old.position.get());
+        self.first.set(old.first.get());
+        self.left.set(old.left.get());
+        self.taken.set(old.taken.get());
+        // Version 1 read four bytes further into a first SETTINGS.
+        let fits = u32::from(old.taken.get()) < Frame::HEADER + Frame::SETTINGS_READ;
+        self.phase.set(if fits { old.phase.get() } else { Phase::LOST.0 });
+    }
+
     #[inline(always)]
     pub fn begin(&self, first: u32, phase: Phase) {
         if self.phase() == Phase::NOT_BEGUN {

@@ -6,6 +6,7 @@ use super::{
     frame::{Frame, Kind},
     reader::{Phase, Reader, Step},
     streams::{OpenStreams, Streams},
+    v1::Http2StateV1,
 };
 use crate::{
     endings::Read,
@@ -55,7 +56,7 @@ pub struct Http2State {
     has_ignored_goaway: Flag,
     /// Such a client is told only after two turns in a row have found it with no call.
     fails_calls_at_goaway: Flag,
-    padding: [Shared<u8>; 5],
+    padding: Shared<u8>,
     /// One more than the newest stream, if none was open at the last turn. Otherwise 0.
     idle_after: Shared<u32>,
 }
@@ -71,7 +72,28 @@ pub enum Sent {
     MustBeDropped,
 }
 
+// The kernel puts 72 bytes in front of a socket's value, and rounds the sum up to a power of two.
+const _: () = assert!(size_of::<Http2State>() <= 512 - 72);
+
 impl Http2State {
+    /// For a state that has not begun. The readers come last, and read nothing until then.
+    #[inline(always)]
+    pub fn take_over(&self, old: &Http2StateV1) {
+        self.netns_cookie.set(old.netns_cookie.get());
+        self.source.set(old.source.get());
+        self.began_ns.set(old.began_ns.get());
+        self.turn_ns.set(old.turn_ns.get());
+        self.told_ns.set(old.told_ns.get());
+        self.responses_end.set(old.responses_end.get());
+        self.streams.take_over(&old.streams);
+        self.newest_missed.set(old.newest_missed.get());
+        self.has_preface.set(old.has_preface.get());
+        self.has_ignored_goaway.set(old.has_ignored_goaway.get());
+        self.fails_calls_at_goaway.set(old.fails_calls_at_goaway.get());
+        self.client.take_over(&old.client);
+        self.server.take_over(&old.server);
+    }
+
     /// With the sequence number of the client's first byte. A second call changes nothing.
     #[inline(always)]
     pub fn begin_client(&self, first: u32) {
@@ -107,13 +129,18 @@ impl Http2State {
     /// Takes one step in a segment from the peer, and says whether there may be another.
     #[inline(always)]
     pub fn read_client(&self, payload: &impl Payload) -> bool {
+        self.read_client_with(payload, |stream, is_reset| self.note_stream(stream, is_reset))
+    }
+
+    /// `note` must call [`Self::note_stream`]. A program does that in a function of its own.
+    #[inline(always)]
+    pub fn read_client_with(&self, payload: &impl Payload, note: impl FnOnce(u32, bool)) -> bool {
         let is_first = self.client.phase() == Phase::SETTINGS;
         match self.client.step(payload) {
             Step::Exhausted => return false,
             Step::Preface => self.has_preface.set(true),
-            Step::Frame(frame) if frame.kind == Kind::HEADERS => self.streams.open(frame.stream),
-            Step::Frame(frame) if frame.kind == Kind::RST_STREAM => {
-                self.streams.cancel(frame.stream);
+            Step::Frame(frame) if matches!(frame.kind, Kind::HEADERS | Kind::RST_STREAM) => {
+                note(frame.stream, frame.kind == Kind::RST_STREAM);
             }
             Step::Frame(frame) if is_first && frame.length >= Frame::SETTINGS_READ => {
                 self.fails_calls_at_goaway.set(self.client.settings_begin_with(SETTINGS_OF_H2));
@@ -121,6 +148,12 @@ impl Http2State {
             Step::Advanced | Step::Frame(_) => {}
         }
         true
+    }
+
+    /// For the client's HEADERS or RST_STREAM.
+    #[inline(always)]
+    pub fn note_stream(&self, stream: u32, is_reset: bool) {
+        if is_reset { self.streams.answer(stream, true) } else { self.streams.open(stream) }
     }
 
     /// Takes a segment from the pod, which uses up `numbers` sequence numbers: a FIN is one.

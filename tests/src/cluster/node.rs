@@ -30,7 +30,6 @@ pub const CONF_DIR: &str = "/etc/cni/net.d";
 pub const CONFLIST: &str = "/etc/cni/net.d/10-lab.conflist";
 
 pub const API_SERVER_FLAGS: &str = "/run/cluster/apiserver.flags";
-const POLICY_FLAGS: &str = "--feature-gates MutatingAdmissionPolicy=true --runtime-config admissionregistration.k8s.io/v1beta1=true";
 
 pub const FIRST: NodeSpec =
     NodeSpec { name: NODE, ip: NODE_IP, pods: Ipv4Addr::new(10, 244, 0, 0) };
@@ -81,7 +80,7 @@ impl Daemons {
     pub fn start(runtime: Runtime) -> Self {
         let daemons = Self::prepare(FIRST, runtime);
         write_credentials();
-        fs::write(API_SERVER_FLAGS, POLICY_FLAGS).unwrap();
+        fs::write(API_SERVER_FLAGS, policy_flags("v1beta1")).unwrap();
         ["etcd", "kube-apiserver", "kubectl"].into_iter().for_each(|name| daemons.run(name));
         daemons.start_containerd();
         eventually("the API server", api::is_serving);
@@ -165,6 +164,13 @@ impl Daemons {
         eventually("the API server", api::is_serving);
     }
 
+    /// This API server stores policies of either version, but can only enforce them as v1beta1.
+    pub fn serve_policies_as(&self, version: &str) {
+        let off = " --disable-admission-plugins MutatingAdmissionPolicy";
+        let enforcement = if version == "v1beta1" { "" } else { off };
+        self.restart_api_server(&(policy_flags(version) + enforcement));
+    }
+
     /// kube-proxy removes the rules of the mode that it had.
     pub fn switch_to_nftables(&self) {
         self.kill("kube-proxy");
@@ -188,6 +194,11 @@ impl Daemons {
         let ends = "tail -n 8 kubelet.log containerd.log";
         eprintln!("{}", sh(format!("cd {STATE}; ({crashes} || true; {ends}) | cut -c -300")));
     }
+}
+
+fn policy_flags(version: &str) -> String {
+    let gate = "--feature-gates MutatingAdmissionPolicy=true";
+    format!("{gate} --runtime-config admissionregistration.k8s.io/{version}=true")
 }
 
 fn succeeds(command: &mut Command) -> bool {

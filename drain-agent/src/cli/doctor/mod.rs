@@ -10,7 +10,7 @@ use drain_core::protocol::Request;
 
 use super::{
     args::{Cni, Kernel, Policy},
-    ask::ask,
+    ask::{ask, installer},
     say,
 };
 use crate::{
@@ -39,12 +39,12 @@ impl Finding {
 
 pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni, policy: Policy) -> anyhow::Result<()> {
     let shown = |path: PathBuf| path.display().to_string();
-    let (installer, run_dir) = (cni.installer(), cni.run_dir.get());
+    let (installer, run_dir) = (installer(cni), cni.run_dir.get());
     let status = ask::<Status>(&run_dir, &Request::Status).map_err(|error| format!("{error:#}"));
     // An agent of the first release does not know this request.
     let info = status.as_ref().ok().and_then(|_| ask::<Info>(&run_dir, &Request::Info).ok());
     let (chain, entry) = match installer.check_entry() {
-        Ok(chain) => (Some(chain.clone()), Ok(shown(chain.path))),
+        Ok(chain) => (Some(chain.clone()), Ok(shown(chain.entry_path().clone()))),
         Err(problem) => (None, Err(problem)),
     };
     let agent = match &status {
@@ -52,8 +52,9 @@ pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni, policy: Policy) -> 
         Err(problem) => Finding::Fail(problem.clone()),
     };
     let says = |text: &'static str| move |()| text.to_owned();
+    let programs = programs(&kernel.pin_dir, info.as_ref());
     let mut checks = vec![
-        ("kernel", Finding::required(host::kernel())),
+        ("kernel", Finding::required(host::kernel(!matches!(programs, Finding::Fail(_))))),
         ("privileges", Finding::required(host::capabilities().map(says("enough")))),
         ("sock_diag", Finding::required(host::sock_diag().map(says("lists TCP sockets")))),
     ];
@@ -66,13 +67,13 @@ pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni, policy: Policy) -> 
             "bpffs",
             Finding::wanted(host::bpffs(&kernel.pin_dir).map(|()| shown(kernel.pin_dir.clone()))),
         ),
-        ("programs", programs(&kernel.pin_dir, info.as_ref())),
+        ("programs", programs),
         ("agent", agent),
         ("binary", Finding::required(installer.check_binary().map(shown))),
         ("chain entry", Finding::required(entry)),
     ]);
     if let Some(chain) = &chain {
-        checks.push(("chain order", order(&chain.cutting_before_us(&installer.drop_ins(chain)))));
+        checks.push(("chain order", order(&chain.cutting_before_us())));
     }
     let info = info.unwrap_or_default();
     match (pod, status) {

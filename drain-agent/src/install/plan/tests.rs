@@ -41,6 +41,8 @@ fn wanted() -> Wanted<'static> {
         entry: OURS.parse().unwrap(),
         keeps_keys: false,
         converts_any_single: false,
+        reads_drop_ins: Some(true),
+        is_list_restored: false,
         bin_dir: Path::new("/opt/cni/bin"),
         is_in_bin_dir: &|kind| kind != "absent",
     }
@@ -150,12 +152,73 @@ fn with_no_keys_given_the_copies_follow_the_entry_in_use() {
 #[test]
 fn plugins_that_cut_the_path_are_found_wherever_they_run_before_us() {
     let [main, cilium, istio, portmap] = ["ptp", "cilium-cni", "istio-cni", "portmap"].map(single);
-    let cutting = |text: &str, drop_ins: &[String]| {
-        Chain::find(&dir(&[("0.conflist", text)])).unwrap().cutting_before_us(drop_ins)
+    let cutting = |text: &str, drop_ins: &[(&str, &str)]| {
+        Chain::find(&with_drop_ins(text, drop_ins)).unwrap().cutting_before_us()
     };
     assert_eq!(cutting(&list(&[&main, &portmap, OURS, &istio, &cilium]), &[]), ["cilium-cni"]);
     assert_eq!(cutting(&list(&[&thin(&[&list(&[&main, OURS])]), &portmap]), &[]), ["portmap"]);
-    assert_eq!(cutting(&list(&[&main, OURS]), &["firewall".to_owned()]), ["firewall"]);
+    assert_eq!(cutting(&list(&[&main, OURS]), &[("pods/1.conf", &portmap)]), ["portmap"]);
+    let around_ours = [("pods/1.conf", &*portmap), ("pods/2.conf", OURS), ("pods/3.conf", &cilium)];
+    assert_eq!(cutting(&list(&[&main]), &around_ours), ["cilium-cni"]);
+}
+
+fn with_drop_ins(list: &str, drop_ins: &[(&str, &str)]) -> Configs {
+    let drop_ins =
+        drop_ins.iter().map(|(name, text)| (Path::new(DIR).join(name), text.to_string()));
+    Configs { drop_ins: drop_ins.collect(), ..dir(&[("0.conflist", list)]) }
+}
+
+#[test]
+fn the_entry_is_a_drop_in_only_where_that_is_read_and_is_never_there_twice() {
+    let main = single("ptp");
+    let (bare, line) = (list(&[&main]), format!("{OURS}\n"));
+    let (other, ours) = (("pods/1.conf", &*main), ("pods/99-cni-drain.conf", &*line));
+    let in_list = with_drop_ins(&list(&[&main, OURS]), &[other]);
+    let dropped_in = with_drop_ins(&bare, &[other, ours]);
+    let both = with_drop_ins(&list(&[&main, STALE]), &[other, ours, ("old/1.conf", STALE)]);
+    for (before, reads_drop_ins, is_list_restored, after) in [
+        (&with_drop_ins(&bare, &[other]), Some(true), false, &in_list),
+        (&in_list, Some(true), true, &dropped_in),
+        (&in_list, Some(false), true, &in_list),
+        (&in_list, None, true, &in_list),
+        (&dropped_in, Some(true), false, &dropped_in),
+        (&dropped_in, Some(false), false, &in_list),
+        (&dropped_in, None, false, &dropped_in),
+        (&both, Some(true), false, &dropped_in),
+        (&both, Some(false), false, &in_list),
+    ] {
+        let plan = install(before, &Wanted { reads_drop_ins, is_list_restored, ..wanted() });
+        assert_eq!(&plan.configs, after);
+        assert_eq!(plan.chain.is_ok(), reads_drop_ins.is_some() || after == &in_list);
+        assert_eq!(uninstall(after), with_drop_ins(&bare, &[other]));
+    }
+    for (before, after) in [(&in_list, &dropped_in), (&dropped_in, &in_list)] {
+        let edits = before.edits_to(after);
+        let has_entry = edits.iter().map(|edit| edit.text.as_deref().is_some_and(mentions_us));
+        assert_eq!(Vec::from_iter(has_entry), [false, true]);
+    }
+}
+
+#[test]
+fn a_list_that_takes_no_drop_in_keeps_the_entry() {
+    let bare = list(&[&single("ptp")]);
+    let inlined_only = bare.replacen('{', r#"{"loadOnlyInlinedPlugins":"True","#, 1);
+    for text in [inlined_only, list(&[&thin(&[&bare])])] {
+        let before = with_drop_ins(&text, &[("pods/by-hand.conf", OURS)]);
+        let after = install(&before, &Wanted { is_list_restored: true, ..wanted() }).configs;
+        assert!(after.drop_ins.is_empty() && after.readable().all(|(_, text)| text.contains(OURS)));
+    }
+}
+
+#[test]
+fn a_config_that_cilium_has_renamed_loses_its_entry() {
+    let (main, path) = (single("ptp"), Path::new(DIR).join("1.conflist.cilium_bak"));
+    let backups = [(path.clone(), list(&[&main, STALE]))].into();
+    let before = Configs { backups, ..dir(&[("0.conflist", &list(&[&main]))]) };
+    for after in [installed(&before), uninstall(&before)] {
+        assert_eq!(after.backups[&path], list(&[&main]));
+        assert!(before.edits_to(&after).iter().any(|edit| edit.path == path));
+    }
 }
 
 /// A file's extension, its text with no entry, and its text with stale ones.
