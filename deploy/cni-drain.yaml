@@ -141,14 +141,17 @@ spec:
           startupProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             periodSeconds: 1
+            timeoutSeconds: 30
             failureThreshold: 600
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
-            timeoutSeconds: 5
+            periodSeconds: 30
+            timeoutSeconds: 30
+            failureThreshold: 10
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
             periodSeconds: 2
-            timeoutSeconds: 5
+            timeoutSeconds: 30
           resources:
             requests:
               cpu: 10m

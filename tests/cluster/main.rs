@@ -7,6 +7,7 @@ mod chart;
 mod evacuation;
 mod gate;
 mod grpc;
+mod guest;
 mod holds;
 mod inject;
 mod injection;

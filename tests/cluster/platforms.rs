@@ -10,7 +10,10 @@ use drain_tests::{
 };
 use serde_json::json;
 
-use crate::has_entry;
+use crate::{
+    has_entry,
+    injection::{injected, label, web},
+};
 
 fn helm(words: &str) -> String {
     let chart = project("deploy").join("chart");
@@ -130,22 +133,65 @@ fn outside_kube_system_it_passes_gkes_quota_and_doctor_names_pod_security() {
     });
 }
 
+fn policies() -> usize {
+    let kinds = "mutatingadmissionpolicies,mutatingadmissionpolicybindings";
+    kubectl(&format!("get {kinds} --output=name")).lines().count()
+}
+
+/// v1alpha1 and v1beta1 stand in for the v1beta1 of Kubernetes 1.34 and the v1 of 1.36.
+#[test]
+fn a_release_rolls_back_to_a_revision_from_before_its_policys_api_went() {
+    isolated(|| {
+        let cluster = Cluster::start();
+        cluster.daemons.serve_policies_as("v1alpha1");
+        cluster::install_chart(&["gate.inject=true"]);
+        let stored = helm("get all cni-drain -n kube-system");
+        assert!(!stored.contains("admissionregistration.k8s.io/v1"), "{stored}");
+
+        cluster.daemons.serve_policies_as("v1beta1");
+        cluster::apply_chart(&["gate.inject=true", "gate.sleep=20s"]);
+        label("replace-sleep");
+        helm("rollback cni-drain 1 -n kube-system");
+        eventually("the first revision's policy", || {
+            cluster::dry_run(&web("probe").0)["spec"]["terminationGracePeriodSeconds"] == 45
+        });
+        helm("uninstall cni-drain -n kube-system");
+        eventually("pods to keep their sleep", || injected(&web("probe").sleep(1)).is_none());
+    });
+}
+
+#[test]
+fn a_policy_that_is_left_without_the_chart_changes_no_pod() {
+    isolated(|| {
+        let _cluster = Cluster::start();
+        let api = "--api-versions=admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy";
+        let rendered =
+            helm(&format!("template cni-drain CHART -n kube-system --set=gate.inject=true {api}"));
+        fs::write("/run/rendered.yaml", rendered).unwrap();
+        // Twice, because the API server stops and starts its cache of the parameter in between.
+        for _ in 0..2 {
+            kubectl("apply --filename=/run/rendered.yaml");
+            label("replace-sleep");
+            kubectl("delete clusterrole cni-drain");
+            eventually("pods to keep their sleep", || injected(&web("probe").sleep(1)).is_none());
+            assert!(injected(&web("probe")).is_none() && policies() == 3);
+            kubectl("delete --ignore-not-found --filename=/run/rendered.yaml");
+        }
+    });
+}
+
 #[test]
 fn a_beta_policy_goes_with_its_release_and_never_blocks_it() {
     isolated(|| {
         let cluster = Cluster::with_chart(&["gate.inject=true"]);
-        let policies = || {
-            kubectl("get mutatingadmissionpolicies,mutatingadmissionpolicybindings --output=name")
-                .lines()
-                .count()
-        };
         assert_eq!(policies(), 3);
         cluster::apply_chart(&["gate.inject=false"]);
-        assert_eq!(policies(), 0);
+        eventually("the policy to go", || policies() == 0);
         helm("rollback cni-drain 1 -n kube-system");
         assert_eq!(policies(), 3);
         helm("uninstall cni-drain -n kube-system");
-        assert_eq!(policies(), 0);
+        eventually("the policy to go", || policies() == 0);
+        assert!(!kubectl("get clusterroles").contains("cni-drain"));
 
         // The version that the chart's refusal names for this cluster.
         let hint = fail(
@@ -164,9 +210,8 @@ fn a_beta_policy_goes_with_its_release_and_never_blocks_it() {
         );
 
         cluster::apply_chart(&["gate.inject=true"]);
-        helm("install second CHART -n kube-system --set=gate.inject=true,nodeSelector.no=node");
         cluster.daemons.restart_api_server("");
-        helm("upgrade second CHART -n kube-system --set=nodeSelector.no=node");
+        cluster::apply_chart(&[]);
         helm("uninstall cni-drain -n kube-system");
     });
 }

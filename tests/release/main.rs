@@ -1,6 +1,7 @@
 //! What was written against an earlier release keeps working. Run with
 //! `cargo xtask test --layer release`.
 
+mod guest;
 mod maps;
 mod mixed;
 mod surface;
@@ -18,11 +19,12 @@ use serde_json::Value;
 enum Release {
     V0_1,
     V0_2,
+    V0_3,
 }
 
 impl Release {
     fn version(self) -> &'static str {
-        ["0.1.0", "0.2.0"][self as usize]
+        ["0.1.0", "0.2.0", "0.3.0"][self as usize]
     }
 
     fn path(self, path: &str) -> PathBuf {

@@ -12,12 +12,13 @@ use drain_tests::{
     filters::{self, DIRECTIONS, Direction},
     gate::{self, ENDLESS, Hook},
     http,
-    http2::Connection,
+    http2::{Connection, DATA, END_STREAM, frame},
     isolated,
     lab::{self, FAMILIES, Family, Lab, Pod},
     shell::{eventually, sh},
     traffic::{BODY, Received},
 };
+use serde_json::json;
 
 use crate::Release;
 
@@ -31,7 +32,7 @@ fn is_told(server: &mut TcpStream, client: &mut TcpStream) -> bool {
 }
 
 /// Stops one agent and starts another, and waits until that has swapped its own filters in.
-fn replace(old: Agent, pod: &Pod, start: fn() -> Agent) -> Agent {
+pub fn replace(old: Agent, pod: &Pod, start: fn() -> Agent) -> Agent {
     let filter = || filters::ids(&pod.netns, "eth0", Direction::Ingress);
     let before = filter();
     old.stop();
@@ -89,6 +90,30 @@ fn connections_stay_known_and_tails_are_migrated() {
             eventually("a new connection to be told", || is_told(&mut server, &mut client.stream));
             hook.release();
         }
+    });
+}
+
+#[test]
+fn http2_connections_keep_their_streams_through_the_conversion_of_their_state() {
+    isolated(|| {
+        let lab = Lab::start();
+        gate::declare("web", "sleep=50m&quiet=200ms&requestTimeout=50m");
+        let old = Release::V0_3.agent();
+        let pod = lab.gated_pod("web");
+        let [mut idle, mut busy] = FAMILIES.map(|family| Connection::open(&pod, family));
+        (1..200).step_by(2).for_each(|stream| busy.ask(stream));
+        [1, 3].into_iter().for_each(|stream| busy.answer(stream, END_STREAM));
+        busy.answer(5, 0);
+
+        let _new = replace(old, &pod, Agent::start);
+        let control = Hook::start(&pod).release();
+        assert!(control["busyConnections"] == 1 && control["heldBy"] == "request", "{control}");
+        let hook = Hook::start(&pod);
+        [&mut idle, &mut busy].into_iter().for_each(Connection::await_goaway);
+        (7..200).step_by(2).for_each(|stream| busy.answer(stream, END_STREAM));
+        assert_eq!(hook.release()["unproved"], json!(["stream"]));
+        busy.write(&frame(DATA, END_STREAM, 5, b"last"));
+        assert_eq!(Hook::call(&pod).gate()["outcome"], "drained");
     });
 }
 

@@ -45,7 +45,7 @@ fn helm_upgrade_with_reused_values_and_rollback_during_holds(release: Release) {
         let report = cluster::plugin("report").output().unwrap();
         let expected = match release {
             Release::V0_1 => "node1 is left out: its agent has just gone, or is older than",
-            Release::V0_2 => "pod/past",
+            Release::V0_2 | Release::V0_3 => "pod/past",
         };
         assert!(printed(&report).contains(expected), "{}", printed(&report));
         assert_eq!(report.status.success(), release != Release::V0_1);

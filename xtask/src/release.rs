@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// Each version, and its commit.
-const RELEASES: [(&str, &str); 2] = [("0.1.0", "61b6587"), ("0.2.0", "c1fb04a")];
+const RELEASES: [(&str, &str); 3] =
+    [("0.1.0", "61b6587"), ("0.2.0", "c1fb04a"), ("0.3.0", "cf43ee4")];
 
 /// A directory with a folder for each version, which has its tree, its `bin/` and its `image.tar`.
 pub fn build_all(sh: &Shell) -> anyhow::Result<PathBuf> {

@@ -16,6 +16,27 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 - {name: OWN_NAME, valueFrom: {fieldRef: {fieldPath: spec.serviceAccountName}}}
 {{- end }}
 
+{{/*
+Takes the start of each httpGet. A small CPU request gets next to no time on an overloaded node, and a
+restart would only need more. So it takes five minutes with no answer.
+*/}}
+{{- define "cni-drain.probes" -}}
+startupProbe:
+  httpGet: { {{- . }}port: metrics, path: /healthz}
+  periodSeconds: 1
+  timeoutSeconds: 30
+  failureThreshold: 600
+livenessProbe:
+  httpGet: { {{- . }}port: metrics, path: /healthz}
+  periodSeconds: 30
+  timeoutSeconds: 30
+  failureThreshold: 10
+readinessProbe:
+  httpGet: { {{- . }}port: metrics, path: /readyz}
+  periodSeconds: 2
+  timeoutSeconds: 30
+{{- end }}
+
 {{- define "cni-drain.unprivileged" -}}
 runAsNonRoot: true
 runAsUser: 65534
@@ -36,12 +57,16 @@ seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
 {{/*
-Helm can neither upgrade nor uninstall a release that lists an API which has gone, as one before v1
-will. So such a policy is made by a hook, and removed by policy-removal.yaml. `helm template` stores
-no release, and its lookup finds nothing.
+Helm cannot leave or return to a revision that names an API which has gone, as each before v1 will.
+So policy-job.yaml makes such a policy, in the version that is served when it runs. `helm template`
+stores no revision, and its lookup finds nothing.
 */}}
-{{- define "cni-drain.isPolicyAHook" -}}
+{{- define "cni-drain.isPolicyByJob" -}}
 {{- if and .Values.gate.inject (not (hasSuffix "/v1" (include "cni-drain.policyApi" .))) (lookup "v1" "Namespace" "" "kube-system") }}true{{ end }}
+{{- end }}
+
+{{- define "cni-drain.policyName" -}}
+{{ .Release.Name }}{{ if include "cni-drain.isPolicyByJob" . }}-beta{{ end }}
 {{- end }}
 
 {{- define "cni-drain.pluginConfig" -}}

@@ -1,10 +1,10 @@
-{{/* The user's affinity, with the nodes that cannot run the agent taken out of each of its terms. */}}
+{{/* An affinity, with the nodes that cannot run the agent taken out of each of its terms. */}}
 {{- define "cni-drain.affinity" -}}
 {{- $capable := list
   (dict "key" "kubernetes.io/arch" "operator" "In" "values" (list "amd64" "arm64"))
   (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate"))
   (dict "key" "type" "operator" "NotIn" "values" (list "virtual-kubelet")) }}
-{{- $affinity := deepCopy .Values.affinity }}
+{{- $affinity := deepCopy . }}
 {{- $ofNodes := $affinity.nodeAffinity | default dict }}
 {{- $terms := ($ofNodes.requiredDuringSchedulingIgnoredDuringExecution).nodeSelectorTerms | default (list dict) }}
 {{- range $terms }}{{ $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $capable) }}{{ end }}

@@ -32,7 +32,7 @@ spec:
       tolerations:
         {{- toYaml .Values.tolerations | nindent 8 }}
       affinity:
-        {{- include "cni-drain.affinity" . | nindent 8 }}
+        {{- include "cni-drain.affinity" .Values.affinity | nindent 8 }}
       nodeSelector:
         {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 8 }}
       {{- with .Values.image.pullSecrets }}
@@ -80,17 +80,7 @@ spec:
             - {name: CNI_DRAIN_PIN_DIR, value: /host/bpf/cni-drain}
           ports:
             - {name: metrics, containerPort: {{ int .Values.metrics.port }}}
-          startupProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
-            periodSeconds: 1
-            failureThreshold: 600
-          livenessProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
-            timeoutSeconds: 5
-          readinessProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
-            periodSeconds: 2
-            timeoutSeconds: 5
+          {{- include "cni-drain.probes" "host: 127.0.0.1, " | nindent 10 }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:

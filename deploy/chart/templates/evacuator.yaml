@@ -76,17 +76,7 @@ spec:
             {{- include "cni-drain.ownName" . | nindent 12 }}
           ports:
             - {name: metrics, containerPort: 9756}
-          startupProbe:
-            httpGet: {port: metrics, path: /healthz}
-            periodSeconds: 1
-            failureThreshold: 600
-          livenessProbe:
-            httpGet: {port: metrics, path: /healthz}
-            timeoutSeconds: 5
-          readinessProbe:
-            httpGet: {port: metrics, path: /readyz}
-            periodSeconds: 2
-            timeoutSeconds: 5
+          {{- include "cni-drain.probes" "" | nindent 10 }}
           resources:
             {{- toYaml .Values.evacuation.resources | nindent 12 }}
           securityContext:

@@ -1,18 +1,14 @@
 {{- include "cni-drain.fillBlanks" . -}}
 {{- $policy := printf "%s-beta" .Release.Name }}
 {{- $api := include "cni-drain.policyApi" . }}
-{{- $when := "" }}
-{{- if include "cni-drain.isPolicyAHook" . }}
-{{- $when = "post-delete" }}
-{{- else if and $api (lookup $api "MutatingAdmissionPolicy" "" $policy) }}
-{{- $when = "post-upgrade,post-rollback,post-delete" }}
-{{- else if and $api (not (hasSuffix "/v1" $api)) (lookup "v1" "Namespace" "" "kube-system") }}
-{{- $when = "post-rollback" }}
-{{- end }}
-{{- if $when }}
-{{- $name := printf "%s-policy-removal" .Release.Name }}
+{{- $applies := include "cni-drain.isPolicyByJob" . }}
+{{- /* Version 0.3.0 made the policy with no owner, so nothing else would remove that one. */}}
+{{- $found := and $api (lookup $api "MutatingAdmissionPolicy" "" $policy) }}
+{{- if or $applies (and $found (not $found.metadata.ownerReferences)) }}
+{{- $name := printf "%s-policy" .Release.Name }}
+{{- $when := ternary "post-upgrade" "post-install,post-upgrade,post-rollback" (empty $applies) }}
 {{- $hook := dict "helm.sh/hook" $when "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" | toJson }}
-# Helm never removes what a hook has made. _helpers.tpl says why the policy is that.
+# Whoever may write a policy may change any object, so the account lasts only as long as the Job.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: {{ $name }}, namespace: {{ .Release.Namespace }}, annotations: {{ $hook }}}
@@ -24,7 +20,9 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
     resourceNames: [{{ $policy }}, {{ $policy }}-namespaces, {{ $policy }}-pods]
-    verbs: [delete]
+    verbs: [create, patch, delete]
+  # The API server asks the same of whoever makes a policy with such a parameter, for the name "*".
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [{{ $policy }}, "*"], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -32,6 +30,12 @@ metadata: {name: {{ $name }}, annotations: {{ $hook }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: {{ $name }}, namespace: {{ .Release.Namespace }}, annotations: {{ $hook }}}
+data:
+  objects.json: {{ include "cni-drain.policyObjects" . | toJson }}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -41,16 +45,18 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       restartPolicy: OnFailure
-      # It runs where an agent has, but on no node that is down.
+      # Any node that is up will do: the agents' own nodes may not exist yet.
       hostNetwork: true
       tolerations: [{operator: Exists, effect: NoSchedule}]
-      affinity: {{ include "cni-drain.affinity" . | fromYaml | toJson }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toJson }}
+      affinity: {{ include "cni-drain.affinity" dict | fromYaml | toJson }}
+      nodeSelector: {kubernetes.io/os: linux}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      volumes: [{name: policy, configMap: {name: {{ $name }}}}]
       containers:
-        - name: remove
+        - name: policy
           {{- include "cni-drain.image" . | nindent 10 }}
-          args: [remove-policy, {{ $policy }}]
+          args: {{ if $applies }}[apply-policy, {{ $policy }}, /policy/objects.json]{{ else }}[remove-policy, {{ $policy }}]{{ end }}
+          volumeMounts: [{name: policy, mountPath: /policy}]
           securityContext:
             {{- include "cni-drain.unprivileged" . | nindent 12 }}
 {{- end }}
