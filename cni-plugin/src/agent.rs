@@ -6,12 +6,15 @@ use std::{
     time::Duration,
 };
 
+use drain_api::{
+    drain::Drain,
+    record::{Key, Sandbox},
+    time::Uptime,
+};
 use drain_core::{
     client::Client,
     protocol::{Directive, Fault, Reply, Request, Tail},
-    record::{Drain, Key, Sandbox},
     store::{self, RunDir},
-    time::Uptime,
 };
 use serde::de::IgnoredAny;
 
@@ -73,7 +76,7 @@ impl Agent {
         self.receive(Duration::ZERO)
     }
 
-    /// For those of these closed sockets that had sent much. `None` if the agent cannot say.
+    /// The tail of each of these closed sockets that had sent much. `None` if the agent cannot say.
     pub fn tails(&self, sockets: &[u64]) -> Option<Vec<Tail>> {
         // Few enough to fit the socket's buffer.
         const AT_ONCE: usize = 2000;
@@ -147,7 +150,7 @@ impl Agent {
         while let Some(client) = &mut self.client {
             match client.receive(std::mem::take(&mut patience)) {
                 Ok(Some(Reply::Ok(directive))) => (self.directive, received) = (directive, true),
-                // An older agent does not know every request.
+                // The last directive stands.
                 Ok(Some(Reply::Error(_))) => {}
                 Ok(None) => break,
                 Err(_) => self.client = None,

@@ -7,14 +7,13 @@ use std::{
     path::PathBuf,
 };
 
-use drain_core::{
-    MAX_CONFIG_BYTES, SPEC_VERSIONS,
-    netns::Netns,
+use drain_api::{
     record::{Key, PodName, Sandbox},
     settings::{Annotations, Entry, text_of},
     text::clip,
     value::is_word,
 };
+use drain_core::{MAX_CONFIG_BYTES, SPEC_VERSIONS, netns::Netns};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, value::RawValue};
 
@@ -41,14 +40,14 @@ impl CniError {
     }
 }
 
-pub struct Call {
+pub struct Invocation {
     pub key: Key,
     pub name: PodName,
     pub netns: Option<PathBuf>,
     pub config: Config,
 }
 
-impl Call {
+impl Invocation {
     pub fn read() -> Result<Self, CniError> {
         Ok(Self {
             key: Key {

@@ -2,11 +2,13 @@
 
 use std::{fs::File, time::Duration};
 
+use drain_api::{
+    record::{Clock, Sandbox},
+    time::Uptime,
+};
 use drain_core::{
     netns::Netns,
-    record::{Clock, Sandbox},
     store::{RecordDir, RunDir},
-    time::Uptime,
 };
 
 use crate::{agent::Agent, ledger::Owed};

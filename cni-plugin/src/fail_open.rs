@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use drain_core::{settings::Settings, time::Uptime};
+use drain_api::{settings::Settings, time::Uptime};
 use nix::{
     libc,
     sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction},

@@ -5,7 +5,8 @@
 
 use std::collections::HashMap;
 
-use drain_core::{flow::Flow, protocol::Tail, time::Uptime, verdict::may_be_reading};
+use drain_api::{tcp::Flow, time::Uptime};
+use drain_core::{protocol::Tail, verdict::may_be_reading};
 
 /// Whether the kernel has shrunk the socket to a stub, of which sock_diag shows no figures.
 pub fn is_stub(flow: &Flow) -> bool {

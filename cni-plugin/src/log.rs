@@ -2,12 +2,8 @@
 
 use std::{fmt::Display, io::Write};
 
-use drain_core::{
-    PLUGIN_NAME,
-    record::{Drain, label},
-    text::Plain,
-    value::Warning,
-};
+use drain_api::{drain::Drain, record::label, text::Plain, value::Warning};
+use drain_core::PLUGIN_NAME;
 
 /// Unlike `eprintln!`, this survives a runtime that restarted and left the pipe closed.
 pub fn line(message: impl Display) {
@@ -15,7 +11,7 @@ pub fn line(message: impl Display) {
 }
 
 pub fn warnings(warnings: &[Warning]) {
-    // The rest would only fill the pipe.
+    // More warnings would only fill the pipe.
     for warning in warnings.iter().take(16) {
         line(format_args!("warning: {warning}"));
     }

@@ -16,10 +16,11 @@ mod verbs;
 
 use std::{io::Write, process::ExitCode};
 
-use drain_core::{PLUGIN_NAME, SPEC_VERSIONS, text::Plain, value::is_word};
+use drain_api::{text::Plain, value::is_word};
+use drain_core::{PLUGIN_NAME, SPEC_VERSIONS};
 use serde_json::json;
 
-use crate::call::{Call, CniError, variable};
+use crate::call::{CniError, Invocation, variable};
 
 fn main() -> ExitCode {
     if let Some((cause, draft)) = fail_open::interrupted_draft() {
@@ -28,7 +29,7 @@ fn main() -> ExitCode {
     }
     let verb = variable("CNI_COMMAND");
     let result = match verb.to_uppercase().as_str() {
-        "ADD" => Call::read().and_then(|call| verbs::add(&call)),
+        "ADD" => Invocation::read().and_then(|call| verbs::add(&call)),
         "DEL" => best_effort(&verb, verbs::del),
         "GC" => best_effort(&verb, verbs::gc),
         // Nothing of ours can be broken in a way that should cost a pod or a node its readiness.
@@ -46,9 +47,9 @@ fn main() -> ExitCode {
 }
 
 /// Runs a verb that succeeds whatever happens. An error from our DEL would skip the main plugin's.
-fn best_effort(verb: &str, run: fn(&Call)) -> Result<(), CniError> {
+fn best_effort(verb: &str, run: fn(&Invocation)) -> Result<(), CniError> {
     fail_open::install();
-    match Call::read() {
+    match Invocation::read() {
         Ok(call) => run(&call),
         Err(error) => log::line(format_args!("{verb} skipped: {}", error.message)),
     }

@@ -1,6 +1,6 @@
 //! What a DEL reports, given how its wait ended and what became of the flows. Pure.
 
-use drain_core::record::Outcome;
+use drain_api::record::Outcome;
 
 use crate::ledger::LedgerTotals;
 

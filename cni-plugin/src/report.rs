@@ -2,11 +2,12 @@
 
 use std::{cell::RefCell, ffi::CString, path::PathBuf};
 
-use drain_core::{
-    record::{Drain, Outcome, Sandbox},
-    store::RunDir,
+use drain_api::{
+    drain::Drain,
+    record::{Outcome, Sandbox},
     time::{Uptime, millis, unix_millis},
 };
+use drain_core::store::RunDir;
 
 use crate::{agent::Agent, fail_open, log};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use drain_core::time::Uptime;
+use drain_api::time::Uptime;
 
 /// The time for resets after the deadline, out of the 1 s by which a DEL may pass it.
 pub const AFTER_DEADLINE: Duration = Duration::from_millis(750);

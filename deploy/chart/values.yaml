@@ -52,7 +52,7 @@ gate:
   # into HTTP/2 connections. http1 does only the first. leave changes nothing.
   keepAlive: close
   quiet: 2s
-  # The pod's grace period less 5 s, and at least half of it, if empty.
+  # The longest wait of a hook that is written by hand. Its sleep, if empty.
   timeout: ""
   # 60s under until=safe and otherwise 10s, if empty.
   requestTimeout: ""

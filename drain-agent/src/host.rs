@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use aya::util::KernelVersion;
-use drain_core::{diag::Diag, flow::State, netns};
+use drain_api::flow::State;
+use drain_core::{diag::Diag, netns};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
 /// Some distributions backport the helpers, so the version is to blame only if nothing `has_loaded`.

@@ -51,7 +51,7 @@ impl Backlog {
     }
 
     pub async fn admit(&mut self) -> Ticket {
-        // Those that have spoken get their turn first, also in a burst of new ones.
+        // Connections that have spoken get their turn first, also in a burst of new ones.
         tokio::task::yield_now().await;
         self.oldest_first.retain(|ticket| !ticket.is_closed());
         if self.oldest_first.len() >= self.limit {

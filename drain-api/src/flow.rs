@@ -52,7 +52,7 @@ impl State {
 pub enum Verdict {
     /// Bytes or a FIN are not yet acknowledged.
     Unacknowledged,
-    /// As `Unacknowledged`, and the peer has stopped reading for now.
+    /// Bytes are unacknowledged, and the peer has stopped reading for now.
     ZeroWindow,
     /// Nothing is queued, but data moved within `idleAfter`.
     Active,

@@ -55,7 +55,7 @@ impl GateOutcome {
 pub enum HeldBy {
     Arrivals,
     Request,
-    /// One that may be in use, with no request that is known to be running.
+    /// A connection that may be in use, with no request that is known to be running.
     Connection,
     Min,
     #[serde(other)]
@@ -63,7 +63,7 @@ pub enum HeldBy {
 }
 
 impl HeldBy {
-    /// Those that this version gives.
+    /// The values that this version gives.
     pub const ALL: [Self; 4] = [Self::Arrivals, Self::Request, Self::Connection, Self::Min];
 }
 
@@ -208,7 +208,7 @@ pub struct GateRun {
     pub held_by: Option<HeldBy>,
     pub held_by_flow: Option<Connection>,
     pub busy_connections: usize,
-    /// The first few of them.
+    /// The first few busy connections.
     pub busy: Vec<Connection>,
     /// Connections that arrived between the answer and DEL. Filled in at DEL.
     pub late_connections: u64,
@@ -220,16 +220,16 @@ pub struct GateRun {
     /// Empty for a gate that ended early.
     #[serde(default)]
     pub unproved: Vec<Unproved>,
-    /// Those of the hook's `ports` that the pod does not serve.
+    /// The hook's `ports` that the pod does not serve.
     #[serde(default)]
     pub unserved_ports: Vec<u16>,
-    /// Those of them to which something in the pod may pass requests on. All ports count then.
+    /// The hook's `ports` to which something in the pod may pass requests on. All ports count then.
     #[serde(default)]
     pub forwarded_ports: Vec<u16>,
     /// The deletion allowed less time than the pod's spec asks for.
     #[serde(default)]
     pub was_forced: bool,
-    /// Those that were open when it began, and those that were accepted while it ran.
+    /// The connections that were open when the gate began, or were accepted while it ran.
     #[serde(default)]
     pub connections_served: u64,
     /// How much sooner it answered than the sleep that the pod had before.
@@ -262,10 +262,5 @@ impl GateRun {
         !matches!(self.outcome, Drained | Slept | OptedOut | NotDeleting)
             || !self.unserved_ports.is_empty()
             || self.route == Route::Dropped
-    }
-
-    pub fn set_busy(&mut self, mut connections: impl Iterator<Item = Connection>) {
-        self.busy = connections.by_ref().take(Connection::LISTED).collect();
-        self.busy_connections = self.busy.len() + connections.count();
     }
 }

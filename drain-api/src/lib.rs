@@ -3,13 +3,11 @@
 //! It builds on any system, so that a client need not run on Linux. Only reading the node's own
 //! clock is left out elsewhere.
 
-pub mod advice;
+pub mod drain;
 pub mod flow;
 pub mod gate;
-pub mod label;
 pub mod mesh;
 pub mod record;
-pub mod report;
 pub mod settings;
 pub mod status;
 #[cfg(feature = "tables")]
@@ -18,4 +16,5 @@ pub mod tcp;
 pub mod termination;
 pub mod text;
 pub mod time;
+pub mod totals;
 pub mod value;

@@ -5,9 +5,8 @@ use std::{fmt, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    flow::{Connection, Verdict},
+    flow::Connection,
     settings::{Annotations, Entry},
-    termination::Cost,
     text::Plain,
     time::Uptime,
 };
@@ -115,86 +114,6 @@ impl Outcome {
         Self::Released,
         Self::Unknown,
     ];
-}
-
-/// How one sandbox ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Drain {
-    #[serde(flatten)]
-    pub key: Key,
-    #[serde(flatten)]
-    pub name: PodName,
-    pub netns_cookie: u64,
-    pub outcome: Outcome,
-    /// Why it was released, or why the outcome is unknown.
-    pub reason: Option<String>,
-    pub waited_ms: u64,
-    pub bytes_queued: u64,
-    /// Bytes that were never acknowledged, or `None` if that is not known.
-    pub bytes_lost: Option<u64>,
-    /// Bytes that closed sockets dropped just before DEL. Only the agent sees these.
-    pub bytes_lost_before_hold: Option<u64>,
-    pub flows: usize,
-    /// Flows for which an RST was seen to leave the pod.
-    pub flows_reset: usize,
-    /// Flows that were due a reset and got none, so that their peers may hang.
-    #[serde(default)]
-    pub flows_not_reset: usize,
-    /// The first few of them.
-    #[serde(default)]
-    pub not_reset: Vec<Connection>,
-    /// Why DEL waited last, and for which flow.
-    pub held_by: Option<Verdict>,
-    pub held_by_flow: Option<Connection>,
-    pub flows_shielded: u64,
-    #[serde(flatten)]
-    pub cost: Box<Cost>,
-    pub ended_at_ms: u64,
-    /// Orders history, whatever the wall clock does.
-    pub ended: Uptime,
-}
-
-impl Drain {
-    /// A drain that ends now, having waited for nothing.
-    #[cfg(target_os = "linux")]
-    pub fn new(sandbox: &Sandbox, outcome: Outcome) -> Self {
-        Self::at(sandbox, outcome, Uptime::now(), crate::time::unix_millis())
-    }
-
-    /// A drain that ended at this time, having waited for nothing.
-    pub fn at(sandbox: &Sandbox, outcome: Outcome, ended: Uptime, ended_at_ms: u64) -> Self {
-        Self {
-            key: sandbox.key.clone(),
-            name: sandbox.name.clone(),
-            netns_cookie: sandbox.netns_cookie,
-            outcome,
-            reason: None,
-            waited_ms: 0,
-            bytes_queued: 0,
-            bytes_lost: None,
-            bytes_lost_before_hold: None,
-            flows: 0,
-            flows_reset: 0,
-            flows_not_reset: 0,
-            not_reset: Vec::new(),
-            held_by: None,
-            held_by_flow: None,
-            flows_shielded: 0,
-            cost: Box::default(),
-            ended_at_ms,
-            ended,
-        }
-    }
-
-    #[cfg(target_os = "linux")]
-    pub fn unknown(sandbox: &Sandbox, reason: impl Into<String>) -> Self {
-        Self { reason: Some(reason.into()), ..Self::new(sandbox, Outcome::Unknown) }
-    }
-
-    pub fn file_stem(&self) -> String {
-        format!("{}-{}", self.ended, self.key.file_stem())
-    }
 }
 
 /// The name by which JSON knows a unit variant. Logs, tables and metrics use the same one.

@@ -78,7 +78,7 @@ impl Default for Settings {
 
 /// What DEL does for one pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Policy {
+pub enum HoldPolicy {
     OptedOut,
     Observe,
     Hold { deadline: Duration },
@@ -135,7 +135,7 @@ impl Entry {
 }
 
 impl Settings {
-    pub fn policy(&self, namespace: &str, annotations: &Annotations) -> (Policy, Vec<Warning>) {
+    pub fn policy(&self, namespace: &str, annotations: &Annotations) -> (HoldPolicy, Vec<Warning>) {
         let mut warnings = Vec::new();
         let (mut enabled, mut deadline) = (true, self.deadline);
         if let Some(text) = &annotations.enabled {
@@ -156,11 +156,11 @@ impl Settings {
         let in_scope = self.namespaces.is_empty()
             || self.namespaces.iter().any(|name| is_word(namespace, name));
         let policy = if !enabled || deadline.is_zero() {
-            Policy::OptedOut
+            HoldPolicy::OptedOut
         } else if self.mode == Mode::Observe || !in_scope {
-            Policy::Observe
+            HoldPolicy::Observe
         } else {
-            Policy::Hold { deadline }
+            HoldPolicy::Hold { deadline }
         };
         (policy, warnings)
     }

@@ -5,10 +5,11 @@ use std::{net::SocketAddr, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    drain::Drain,
     flow::{State, Verdict},
     gate::GateRun,
     mesh::Mesh,
-    record::{Drain, Key, PodName},
+    record::{Key, PodName},
     termination::Workload,
 };
 

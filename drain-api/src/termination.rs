@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     gate::{GateOutcome, HeldOn, TimeUse},
-    record::{Drain, Outcome, PodName},
+    record::{Outcome, PodName},
 };
 
 /// What a pod belongs to. Both are empty if the agent never saw the pod's API object.
@@ -59,7 +59,7 @@ pub struct Cost {
     /// The pod has another attachment, whose record has the rest of this.
     #[serde(rename = "partial")]
     pub is_partial: bool,
-    /// These two were seen. Each count is `None` if it was not measured.
+    /// Cut requests and refused connections were seen. Each count is `None` if it was not measured.
     pub requests_cut: Option<u64>,
     pub connections_refused: Option<u64>,
     /// A guess: connections that ended in use, and whose requests could not be seen.
@@ -78,6 +78,10 @@ pub struct Cost {
     /// Its containers' hooks are not all alike.
     #[serde(rename = "hooksDiffer")]
     pub do_hooks_differ: bool,
+    /// Why the label would leave it alone, whatever its hooks are.
+    pub left_alone_because: Option<String>,
+    /// The grace period that the pod's spec asks for.
+    pub grace_seconds: Option<u64>,
     /// Where its node's gates listen.
     pub gate_port: Option<u16>,
     /// The value of the pod's own label `cni-drain/gate`.
@@ -177,7 +181,7 @@ impl SleepUse {
     }
 }
 
-/// The part of a [`Drain`] that anyone who can reach the agent may read.
+/// The part of a [`Drain`](crate::drain::Drain) that anyone who can reach the agent may read.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Termination {
@@ -186,7 +190,7 @@ pub struct Termination {
     pub outcome: Outcome,
     pub bytes_lost: u64,
     pub bytes_saved: u64,
-    /// DEL did not count those two.
+    /// DEL did not count the bytes lost and saved.
     #[serde(default, rename = "bytesUnknown")]
     pub are_bytes_unknown: bool,
     pub ended_at_ms: u64,
@@ -204,21 +208,6 @@ impl Termination {
             return Workload { kind: "Pod".to_owned(), name: self.name.pod.clone() };
         }
         self.cost.workload.clone()
-    }
-}
-
-impl From<&Drain> for Termination {
-    fn from(drain: &Drain) -> Self {
-        let lost_before = drain.bytes_lost_before_hold.unwrap_or(0);
-        Self {
-            name: drain.name.clone(),
-            outcome: drain.outcome,
-            bytes_lost: drain.bytes_lost.unwrap_or(0).saturating_add(lost_before),
-            bytes_saved: drain.bytes_lost.map_or(0, |lost| drain.bytes_queued.saturating_sub(lost)),
-            are_bytes_unknown: drain.bytes_lost.is_none(),
-            ended_at_ms: drain.ended_at_ms,
-            cost: Cost::clone(&drain.cost),
-        }
     }
 }
 

@@ -9,7 +9,7 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     read_duration(text, false).ok_or("expected a duration such as 15s, 1m30s or 500ms")
 }
 
-/// The same, with days too.
+/// Reads a duration that may have days too.
 pub fn age(text: &str) -> Result<Duration, &'static str> {
     read_duration(text, true).ok_or("expected a duration such as 30m, 1h30m or 7d")
 }

@@ -16,8 +16,8 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::{
     protocol::{Reply, Request},
     store::RunDir,
-    time::Uptime,
 };
+use drain_api::time::Uptime;
 
 pub struct Client {
     socket: Socket,

@@ -12,7 +12,7 @@ use nix::{
 };
 use socket2::{Domain, Protocol, SockAddr, SockFilter, Socket, Type};
 
-use crate::flow::Connection;
+use drain_api::flow::Connection;
 
 /// The last instruction of a socket filter that keeps nothing.
 pub const DROP: SockFilter = SockFilter::new(libc::BPF_RET as u16, 0, 0, 0);

@@ -14,17 +14,6 @@ pub mod relay;
 pub mod store;
 pub mod verdict;
 
-pub use drain_api::{record, settings, text, time, value};
-pub use drain_gate::{parameters as hook, quiet as gate};
-
-/// One TCP socket, as a snapshot saw it.
-pub mod flow {
-    pub use drain_api::{
-        flow::{Connection, State},
-        tcp::{Flow, TcpInfo},
-    };
-}
-
 /// The plugin's `type` in a conflist, and the name of its binary.
 pub const PLUGIN_NAME: &str = "cni-drain";
 

@@ -5,10 +5,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    record::{Drain, Key, Sandbox},
+use crate::store;
+use drain_api::{
+    drain::Drain,
+    record::{Key, Sandbox},
     settings::{Annotations, Entry},
-    store,
     time::Uptime,
 };
 
@@ -29,7 +30,7 @@ pub enum Request {
     Tails {
         sockets: Vec<u64>,
     },
-    /// That DEL is waiting. New directives follow until it hangs up.
+    /// This connection's DEL is waiting. New directives follow until it hangs up.
     Hold {
         started: Uptime,
     },

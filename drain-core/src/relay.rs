@@ -7,10 +7,10 @@ use std::collections::HashSet;
 
 use drain_api::mesh::Mesh;
 
-use crate::{
-    attachment::Attachment,
-    flow::{Flow, State},
-    verdict::Verdict,
+use crate::attachment::Attachment;
+use drain_api::{
+    flow::{State, Verdict},
+    tcp::Flow,
 };
 
 pub struct Hops {

@@ -11,8 +11,9 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{
-    record::{BegunReset, Clock, Drain, Sandbox},
+use drain_api::{
+    drain::Drain,
+    record::{BegunReset, Clock, Sandbox},
     time::Uptime,
 };
 
@@ -35,15 +36,7 @@ pub enum Error {
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
 
-#[deprecated = "it is now called `RecordDir`"]
-pub type Shelf<T> = RecordDir<T>;
-
 impl RunDir {
-    #[deprecated = "it is now called `record_dir`"]
-    pub fn shelf<T>(&self, name: &str) -> RecordDir<T> {
-        self.record_dir(name)
-    }
-
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
     }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-pub use drain_api::{flow::Verdict, tcp::Silence};
+use drain_api::{flow::Verdict, tcp::Silence};
 
-use crate::{
-    attachment::Attachment,
-    flow::{Flow, State},
+use crate::attachment::Attachment;
+use drain_api::{
+    flow::State,
     settings::{IdleAfter, Settings},
+    tcp::Flow,
 };
 
 /// The eBPF program has the same number.

@@ -2,9 +2,9 @@
 
 use std::fs;
 
+use drain_api::record::{Key, Outcome};
 use drain_core::{
     protocol::{Directive, Fault, Reply, Request},
-    record::{Key, Outcome},
     store::{Error, RecordDir, RunDir},
 };
 use proptest::prelude::*;

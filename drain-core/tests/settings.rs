@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use drain_core::{
-    hook::{Parameters, Until},
-    settings::{Annotations, Entry, IdleAfter, LONGEST_DEADLINE, Mode, Policy, Settings},
+use drain_api::{
+    settings::{Annotations, Entry, HoldPolicy, IdleAfter, LONGEST_DEADLINE, Mode, Settings},
     value::duration,
 };
 use proptest::prelude::*;
@@ -103,81 +102,6 @@ fn the_two_deadlines_bound_each_other() {
     }
 }
 
-#[test]
-fn a_gates_query_is_laid_over_the_defaults() {
-    let (defaults, _) = Parameters::default().with_query("quiet=3s&min=5");
-    let (parameters, warnings) =
-        defaults.with_query("QUIET=soon&Ports=80%2C443&until=Idle&requesttimeout=1m&&color=red");
-    let expected = Parameters {
-        ports: vec![80, 443],
-        until: Until::Idle,
-        request_timeout: seconds(60),
-        ..defaults
-    };
-    assert_eq!((parameters.quiet, &parameters), (seconds(3), &expected));
-    assert_eq!(
-        warnings.iter().map(|warning| warning.key.as_str()).collect::<Vec<_>>(),
-        ["QUIET", "color"]
-    );
-}
-
-#[test]
-fn a_gates_timeout_follows_the_grace_period() {
-    for (query, grace, expected) in [
-        ("", 30, 25),
-        ("", 8, 4),
-        ("", 0, 0),
-        ("timeout=7", 30, 7),
-        ("timeout=7&min=9", 30, 9),
-        ("timeout=29", 30, 29),
-        ("timeout=30", 30, 25),
-        ("min=2m", 30, 25),
-    ] {
-        assert_eq!(
-            Parameters::default().with_query(query).0.timeout_within(seconds(grace)),
-            seconds(expected)
-        );
-    }
-}
-
-#[test]
-fn a_gates_sleep_yields_to_its_timeout_and_to_what_else_was_asked_for() {
-    for (query, grace, expected) in [
-        ("", 30, 15),
-        ("", 10, 5),
-        ("Sleep=40", 60, 40),
-        ("timeout=7", 30, 7),
-        ("min=20", 30, 20),
-        ("quiet=20", 30, 20),
-        ("quiet=20&sleep=5", 30, 5),
-    ] {
-        let (parameters, warnings) = Parameters::default().with_query(query);
-        assert_eq!(parameters.sleep_within(seconds(grace)), seconds(expected), "{query}");
-        assert!(warnings.is_empty());
-    }
-    let (short, _) = Parameters::default().with_query("sleep=1");
-    assert_eq!(short.with_query("min=0").0.sleep, seconds(1));
-}
-
-#[test]
-fn a_gates_parameter_means_what_was_plainly_meant_or_is_warned_of() {
-    let read = |query| Parameters::default().with_query(query);
-    for (typed, clean) in [
-        ("keepAlive= HTTP/1.1", "keepAlive=http1"),
-        ("keepAlive=false", "keepAlive=leave"),
-        ("keepAlive= Off\n", "keepAlive=leave"),
-        (" sleep = 5s \n", "sleep=5"),
-    ] {
-        assert_eq!(read(typed), (read(clean).0, vec![]), "{typed}");
-    }
-    for doubtful in ["timeout=0", "timeout=0s", "requestTimeout=0", "keepAlive=true"] {
-        let (parameters, warnings) = read(doubtful);
-        assert_eq!((parameters, warnings.len()), (Parameters::default(), 1), "{doubtful}");
-    }
-    let (never_waits, warnings) = read("timeout=0&sleep=0");
-    assert_eq!((never_waits.timeout, warnings), (Some(Duration::ZERO), vec![]));
-}
-
 fn any_value() -> impl Strategy<Value = Value> {
     prop_oneof![
         any::<String>().prop_map(Value::from),
@@ -202,17 +126,10 @@ proptest! {
     #[test]
     fn nothing_that_can_be_typed_gives_a_hold_past_the_limit(deadline in any_value(), most in any_value(), asked in any_value()) {
         let (settings, warnings) = read(json!({"deadline": deadline, "maxDeadline": most, "namespaces": []}));
-        let annotations: Annotations = [("cni-drain/deadline", drain_core::settings::text_of(&asked))].into_iter().collect();
-        if let (Policy::Hold { deadline }, _) = settings.policy("default", &annotations) {
+        let annotations: Annotations = [("cni-drain/deadline", drain_api::settings::text_of(&asked))].into_iter().collect();
+        if let (HoldPolicy::Hold { deadline }, _) = settings.policy("default", &annotations) {
             prop_assert!(deadline <= settings.max_deadline.max(settings.deadline) && deadline <= LONGEST_DEADLINE);
         }
         prop_assert!(warnings.iter().all(|warning| !warning.contains(char::is_control)));
-    }
-
-    #[test]
-    fn a_parameter_that_is_warned_of_changes_nothing(key in "quiet|timeout|requestTimeout|min|ports|until", text in any_value()) {
-        let query = format!("{key}={}", drain_core::settings::text_of(&text).replace('&', ""));
-        let (parameters, warnings) = Parameters::default().with_query(&query);
-        prop_assert!(warnings.is_empty() || parameters == Parameters::default());
     }
 }

@@ -2,12 +2,12 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use drain_core::{
-    attachment::Attachment,
-    flow::{Flow, State},
+use drain_api::{
+    flow::{State, Verdict},
     settings::{IdleAfter, Settings},
-    verdict::{Silence, Verdict, judge},
+    tcp::{Flow, Silence},
 };
+use drain_core::{attachment::Attachment, verdict::judge};
 use proptest::{prelude::*, sample::select};
 
 fn attachment() -> Attachment {

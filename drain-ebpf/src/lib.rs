@@ -7,7 +7,7 @@
 mod pinned;
 mod tails;
 
-pub use drain_wire::pod::Address;
+pub use drain_wire::Address;
 pub use pinned::{COUNTING_MAPS, HTTP2_V1, PINNED_MAPS, PinnedMap, RENAMED_MAPS};
 pub use tails::{LARGE_TAIL, TAIL_SLOTS, Tail, TailSlot};
 use zerocopy::{FromBytes, IntoBytes};
@@ -67,9 +67,9 @@ pub struct Watch {
     /// Send an event when a flow ends.
     pub held: u8,
     /// Note the origin of inbound flows, and count them in `drain_arrivals`.
-    pub has_gate: u8,
+    pub counts_arrivals: u8,
     /// The pod is terminating: count refused connections and cut requests there too.
-    pub gating: u8,
+    pub is_terminating: u8,
     pub shielded: u8,
 }
 
@@ -134,7 +134,7 @@ impl Tuple {
 /// that has no answer yet.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
-pub struct Call {
+pub struct PendingCall {
     pub began_ns: u64,
     /// Until then the caller is kept waiting. An agent that is working on it moves this on.
     pub kept_until_ns: u64,
@@ -163,20 +163,18 @@ impl PodPort {
     }
 }
 
-/// An entry of the ring buffer `drain_events`.
+/// An entry of the ring buffer `drain_events`. Programs of earlier releases write to the same ring.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 pub struct Event {
     pub netns_cookie: u64,
-    pub origin_cgroup: u64,
+    _unused: u64,
     pub kind: u32,
-    pub port: u32,
+    _padding: u32,
 }
 
 impl Event {
     pub const FLOW_ENDED: u32 = 0;
-    /// Only a shield that version 0.1.0 attached sends this.
-    pub const ARRIVAL: u32 = 1;
     /// The node is connecting to the pod's gate.
     pub const GATE_DIALLED: u32 = 2;
     /// A socket in the pod asks for the gate's port.
@@ -184,7 +182,7 @@ impl Event {
 
     #[inline(always)]
     pub fn new(kind: u32, netns_cookie: u64) -> Self {
-        Self { netns_cookie, origin_cgroup: 0, kind, port: 0 }
+        Self { netns_cookie, _unused: 0, kind, _padding: 0 }
     }
 }
 

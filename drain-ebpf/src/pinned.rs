@@ -10,8 +10,8 @@ use drain_wire::{
 };
 
 use crate::{
-    Address, Allowance, Call, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, PodPort,
-    Ports, TailSlot, Tuple, Watch,
+    Address, Allowance, Counts, CutSecond, Dial, Faults, Flow, Layout, Origin, PendingCall,
+    PodPort, Ports, TailSlot, Tuple, Watch,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +31,7 @@ const fn map<K, V>(name: &'static str, version: u32) -> PinnedMap {
 pub const PINNED_MAPS: [PinnedMap; 25] = [
     map::<u32, Allowance>("drain_allowance", 1),
     map::<u64, Arrivals>("drain_arrivals", 1),
-    map::<Tuple, Call>("drain_calls", 1),
+    map::<Tuple, PendingCall>("drain_calls", 1),
     map::<u64, Clients>("drain_clients", 1),
     map::<PodPort, u64>("drain_closing", 1),
     map::<u32, Http1State>("drain_connections", 1),
@@ -48,7 +48,7 @@ pub const PINNED_MAPS: [PinnedMap; 25] = [
     map::<u32, Http2State>("drain_http2", 2),
     map::<Tuple, Http2State>("drain_http2_early", 2),
     map::<u32, Layout>("drain_layout", 1),
-    map::<Tuple, Call>("drain_node_calls", 1),
+    map::<Tuple, PendingCall>("drain_node_calls", 1),
     map::<Dial, Origin>("drain_origins", 1),
     map::<Address, Ports>("drain_ports", 1),
     map::<u64, ScrapePath>("drain_scrape_paths", 1),

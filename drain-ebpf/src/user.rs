@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
-    Allowance, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Origin, PodPort,
+    Allowance, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Origin, PendingCall, PodPort,
     Stopwatch, Tail, TailSlot, Tuple, Watch,
 };
 
@@ -30,8 +30,22 @@ macro_rules! plain_data {
 }
 
 plain_data!(
-    Allowance, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, Origin, PodPort,
-    Stopwatch, Tail, TailSlot, Tuple, Watch
+    Allowance,
+    PendingCall,
+    Counts,
+    CutSecond,
+    Dial,
+    Event,
+    Faults,
+    Flow,
+    Layout,
+    Origin,
+    PodPort,
+    Stopwatch,
+    Tail,
+    TailSlot,
+    Tuple,
+    Watch
 );
 
 impl Event {

@@ -1,12 +1,11 @@
 //! What the agent says of a hook and its pod.
 
 use drain_api::{gate::Route, time::Uptime};
+use drain_pod::{limits::Grace, parameters::Parameters, ports::PortHints};
 
-use crate::{PortHints, parameters::Parameters};
-
-/// What is known of a hook from its start.
+/// What is known of one call of a hook from its start.
 #[derive(Clone, Debug, Default)]
-pub struct Call {
+pub struct HookCall {
     pub parameters: Parameters,
     /// When the caller sent its first SYN.
     pub started: Uptime,
@@ -34,4 +33,11 @@ pub struct HookFacts {
     /// Another container's hook from the label has been answered, while this one ran.
     pub has_twin_ended: bool,
     pub release: Option<String>,
+}
+
+impl HookFacts {
+    pub fn grace(&self) -> Grace {
+        let (seconds, probe_seconds) = (self.grace_seconds, self.probe_grace_seconds);
+        Grace { seconds, probe_seconds, is_deletion: self.is_terminating }
+    }
 }

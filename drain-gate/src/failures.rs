@@ -1,6 +1,7 @@
 //! Sums what a pod's clients met while it terminated.
 
 use drain_api::{termination::Protocol, time::Uptime};
+use drain_pod::ports::PortHints;
 use drain_wire::{
     arrivals::{Source, Tally},
     endings::{EndTally, Endings, Protocols},
@@ -9,7 +10,7 @@ use drain_wire::{
 };
 
 use crate::{
-    ArrivalSelector, PortHints,
+    ArrivalSelector,
     traffic::{counts, time},
 };
 
@@ -36,7 +37,7 @@ pub struct Failures {
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
     pub hints: PortHints,
-    /// Those that its hooks name. Empty means all.
+    /// The ports that the pod's hooks name. Empty means all.
     pub hook_ports: Vec<u16>,
     /// 0 if it is not known.
     pub kubelet_cgroup: u64,

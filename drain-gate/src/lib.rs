@@ -1,5 +1,4 @@
-//! When a preStop hook is answered, and why, and what the label does to a pod. Pure:
-//! the caller reads the kernel and the clock.
+//! When a preStop hook is answered, and why. Pure: the caller reads the kernel and the clock.
 //!
 //! Each time it looks, the agent gives a [`Reading`] to the hook's [`Wait`]. `snapshot.rs` keeps what
 //! counts of that, and `safe.rs` or [`quiet`] judges it.
@@ -7,11 +6,8 @@
 mod call;
 mod failures;
 mod http;
-#[cfg(feature = "label")]
-pub mod label;
 mod look;
 mod moving;
-pub mod parameters;
 mod proxy;
 pub mod quiet;
 mod safe;
@@ -21,11 +17,11 @@ mod traffic;
 mod wait;
 
 pub use self::{
-    call::{Call, HookFacts},
+    call::{HookCall, HookFacts},
     failures::{Failures, Scope},
     http::{Http, Http2},
     moving::{Moves, Poke},
-    selector::{ArrivalSelector, PortHints},
+    selector::ArrivalSelector,
     snapshot::Reading,
     wait::{Answered, Next, Wait},
 };

@@ -8,37 +8,10 @@ use drain_api::{
     tcp::Flow,
     time::Uptime,
 };
+use drain_pod::{limits::Limits, parameters::Parameters};
 use drain_wire::arrivals::Source;
 
-use crate::{HookFacts, parameters::Parameters, snapshot::Snapshot};
-
-/// A hook's parameters as its pod allows them. None is longer than the next.
-#[derive(Clone, Copy)]
-pub struct Limits {
-    pub min: Duration,
-    pub sleep: Duration,
-    pub timeout: Duration,
-}
-
-impl Limits {
-    pub fn new(parameters: &Parameters, facts: &HookFacts) -> Self {
-        let mut grace = Duration::from_secs(facts.grace_seconds);
-        if !facts.is_terminating {
-            let of_probe = facts.probe_grace_seconds.map(Duration::from_secs);
-            grace = parameters.grace_while_running(grace, of_probe);
-        }
-        let mut timeout = parameters.timeout_within(grace);
-        // It may be a restart of a server that hangs.
-        if !facts.is_terminating {
-            timeout = timeout.min(parameters.sleep);
-        }
-        Self {
-            min: parameters.min.min(timeout),
-            sleep: parameters.sleep_within(grace).min(timeout),
-            timeout,
-        }
-    }
-}
+use crate::{HookFacts, snapshot::Snapshot};
 
 pub struct Look<'a> {
     pub parameters: &'a Parameters,
@@ -81,7 +54,7 @@ pub struct Judgement {
     pub unproved: Vec<Unproved>,
     pub held: Option<Held>,
     pub busy_connections: usize,
-    /// The first few of them.
+    /// The first few busy connections.
     pub busy: Vec<Connection>,
 }
 

@@ -16,7 +16,7 @@ use crate::{http::Goaway, snapshot::Snapshot};
 pub struct Moves {
     /// The ports whose HTTP/1 responses say `close`.
     pub close_ports: BTreeSet<u16>,
-    /// Those whose HTTP/2 connections get a GOAWAY. Empty until there is such a connection.
+    /// The ports whose HTTP/2 connections get a GOAWAY. Empty until there is such a connection.
     pub goaway_ports: BTreeSet<u16>,
     /// A GOAWAY goes out with a segment of the socket's, so these must be made to send one.
     pub pokes: Vec<Poke>,
@@ -60,12 +60,12 @@ impl Moves {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stayed {
     pub not_moved: NotMoved,
-    /// Those of them that were told.
+    /// How many of these connections were told to leave.
     pub told: u64,
 }
 
 impl Stayed {
-    /// One that was not told counts only if its client has sent something in the last `waited`.
+    /// A connection that was not told counts only if its client has sent something in the last `waited`.
     pub fn of(snapshot: &Snapshot, sends_goaway: bool, waited: Duration) -> Self {
         let Self { mut not_moved, mut told } = Self::default();
         for flow in snapshot.inbound.iter().filter(|flow| flow.state == State::Established) {

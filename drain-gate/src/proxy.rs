@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 
 use drain_api::{flow::State, mesh::Mesh, tcp::Flow};
+use drain_pod::parameters::Parameters;
 use drain_wire::{inner::InnerConnections, pod::Tables};
-
-use crate::parameters::Parameters;
 
 pub struct Proxy<'a> {
     mesh: Option<Mesh>,
@@ -32,7 +31,7 @@ impl<'a> Proxy<'a> {
         }
     }
 
-    /// Those of the hook's `ports` whose clients may be connected to another, with a proxy between.
+    /// The hook's `ports` whose clients may be connected to another, with a proxy between.
     pub fn forwarded_ports(&self, parameters: &Parameters) -> Vec<u16> {
         let is_forwarded = |&port: &u16| {
             self.mesh.is_some_and(Mesh::is_sidecar)

@@ -6,10 +6,10 @@ use drain_api::{
     gate::{GateOutcome, HeldBy, Unproved},
     tcp::{Flow, Silence},
 };
+use drain_pod::parameters::{Parameters, Until};
 
 use crate::{
     look::{Held, Judgement, Look},
-    parameters::{Parameters, Until},
     safe::why_unsettled,
 };
 

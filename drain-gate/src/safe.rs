@@ -9,12 +9,12 @@ use drain_api::{
     gate::{GateOutcome, HeldBy, Unproved},
     tcp::Flow,
 };
+use drain_pod::control::Control;
 use drain_wire::http1::Stage;
 
 use crate::{
     Http, Http2,
     look::{Held, Judgement, Look},
-    parameters::Replaces,
     snapshot::Snapshot,
     traffic::MEMORY,
 };
@@ -29,7 +29,7 @@ const TIME_TO_MOVE: Duration = Duration::from_secs(2);
 pub struct Safe {
     /// For each flow that has bytes queued: how many were acknowledged, and when that last grew.
     progress: HashMap<u64, (u64, Duration)>,
-    /// From `sleep` on.
+    /// `None` until `sleep` has passed.
     awaited: Option<Awaited>,
 }
 
@@ -210,7 +210,7 @@ fn why_more_may_arrive(look: &Look<'_>) -> impl Iterator<Item = Unproved> {
     } else if now < look.since_start(snapshot.traffic.expected_until) {
         Some(Unproved::SparseArrivals)
     } else {
-        let is_replacement = parameters.replaces == Some(Replaces::Sleep);
+        let is_replacement = parameters.control == Control::Sleep;
         (is_replacement && !snapshot.had_steady_clients && !is_unwatched)
             .then_some(Unproved::NoClients)
     };

@@ -7,7 +7,6 @@ use drain_wire::{
     arrivals::{FIRST_EPHEMERAL_PORT, Source},
     pod::Tables,
 };
-use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default)]
 pub struct ArrivalSelector {
@@ -16,7 +15,7 @@ pub struct ArrivalSelector {
     pub gate_port: u16,
     /// The hook's own, unless a proxy in the pod serves them. Empty means all.
     pub ports: Vec<u16>,
-    /// Those that nothing but a name tells the use of. See [`PortHints::left_out`].
+    /// The ports that nothing but a name tells the use of. See `PortHints::left_out`.
     pub left_out: Vec<u16>,
     /// Each client is counted where ztunnel connects to the app, so ztunnel's own ports are not.
     pub is_ambient: bool,
@@ -49,34 +48,5 @@ impl ArrivalSelector {
 
     pub(crate) fn covers(&self, port: u16) -> bool {
         self.ports.is_empty() || self.ports.contains(&port)
-    }
-}
-
-/// What a pod's spec suggests of its ports.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct PortHints {
-    /// Those that are named for metrics or health checks.
-    pub side_ports: Vec<u16>,
-    /// The one that Prometheus is told to scrape.
-    pub scraped_port: Option<u16>,
-    /// Whether it declares any that is not one of the first.
-    pub has_other_port: bool,
-    /// Istio has enrolled it in ambient mode.
-    pub is_ambient: bool,
-}
-
-impl PortHints {
-    /// Names are hints, and traffic is evidence. So a port is left out only if no client's request
-    /// was ever read there, and the pod serves another.
-    pub(crate) fn left_out(
-        &self,
-        mut served: impl Iterator<Item = u16>,
-        with_requests: Option<&BTreeSet<u16>>,
-    ) -> Vec<u16> {
-        let hinted = self.side_ports.iter().copied().chain(self.scraped_port);
-        let serves_another = served.any(|port| hinted.clone().all(|other| other != port));
-        let with_requests = with_requests.filter(|_| serves_another);
-        hinted.filter(|port| with_requests.is_some_and(|ports| !ports.contains(port))).collect()
     }
 }

@@ -6,11 +6,11 @@ use std::{
 };
 
 use drain_api::{flow::State, mesh::AMBIENT_PORTS, tcp::Flow};
+use drain_pod::parameters::Until;
 use drain_wire::{arrivals::Source, http1::Stage, pod::Tables};
 
 use crate::{
-    ArrivalSelector, Call, Http, Http2,
-    parameters::Until,
+    ArrivalSelector, HookCall, Http, Http2,
     proxy::Proxy,
     traffic::{self, Traffic},
 };
@@ -19,7 +19,7 @@ use crate::{
 pub struct Reading<'a> {
     /// Its listeners and its live sockets.
     pub sockets: Vec<Flow>,
-    /// For those that are plain HTTP/1, by socket cookie.
+    /// The requests of the sockets that are plain HTTP/1, by socket cookie.
     pub http: HashMap<u64, Http>,
     pub http2: HashMap<u64, Http2>,
     /// The cgroup on this node that dialled a socket, by its cookie, or 0.
@@ -36,23 +36,23 @@ pub struct Reading<'a> {
 pub struct Snapshot {
     /// The live inbound flows that count.
     pub inbound: Vec<Flow>,
-    /// The sockets of those that a process on the node has dialled.
+    /// The inbound sockets that a process on the node has dialled.
     pub from_node: HashSet<u64>,
-    /// For those whose requests are known, in either version.
+    /// The requests that are known, in either version of HTTP, by socket cookie.
     pub http: HashMap<u64, Http>,
     pub http2: HashMap<u64, Http2>,
     /// The ports that count, and have a listener or an inbound flow.
     pub tcp_ports: BTreeSet<u16>,
     pub udp_ports: BTreeSet<u16>,
     pub traffic: Traffic,
-    /// As the hook began.
+    /// Whether clients had been coming steadily when the hook began.
     pub had_steady_clients: bool,
     pub forwarded_ports: Vec<u16>,
 }
 
 impl Snapshot {
     /// It first brings the ports that the selector leaves out up to date.
-    pub fn new(reading: Reading<'_>, selector: &mut ArrivalSelector, call: &Call) -> Self {
+    pub fn new(reading: Reading<'_>, selector: &mut ArrivalSelector, call: &HookCall) -> Self {
         let Reading { sockets, mut http, http2, origin_of, mut udp_ports, client_ports, tables } =
             reading;
         http.extend(http2.iter().filter_map(|(&cookie, one)| Some((cookie, one.requests?))));

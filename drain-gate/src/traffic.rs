@@ -28,7 +28,7 @@ pub struct Traffic {
     pub expected_at: Option<Source>,
     /// Connections whose client was told to close.
     pub sent_close: u64,
-    /// Those of `connections` that found no listener.
+    /// The connections that found no listener.
     pub refused: u64,
     /// Until when traffic may have come unseen.
     pub unwatched_until: Option<Uptime>,

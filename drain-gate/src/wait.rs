@@ -6,13 +6,17 @@ use drain_api::{
     gate::{GateOutcome, GateRun, HeldOn, Route, TimeUse, Unproved},
     time::{Uptime, millis},
 };
+use drain_pod::{
+    control::Control,
+    limits::Limits,
+    parameters::{KeepAlive, Parameters, Until},
+};
 use drain_wire::pod::Tables;
 
 use crate::{
-    ArrivalSelector, Call, HookFacts, Reading,
-    look::{Held, Judgement, Limits, Look},
+    ArrivalSelector, HookCall, HookFacts, Reading,
+    look::{Held, Judgement, Look},
     moving::{Moves, Stayed},
-    parameters::{KeepAlive, Parameters, Replaces, Until},
     quiet::Gate,
     safe::Safe,
     snapshot::Snapshot,
@@ -27,12 +31,12 @@ pub enum Next {
 }
 
 pub struct Wait {
-    call: Call,
+    call: HookCall,
     selector: ArrivalSelector,
     rule: Rule,
     /// The traffic up to the first look, and the connections that were open then.
     first: Option<(Traffic, u64)>,
-    /// The rest is as of the last look.
+    /// This field and those below it are as of the last look.
     traffic: Traffic,
     judgement: Judgement,
     held: Option<Held>,
@@ -55,8 +59,8 @@ enum Rule {
 }
 
 impl Wait {
-    pub fn new(call: Call) -> Self {
-        let Call { parameters, kubelet_cgroup, gate_port, .. } = call.clone();
+    pub fn new(call: HookCall) -> Self {
+        let HookCall { parameters, kubelet_cgroup, gate_port, .. } = call.clone();
         let ports = parameters.ports.clone();
         Self {
             call,
@@ -95,11 +99,11 @@ impl Wait {
 
     /// For a netns that could not be read. That proves nothing, so the hook is a sleep.
     pub fn after_failed_look(&self, facts: &HookFacts, now: Uptime) -> Next {
-        let end = self.call.started + Limits::new(&self.call.parameters, facts).sleep;
+        let end = self.call.started + Limits::new(&self.call.parameters, facts.grace()).sleep;
         if now < end && facts.release.is_none() { Next::LookAgainBy(end) } else { Next::Answer }
     }
 
-    /// As of the last look.
+    /// What the filters should do, as of the last look.
     pub fn moves(&self) -> &Moves {
         &self.moves
     }
@@ -147,7 +151,7 @@ impl Wait {
             not_moved,
             ..run
         };
-        let is_from_label = self.call.parameters.replaces.is_some();
+        let is_from_label = self.call.parameters.control != Control::OwnHook;
         Answered {
             run,
             is_from_label,
@@ -162,14 +166,14 @@ impl Wait {
         self.first.get_or_insert((snapshot.traffic, snapshot.inbound.len() as u64));
         self.moves = Moves::default();
         let (parameters, started) = (&call.parameters, call.started);
-        let is_needless = parameters.replaces == Some(Replaces::Nothing) && !facts.is_terminating;
+        let is_needless = parameters.control == Control::NoHook && !facts.is_terminating;
         if facts.is_opted_out || is_needless {
             let outcome =
                 if is_needless { GateOutcome::NotDeleting } else { GateOutcome::OptedOut };
             self.judgement.outcome = Some(outcome);
             return Next::Answer;
         }
-        let limits = Limits::new(parameters, facts);
+        let limits = Limits::new(parameters, facts.grace());
         let (now, is_proxied) = (now.since(started), call.route == Route::Proxied);
         let is_dropped = call.route == Route::Dropped;
         let was_dropped_outside = is_dropped && facts.has_filters && !call.was_seen_by_filters;
@@ -200,7 +204,7 @@ impl Wait {
             Rule::QuietOrIdle(gate) => gate.judge(&look),
         };
         // Containers that stopped together before the label still do.
-        if facts.has_twin_ended && parameters.replaces.is_some() {
+        if facts.has_twin_ended && parameters.control != Control::OwnHook {
             self.judgement.outcome.get_or_insert(GateOutcome::Busy);
         }
         if let Some(held) = self.judgement.held {

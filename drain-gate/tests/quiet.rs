@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use drain_api::tcp::Flow;
-use drain_gate::{
-    parameters::Parameters,
-    quiet::{Blocker, Gate},
-};
+use drain_gate::quiet::{Blocker, Gate};
+use drain_pod::parameters::Parameters;
 
 /// One inbound flow, and the gate that watches it. Times are in seconds from the hook's start.
 struct Scene {

@@ -3,9 +3,9 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
+    Address,
     arrivals::{MEMORY_NS, Pauses, Source, TALLIES},
     inner::InnerConnections,
-    pod::Address,
     shared::{Flag, Shared},
 };
 

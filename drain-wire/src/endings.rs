@@ -14,7 +14,7 @@ use crate::{
 const MILLISECOND: u64 = 1_000_000;
 
 /// A close is part of a goodbye if it comes this soon after the pod's last words, or the client's.
-/// For those the server must first be woken.
+/// The client's get longer, because the server must first be woken to read them.
 const AFTER_OWN_WORDS_NS: u64 = 25 * MILLISECOND;
 const AFTER_CLIENTS_WORDS_NS: u64 = 250 * MILLISECOND;
 

@@ -92,7 +92,7 @@ fn protocol_of(start: Start) -> Protocol {
         | [b'O', b'P', b'T', b'I', b'O', b'N', b'S', b' ', b'/'] => Protocol::Http1,
         [b'P', b'R', b'I', b' ', b'*', ..] => Protocol::Http2,
         // A client's streams have odd numbers.
-        [0, _, _, HEADERS, flags, ..0x80, _, _, last]
+        [0, _, _, HEADERS, flags, 0..0x80, _, _, last]
             if flags & END_HEADERS != 0 && last % 2 == 1 =>
         {
             Protocol::Http2

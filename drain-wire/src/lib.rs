@@ -20,6 +20,9 @@ pub mod pod;
 pub mod shared;
 pub mod shift;
 
+/// An IP address as it is on the wire. IPv4 is mapped into IPv6.
+pub type Address = [u32; 4];
+
 /// Compares sequence numbers, which wrap.
 #[inline(always)]
 pub fn is_after(one: u32, other: u32) -> bool {

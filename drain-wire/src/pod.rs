@@ -1,14 +1,12 @@
 //! What each event at a pod does to its tables.
 
 use crate::{
+    Address,
     arrivals::{Arrivals, MEMORY_NS, Source, TALLIES, Tally},
     clients::{Clients, Peer},
     endings::{Ending, Endings},
     http1::{Http1State, Patch, Received},
 };
-
-/// An IP address as it is on the wire. IPv4 is mapped into IPv6.
-pub type Address = [u32; 4];
 
 /// The tables of a pod that has a gate, or is terminating.
 #[derive(Clone, Copy)]

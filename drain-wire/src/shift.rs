@@ -43,7 +43,7 @@ pub enum Change {
     Trim(u32),
     /// It goes out with this number.
     Renumber(u32),
-    /// The same, after the GOAWAY has been sent again.
+    /// The GOAWAY is sent again, and then the segment is renumbered.
     RepeatAndRenumber(u32),
 }
 

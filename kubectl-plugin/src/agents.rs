@@ -1,14 +1,14 @@
 //! Finds the agents, and asks them through the API server's port-forward.
 
 use anyhow::{Context, bail, ensure};
-use drain_api::{label, report::Labels};
+use drain_pod::{label, report::Labels};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    args::Access,
+    args::ClusterOptions,
     cluster::{Cluster, Object, PodPort, Refusal, path},
 };
 
@@ -42,7 +42,7 @@ pub struct Unanswered {
 }
 
 impl<'a> Agents<'a> {
-    pub async fn find(cluster: &'a Cluster, access: &Access) -> anyhow::Result<Self> {
+    pub async fn find(cluster: &'a Cluster, access: &ClusterOptions) -> anyhow::Result<Self> {
         let (pods, mut found) = (path("api/v1", Some(&access.agent_namespace), "pods"), Vec::new());
         let listed = cluster
             .for_each(&pods, &[("labelSelector", SELECTOR)], |pod| found.push(Agent::of(&pod)))
@@ -89,7 +89,7 @@ impl<'a> Agents<'a> {
         self.found.len()
     }
 
-    /// Those that could run one. Empty for a user who may not list nodes.
+    /// Only nodes that could run an agent count. Empty for a user who may not list nodes.
     pub async fn nodes_without_agent(&self) -> Vec<String> {
         let nodes = self.cluster.list("/api/v1/nodes", &[("labelSelector", CAPABLE_NODES)]).await;
         let names =
@@ -117,7 +117,7 @@ impl<'a> Agents<'a> {
             let with = |status, message: &str| Refusal { status, message: message.to_owned() }.into();
             match Refusal::status_of(&error) {
                 Some(status @ Refusal::FORBIDDEN) => with(status, "you may not port-forward to its agent: that takes get and create on pods/portforward"),
-                Some(status @ Refusal::NOT_FOUND) => with(status, "its agent has just gone, or is older than this plugin: upgrade the chart"),
+                Some(status @ Refusal::NOT_FOUND) => with(status, "its agent has just gone"),
                 _ => error,
             }
         })?;

@@ -7,8 +7,8 @@ use std::{
 };
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use drain_api::{gate::DEFAULT_PORT, label::Mode, value};
-use drain_gate::label::Policy;
+use drain_api::{gate::DEFAULT_PORT, value};
+use drain_pod::label::{LabelRules, Mode};
 
 use crate::subject::Subject;
 
@@ -29,7 +29,7 @@ pub struct Cli {
     #[arg(short, long, global = true, ignore_case = true, default_value = "table")]
     pub output: Output,
     #[command(flatten)]
-    pub access: Access,
+    pub access: ClusterOptions,
 }
 
 #[derive(Subcommand)]
@@ -100,10 +100,10 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn policy(&self) -> Policy {
-        Policy {
+    pub fn policy(&self) -> LabelRules {
+        LabelRules {
             gate_port: self.gate_port,
-            sleep_seconds: self.gate_sleep.as_secs_f64().ceil() as i64,
+            sleep_seconds: self.gate_sleep.as_secs_f64().ceil() as u64,
             runtime_classes: self.runtime_classes.clone(),
             node_selector: self.node_selector.iter().cloned().collect(),
         }
@@ -127,7 +127,7 @@ pub enum Output {
 
 #[derive(Args)]
 #[command(next_help_heading = "Reaching the agents")]
-pub struct Access {
+pub struct ClusterOptions {
     /// The namespace in which the chart is installed.
     #[arg(
         long,

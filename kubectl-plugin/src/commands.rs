@@ -11,21 +11,23 @@ use std::{
 use anyhow::{Context, ensure};
 use clap::CommandFactory;
 use drain_api::{
-    label::{Label, Mode},
     record::label,
-    report::{Labels, Report},
     status::{NodeStatus, SandboxStatus},
     tables::{table, yes_no},
     termination::{Selection, Termination},
     text::Plain,
     time::millis,
 };
+use drain_pod::{
+    label::{Label, Mode},
+    report::{Labels, Report},
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{
     agents::{Agents, Unanswered},
-    args::{Access, BINARY, Cli, Command, InjectOptions, Output, ReportOptions, Rules},
+    args::{BINARY, Cli, ClusterOptions, Command, InjectOptions, Output, ReportOptions, Rules},
     cluster::Cluster,
     health::{Health, Level},
     history::{Coverage, History},
@@ -39,7 +41,7 @@ use crate::{
 
 struct View<'a> {
     cluster: Cluster,
-    access: &'a Access,
+    access: &'a ClusterOptions,
     /// `None` means all.
     namespace: Option<String>,
     output: Output,
@@ -124,10 +126,7 @@ impl View<'_> {
         };
         let coverage = history.for_each(&selection, add).await?;
         coverage.warn();
-        let rows = match history.labels().await {
-            Some(labels) => report.rows_with(&labels),
-            None => report.rows(),
-        };
+        let rows = report.rows(history.labels().await.as_ref());
         let json = json!({"workloads": rows, "unanswered": coverage.unanswered, "fromEvents": coverage.from_events});
         self.show(&json, (!rows.is_empty()).then(|| report::draw(&rows)))?;
         if !options.check {

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use drain_api::{
-    report::Labels,
     termination::{Selection, Termination, Terminations},
     text::Plain,
     time::unix_millis,
 };
+use drain_pod::report::Labels;
 use k8s_openapi::api::core::v1::Event;
 
 use crate::{
     agents::{Agents, Unanswered},
-    args::Access,
+    args::ClusterOptions,
     cluster::{Cluster, Refusal, path},
 };
 
@@ -36,7 +36,7 @@ pub struct Coverage {
 }
 
 impl<'a> History<'a> {
-    pub async fn find(cluster: &'a Cluster, access: &Access) -> anyhow::Result<Self> {
+    pub async fn find(cluster: &'a Cluster, access: &ClusterOptions) -> anyhow::Result<Self> {
         let agents = match Agents::find(cluster, access).await {
             Err(error) if Refusal::is_forbidden(&error) => Err(format!("{error:#}")),
             found => Ok(found?),

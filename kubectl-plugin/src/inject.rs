@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::ensure;
-use drain_api::label::Mode;
-use drain_gate::label::{self, CHANGES, Policy};
+use drain_pod::label::{self, CHANGES, LabelRules, Mode};
 use k8s_openapi::{
     api::core::v1::{Pod, PodTemplateSpec},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -17,17 +16,17 @@ use crate::{
 };
 
 pub struct Injector {
-    policy: Policy,
+    policy: LabelRules,
     /// `None` gives the original hooks back.
     mode: Option<Mode>,
-    /// Those that the input has defined so far, which may ask for a mesh.
+    /// The namespaces that the input has defined so far, which may ask for a mesh.
     namespaces: HashMap<String, ObjectMeta>,
     /// What was done to each workload, for people.
     pub notes: Vec<String>,
 }
 
 impl Injector {
-    pub fn new(policy: Policy, mode: Option<Mode>) -> Self {
+    pub fn new(policy: LabelRules, mode: Option<Mode>) -> Self {
         Self { policy, mode, namespaces: HashMap::new(), notes: Vec::new() }
     }
 

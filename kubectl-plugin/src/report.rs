@@ -1,9 +1,7 @@
 //! The report's table, and its verdict for a pipeline. Pure.
 
-use drain_api::{
-    report::Row,
-    tables::{seconds, table},
-};
+use drain_api::tables::{seconds, table};
+use drain_pod::report::Row;
 use indicatif::HumanBytes;
 
 const COLUMNS: [&str; 11] = [
@@ -92,7 +90,7 @@ impl Verdict {
 
 #[cfg(test)]
 mod tests {
-    use drain_api::report::Report;
+    use drain_pod::report::Report;
     use serde_json::{Value, json};
 
     use super::*;
@@ -107,7 +105,7 @@ mod tests {
             all.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
             report.add(serde_json::from_value(all).unwrap());
         }
-        report.rows()
+        report.rows(None)
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The kinds that make pods, and the pod that admission would be shown for each. Pure.
 
-use drain_api::label::{KEY, Mode};
+use drain_pod::label::{KEY, Mode};
 use k8s_openapi::{
     api::core::v1::{Pod, PodTemplateSpec},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},

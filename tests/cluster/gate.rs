@@ -100,6 +100,37 @@ fn it_does_so_on_the_distributions_containerd_too() {
     );
 }
 
+/// The app needs 8 s to stop, and has 15 s left under its sleep. A long poll never ends.
+#[test]
+fn a_long_poll_leaves_the_app_the_time_to_stop_that_its_sleep_left_it() {
+    isolated(|| {
+        let cluster = Cluster::with_chart(&[]);
+        let script = "trap 'sleep 8; exit 0' TERM; workload serve & wait";
+        let app =
+            |name| PodSpec::new(name, "workload").container("command", json!(["sh", "-c", script]));
+        let pods = cluster.start_pods([
+            app("control").sleep(15),
+            app("plain").gate(""),
+            app("stated").gate("?sleep=15"),
+            app("patient").gate("?timeout=25"),
+        ]);
+        pods[1..].iter().for_each(|pod| agent::await_status(&pod.name, "gate", "listening"));
+        let _polls = pods.each_ref().map(|pod| {
+            let mut poll = connect(&cluster, pod.address());
+            http::send(&mut poll, "/think/600").unwrap();
+            pod.delete();
+            poll
+        });
+        let was_killed = |pod: &Pod| {
+            let sigkill = || agent::drain(&pod.name)["timeline"]["sigkill"].as_bool();
+            eventually("the pod's end", || sigkill().is_some());
+            sigkill().unwrap()
+        };
+        assert_eq!(pods.each_ref().map(was_killed), [false, false, false, true]);
+        pods[1..].iter().for_each(|pod| drop(assert_gate(pod, "deadline", "request")));
+    });
+}
+
 #[test]
 fn it_says_why_it_ended() {
     play(

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, thread::sleep, time::Duration};
 
-use drain_core::time::Uptime;
+use drain_api::time::Uptime;
 use drain_tests::{
     agent,
     cilium::Cilium,

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path, thread::sleep, time::Duration};
 
-use drain_core::time::Uptime;
+use drain_api::time::Uptime;
 use drain_tests::{
     agent::{self, PIN_DIR, RUN_DIR},
     cluster::{self, CONF_DIR, CONFLIST, Cluster, Runtime, kubectl},

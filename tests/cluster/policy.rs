@@ -1,8 +1,11 @@
-//! The admission policy does what the rules of `drain-gate` do, for pods made from a seed.
+//! The admission policy does what the rules of `drain-pod` do, for pods made from a seed.
 
 use std::collections::{BTreeMap, HashSet};
 
-use drain_gate::label::{Policy, Reason, containers, grace_seconds};
+use drain_pod::{
+    label::{LabelRules, Reason},
+    spec::{containers, grace_seconds},
+};
 use drain_tests::{
     cluster::{self, Cluster, NODE, kubectl},
     isolated,
@@ -45,6 +48,9 @@ fn any_hook(rng: &mut Rng) -> Value {
         exec(&["/usr/bin/sleep", "15.0s"]),
         exec(&["/bin/sh", "-c", "sleep 15"]),
         exec(&["bash", "-c", " /bin/sleep \t 0.5s\n"]),
+        exec(&["/opt/v2/bin/sleep", "0.25m"]),
+        exec(&["/usr/local/bin/bash", "-c", "./sleep .5"]),
+        exec(&["sleep", pick(rng, &["1d", "24.h", "1440m"])]),
     ];
     let others = [
         exec(&["sh", "-c", "sleep 15; quit"]),
@@ -53,6 +59,9 @@ fn any_hook(rng: &mut Rng) -> Value {
         exec(&["sleep", "1234567890"]),
         exec(&["sleep", "1.5.0"]),
         exec(&["15"]),
+        exec(&["sleep", pick(rng, &["15ms", "1m30s", ".", "s"])]),
+        exec(&["sh", "-c", "quit;/bin/sleep 15"]),
+        exec(&["/bin/nosleep", "15"]),
         json!({"httpGet": {"path": "/cni-drain", "port": 9755}}),
         json!({"httpGet": {"path": "/quit", "port": "http"}}),
     ];
@@ -157,8 +166,10 @@ fn any_field(rng: &mut Rng) -> (Vec<&'static str>, Value) {
         init("lifecycle", json!({pick(rng, &["preStop", "postStart"]): exec(&["true"])})),
         init(
             "securityContext",
-            json!({"capabilities": {"add": [pick(rng, &["NET_ADMIN", "CHOWN"])]}}),
+            json!({"capabilities": {"add": [pick(rng, &["NET_ADMIN", "cap_net_admin", "ALL", "CHOWN"])]}}),
         ),
+        init("securityContext", json!({"privileged": rng.bool()})),
+        note("io.kubernetes.cri.untrusted-workload", pick(rng, &["true", "false"])),
         init(
             "resources",
             json!({"limits": {pick(rng, &["vpc.amazonaws.com/pod-eni", "cpu"]): "1"}}),
@@ -175,7 +186,7 @@ fn change(rng: &mut Rng, pod: &mut Value) {
     *path.iter().fold(pod, |object, key| &mut object[key]) = value;
 }
 
-fn any_pod(rng: &mut Rng, number: usize, namespace: &ObjectMeta, policy: &Policy) -> Pod {
+fn any_pod(rng: &mut Rng, number: usize, namespace: &ObjectMeta, policy: &LabelRules) -> Pod {
     let usual = any_hook(rng);
     let names = &NAMES[..rng.usize(1..=3)];
     let containers =
@@ -215,7 +226,7 @@ fn is_valid(pod: &Pod) -> bool {
     let mut sleeps = containers(spec)
         .filter_map(|container| container.lifecycle.as_ref()?.pre_stop.as_ref()?.sleep.as_ref());
     let is_windows = spec.os.as_ref().is_some_and(|os| os.name == "windows");
-    sleeps.all(|sleep| sleep.seconds <= grace_seconds(spec))
+    sleeps.all(|sleep| sleep.seconds.cast_unsigned() <= grace_seconds(spec))
         && !(is_windows && containers(spec).any(|container| container.security_context.is_some()))
 }
 
@@ -248,7 +259,7 @@ fn it_gives_what_the_rules_give() {
             "gate.sleep=0.2m 500ms",
             "nodeSelector.pool=web",
         ]);
-        let policy = Policy {
+        let policy = LabelRules {
             gate_port: 9755,
             sleep_seconds: 13,
             runtime_classes: vec!["listed".to_owned()],

@@ -1,7 +1,7 @@
 //! Filters that something has removed or bypassed, or that share the interface with a qdisc.
 
 use aya::maps::{HashMap, Map, MapData};
-use drain_ebpf::{Call, Tuple};
+use drain_ebpf::{PendingCall, Tuple};
 use drain_tests::{
     agent::{self, Agent},
     exchanges::DECOY,
@@ -75,7 +75,7 @@ fn a_missed_call_is_a_fault_only_if_they_miss_the_next_one_too() {
         let hook = Hook::call(&pod);
         eventually("the call", || map_entries("drain_node_calls") == 1);
         let calls = MapData::from_pin(format!("{}/drain_node_calls", agent::PIN_DIR)).unwrap();
-        let mut calls = HashMap::<_, Tuple, Call>::try_from(Map::HashMap(calls)).unwrap();
+        let mut calls = HashMap::<_, Tuple, PendingCall>::try_from(Map::HashMap(calls)).unwrap();
         let call = calls.keys().next().unwrap().unwrap();
         calls.remove(&call).unwrap();
         agent.signal(Signal::SIGCONT);

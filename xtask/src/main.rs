@@ -11,6 +11,7 @@ mod krew;
 mod lab;
 mod layers;
 mod lint;
+mod mutants;
 mod notices;
 mod packages;
 mod release;
@@ -58,6 +59,15 @@ enum Command {
         /// How long to run each.
         #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
         seconds: u32,
+    },
+    /// Break drain-gate, drain-pod and drain-wire on purpose, and count what their tests catch.
+    Mutants {
+        /// Try only every Nth mutant, from the Kth on.
+        #[arg(long, value_name = "K/N", default_value = "0/1")]
+        sample: String,
+        /// Passed to cargo-mutants.
+        #[arg(last = true)]
+        more: Vec<String>,
     },
     /// Rebuild the committed eBPF objects.
     BuildEbpf {
@@ -116,6 +126,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Lint => lint::run(sh),
         Command::Bench { names } => bench(sh, &names),
         Command::Fuzz { targets, seconds } => fuzz::run(sh, &targets, seconds),
+        Command::Mutants { sample, more } => mutants::run(sh, &sample, &more),
         Command::BuildEbpf { check } => ebpf::build(sh, check),
         Command::Image(wanted) => {
             image::product(sh, &wanted.chosen()?).map(|path| println!("{}", path.display()))

@@ -1,6 +1,6 @@
 //! Keepalives tell a peer that has paused from one that has gone, and show how long resets would take.
 
-use drain_core::{flow::Flow, time::Uptime};
+use drain_api::{tcp::Flow, time::Uptime};
 
 use super::HoldLoop;
 use crate::{peers, schedule::MANY_FLOWS};

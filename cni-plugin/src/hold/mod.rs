@@ -6,18 +6,22 @@ mod resets;
 
 use std::{io, os::fd::AsFd, thread::sleep, time::Duration};
 
+use drain_api::{
+    drain::Drain,
+    flow::State,
+    record::{Outcome, Sandbox},
+    settings::{HoldPolicy, Settings},
+    tcp::Flow,
+    time::{Uptime, millis},
+    value::Warning,
+};
 use drain_core::{
     attachment::{self, Attachment},
     client::wait_readable,
     diag::{self, FreedSockets, Tracker},
-    flow::{Flow, State},
     netns::Netns,
     protocol::Fault,
-    record::{Drain, Outcome, Sandbox},
-    settings::{Policy, Settings},
     store::RunDir,
-    time::{Uptime, millis},
-    value::Warning,
 };
 
 use crate::{
@@ -130,9 +134,9 @@ impl<'a> HoldLoop<'a> {
         self.clock.wind_back(self.agent.directive().held_since);
         let now = Uptime::now();
         let deadline = match self.policy().0 {
-            Policy::OptedOut => return (Some(End::Exempt(Outcome::OptedOut)), now),
-            Policy::Observe => return (Some(End::Exempt(Outcome::Observed)), now),
-            Policy::Hold { deadline } => self.clock.started() + deadline,
+            HoldPolicy::OptedOut => return (Some(End::Exempt(Outcome::OptedOut)), now),
+            HoldPolicy::Observe => return (Some(End::Exempt(Outcome::Observed)), now),
+            HoldPolicy::Hold { deadline } => self.clock.started() + deadline,
         };
         let (limit, end) = match &self.agent.directive().release {
             Some(release) if release.at < deadline => {
@@ -156,7 +160,7 @@ impl<'a> HoldLoop<'a> {
         self.pace.latest_start(limit, if self.settings.reset { flows } else { 0 })
     }
 
-    fn policy(&self) -> (Policy, Vec<Warning>) {
+    fn policy(&self) -> (HoldPolicy, Vec<Warning>) {
         let annotations =
             self.agent.directive().annotations.as_ref().unwrap_or(&self.sandbox.annotations);
         self.settings.policy(&self.sandbox.name.namespace, annotations)
@@ -279,7 +283,7 @@ impl<'a> HoldLoop<'a> {
     }
 
     /// Reading addresses waits for the rtnl lock, which other pods' teardowns can keep for seconds.
-    /// So that is done only once.
+    /// The link is therefore read only once.
     fn read_link(&mut self) -> io::Result<()> {
         let ifname = &self.sandbox.key.ifname;
         if self.attachment.addresses.is_empty() {
@@ -290,7 +294,7 @@ impl<'a> HoldLoop<'a> {
         Ok(())
     }
 
-    /// One that is lost shows as a flow whose end is not known.
+    /// A notice that is lost shows as a flow whose end is not known.
     fn read_freed(&mut self) {
         let read = self.freed.as_mut().and_then(|freed| freed.read().ok());
         self.ledger.note_freed(read.unwrap_or_default());

@@ -2,7 +2,8 @@
 
 use std::io;
 
-use drain_core::{flow::State, protocol::Fault, relay::Hops, settings::Policy, time::Uptime};
+use drain_api::{flow::State, settings::HoldPolicy, time::Uptime};
+use drain_core::{protocol::Fault, relay::Hops};
 
 use super::HoldLoop;
 use crate::{ledger::Relay, peers};
@@ -24,7 +25,7 @@ impl HoldLoop<'_> {
     /// containerd has set `lo` down, and the app's last bytes must cross it.
     pub(super) fn restore_loopback(&mut self) {
         if self.ledger.relay.as_ref().is_some_and(Relay::is_waiting)
-            && matches!(self.policy().0, Policy::Hold { .. })
+            && matches!(self.policy().0, HoldPolicy::Hold { .. })
             && let Err(error) = self.netns.enter(peers::set_loopback_up)
         {
             self.agent.fault(Fault::Netns, format!("cannot set the pod's lo up: {error}"));

@@ -1,11 +1,7 @@
 //! The end of a hold: which flows are reset, in what order, and in how much time.
 
-use drain_core::{
-    diag::Diag,
-    flow::{Flow, State},
-    protocol::Fault,
-    time::Uptime,
-};
+use drain_api::{flow::State, tcp::Flow, time::Uptime};
+use drain_core::{diag::Diag, protocol::Fault};
 
 use super::HoldLoop;
 use crate::{fail_open, half_closed, peers, schedule};

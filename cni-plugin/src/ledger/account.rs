@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use drain_api::{
+    flow::{State, Verdict},
+    settings::Settings,
+    tcp::{Flow, Silence},
+    time::Uptime,
+};
 use drain_core::{
     attachment::Attachment,
-    flow::{Flow, State},
-    settings::Settings,
-    time::Uptime,
-    verdict::{Silence, Verdict, judge, may_be_reading},
+    verdict::{judge, may_be_reading},
 };
 
 /// The kernel sends its notice of a freed socket from a work queue, which a busy node can hold up.

@@ -5,13 +5,13 @@ mod relay;
 
 use std::{collections::BTreeMap, time::Duration};
 
-use drain_core::{
-    attachment::Attachment,
-    flow::{Connection, Flow, State},
+use drain_api::{
+    flow::{Connection, State, Verdict},
     settings::Settings,
+    tcp::Flow,
     time::Uptime,
-    verdict::Verdict,
 };
+use drain_core::attachment::Attachment;
 
 use self::account::{Account, Fate};
 pub use self::relay::Relay;

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use drain_core::{
-    flow::{Connection, Flow},
-    relay::Hops,
+use drain_api::{
+    flow::{Connection, Verdict},
     settings::{IdleAfter, Settings},
+    tcp::Flow,
     time::Uptime,
-    verdict::Verdict,
 };
+use drain_core::relay::Hops;
 
 use super::Owed;
 
@@ -76,7 +76,7 @@ impl Relay {
     pub fn held_by(&self) -> Option<(Verdict, Connection)> {
         let (socket, why, _) = self.holders().max_by_key(|&(.., bytes)| bytes)?;
         let Connection { local, peer } = socket.connection();
-        // As the app sees it, whichever end this is.
+        // The connection is named as the app sees it, whichever end this is.
         let is_relays = why == Verdict::ZeroWindow;
         Some((
             why,

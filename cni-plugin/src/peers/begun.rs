@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use drain_core::{
-    flow::{Connection, Flow},
+use drain_api::{
+    flow::Connection,
     record::{BegunReset, Sandbox},
-    store::{RecordDir, RunDir},
+    tcp::Flow,
 };
+use drain_core::store::{RecordDir, RunDir};
 
 pub struct BegunResets {
     records: RecordDir<BegunReset>,

@@ -7,10 +7,8 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use drain_core::{
-    flow::Connection,
-    netlink::{NETLINK_NETFILTER, Netlink, RawRequest, attribute, find_attribute},
-};
+use drain_api::flow::Connection;
+use drain_core::netlink::{NETLINK_NETFILTER, Netlink, RawRequest, attribute, find_attribute};
 use netlink_packet_core::NLA_F_NESTED;
 use nix::libc;
 
@@ -43,7 +41,7 @@ impl Conntrack {
         })
     }
 
-    /// The same addresses if there is no NAT, or conntrack cannot say.
+    /// It gives the addresses on the wire if there is no NAT, or conntrack cannot say.
     pub fn socket_behind(&mut self, wire: Connection) -> Connection {
         if let Some(&socket) = self.answers.get(&wire) {
             return socket;

@@ -12,7 +12,8 @@ mod wire;
 
 use std::{collections::HashMap, io, time::Duration};
 
-use drain_core::{flow::Flow, netns::Netns, time::Uptime};
+use drain_api::{tcp::Flow, time::Uptime};
+use drain_core::netns::Netns;
 
 use self::wire::{BATCH, Poke, Wire};
 pub use self::{

@@ -3,13 +3,16 @@
 use std::{collections::HashMap, io, time::Duration};
 
 use anyhow::Context;
+use drain_api::{
+    flow::{Connection, State},
+    record::BegunReset,
+    tcp::Flow,
+    time::{Uptime, millis},
+};
 use drain_core::{
     diag::{self, Tracker},
-    flow::{Connection, Flow, State},
     forge::{Direction, Forged},
     netns::Netns,
-    record::BegunReset,
-    time::{Uptime, millis},
 };
 
 use super::{
@@ -40,7 +43,7 @@ const MOST_GUESSES: u32 = 10;
 pub struct Tally {
     pub reset: usize,
     pub not_reset: usize,
-    /// The first few of those that were not.
+    /// The first few flows that were not reset.
     pub examples: Vec<Connection>,
 }
 
@@ -343,7 +346,7 @@ impl Resetter<'_, '_> {
         let peer = &mut self.peers[at];
         self.told += usize::from(peer.stage == Stage::Ended && peer.flow.mptcp_token.is_none());
         peer.stage = Stage::Told;
-        // One that is the kernel's own is exact, but it too can be lost.
+        // The kernel's own RST is exact, but it too can be lost.
         self.add_guess(at, sequence_number);
     }
 

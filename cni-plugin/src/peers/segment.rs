@@ -2,10 +2,8 @@
 
 use std::net::SocketAddr;
 
-use drain_core::{
-    flow::Connection,
-    forge::{Direction, Forged},
-};
+use drain_api::flow::Connection;
+use drain_core::forge::{Direction, Forged};
 use etherparse::{LaxNetSlice, LaxSlicedPacket, TcpHeader, TransportSlice};
 
 /// A segment that one of the pod's sockets sent.

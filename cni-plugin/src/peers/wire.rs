@@ -6,11 +6,14 @@ use std::{
     os::fd::{AsFd, AsRawFd},
 };
 
+use drain_api::{
+    flow::{Connection, State},
+    tcp::Flow,
+    time::Uptime,
+};
 use drain_core::{
     client::wait_readable,
-    flow::{Connection, Flow, State},
     forge::{DROP, Forged, RawSockets},
-    time::Uptime,
 };
 use etherparse::TcpHeader;
 use nix::{

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use drain_core::{netns::Netns, store::RunDir, time::Uptime};
+use drain_api::time::Uptime;
+use drain_core::{netns::Netns, store::RunDir};
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::{
     agent::Agent,
-    call::{self, Call, CniError, Config},
+    call::{self, CniError, Config, Invocation},
     fail_open, log,
 };
 
-pub fn add(call: &Call) -> Result<(), CniError> {
+pub fn add(call: &Invocation) -> Result<(), CniError> {
     call::answer(previous_result(&call.config))?;
     // The pod has its answer. Nothing below may fail it or keep it waiting.
     fail_open::install();

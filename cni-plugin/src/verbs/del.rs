@@ -1,18 +1,17 @@
 //! DEL: hold the sandbox until its flows have drained, and report how that went.
 
+use drain_api::{drain::Drain, record::Sandbox, settings::Annotations, time::Uptime};
 use drain_core::{
     netns::{self, Netns},
-    record::{Drain, Sandbox},
-    settings::Annotations,
     store::RunDir,
-    time::Uptime,
 };
 
 use crate::{
-    agent::Agent, call::Call, clock::SharedClock, fail_open, hold::HoldLoop, log, report::Report,
+    agent::Agent, call::Invocation, clock::SharedClock, fail_open, hold::HoldLoop, log,
+    report::Report,
 };
 
-pub fn del(call: &Call) {
+pub fn del(call: &Invocation) {
     let started = Uptime::now();
     let (settings, warnings) = call.config.entry().settings();
     fail_open::watchdog(started + settings.deadline);

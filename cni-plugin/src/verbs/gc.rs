@@ -3,7 +3,7 @@
 use drain_core::store::RunDir;
 use serde::Deserialize;
 
-use crate::{agent::Agent, call::Call, log};
+use crate::{agent::Agent, call::Invocation, log};
 
 #[derive(Deserialize)]
 struct Valid {
@@ -12,7 +12,7 @@ struct Valid {
     ifname: String,
 }
 
-pub fn gc(call: &Call) {
+pub fn gc(call: &Invocation) {
     // The spec's text and libcni's code once named the key differently.
     let keys = ["cni.dev/valid-attachments", "cni.dev/attachments"];
     let Some(key) = keys.into_iter().find(|key| call.config.raw(key).is_some()) else { return };

@@ -14,11 +14,11 @@
 {{- define "cni-drain.policy" }}
 {{- $port := int .Values.gate.port }}
 {{- $digits := "[0-9]{1,9}" }}
-{{- $seconds := printf "%s([.]%s)?" $digits $digits }}
-{{- $directory := "(/bin/|/usr/bin/)?" }}
+{{- $time := printf "(%s([.][0-9]{0,9})?|[.]%s)[smhd]?" $digits $digits }}
+{{- $directory := "([A-Za-z0-9/._+@-]*/)?" }}
 {{- $sleep := toString .Values.gate.sleep | nospace | lower }}
 {{- $sleep = ternary (printf "%ss" $sleep) $sleep (regexMatch "[0-9.]$" $sleep) }}
-# drain-gate/src/label has these rules, with their reasons. A test holds the two together.
+# drain-pod has these rules, with their reasons. A test holds the two together.
 kind: MutatingAdmissionPolicy
 metadata:
   name: {{ include "cni-drain.policyName" . }}
@@ -71,6 +71,10 @@ spec:
         || variables.nodeSelector[?'type'].orValue('') == 'virtual-kubelet'
         || object.spec.?tolerations.orValue([]).exists(toleration, toleration.?key.orValue('')
           in ['virtual-kubelet.io/provider', 'azure.com/aci', 'eks.amazonaws.com/compute-type'])
+    - name: runtimeClass
+      expression: >-
+        object.spec.?runtimeClassName.orValue(
+          variables.annotations[?'io.kubernetes.cri.untrusted-workload'].orValue('') == 'true' ? 'untrusted' : '')
     - name: isApplied
       expression: >-
         'kubectl.kubernetes.io/last-applied-configuration' in variables.annotations
@@ -93,8 +97,8 @@ spec:
     # A hook as text is '' for none, 'sleep|15', 'exec|sh|-c|sleep 15', or '?' for any other.
     - name: onlyASleep
       expression: >-
-        '^(sleep[|]{{ $digits }}|exec[|]{{ $directory }}sleep[|]{{ $seconds }}s?'
-        + '|exec[|]{{ $directory }}(sh|bash)[|]-c[|]\\s*{{ $directory }}sleep[ \\t]+{{ $seconds }}s?\\s*)$'
+        '^(sleep[|]{{ $digits }}|exec[|]{{ $directory }}sleep[|]{{ $time }}'
+        + '|exec[|]{{ $directory }}(sh|bash)[|]-c[|]\\s*{{ $directory }}sleep[ \\t]+{{ $time }}\\s*)$'
     # For each container, the hook that ours has replaced, or '?'.
     - name: replaced
       expression: >-
@@ -114,7 +118,11 @@ spec:
               words.exists(word, word.contains('|')) ? '?' : 'exec|' + words.join('|')))
             .optMap(hook, hook.matches(variables.onlyASleep) ? hook : '?').orValue('?'))
     - name: sleeps
-      expression: variables.hooks.map(hook, hook.find('{{ $seconds }}'))
+      expression: variables.hooks.map(hook, hook.find('[0-9.]+[smhd]?\\s*$').find('[0-9.]+[mhd]?'))
+    - name: milliseconds
+      expression: >-
+        variables.sleeps.map(time, time == '' ? -1 : int(double(time.find('[0-9.]+'))
+          * {'': 1.0, 'm': 60.0, 'h': 3600.0, 'd': 86400.0}[time.find('[mhd]')] * 1000.0 + 0.5))
     - name: named
       expression: >-
         variables.annotations[?'cni-drain/gate-containers'].orValue('').lowerAscii().findAll('[^,;\\s]+')
@@ -132,13 +140,15 @@ spec:
         || variables.isOptedOut
         || variables.allContainers.exists(container, container.?ports.orValue([]).exists(port,
           port.containerPort == {{ $port }} && port.?protocol.orValue('TCP') == 'TCP'))
-        || !(object.spec.?runtimeClassName.orValue('') in {{ .Values.gate.runtimeClasses | default list | concat (list "") | toJson }})
+        || !(variables.runtimeClass in {{ .Values.gate.runtimeClasses | default list | concat (list "") | toJson }})
         || variables.asksForIstio
         || variables.asksForLinkerd
         || variables.allContainers.exists(container,
           container.name in ['istio-proxy', 'linkerd-proxy', 'kuma-sidecar', 'consul-dataplane'])
         || object.spec.?initContainers.orValue([]).exists(container,
-          container.?securityContext.?capabilities.?add.orValue([]).exists(name, name in ['NET_ADMIN', 'CAP_NET_ADMIN']))
+          container.?securityContext.?privileged.orValue(false)
+          || container.?securityContext.?capabilities.?add.orValue([])
+            .exists(name, name.lowerAscii() in ['net_admin', 'cap_net_admin', 'all']))
         || variables.isVirtual
         || variables.allContainers.exists(container,
           dyn(container).?resources.?limits[?'vpc.amazonaws.com/pod-eni'].hasValue())
@@ -159,7 +169,7 @@ spec:
         !variables.isLeftAlone
         && variables.mode == 'replace-sleep'
         && variables.chosen.all(index, variables.sleeps[index] != '')
-        && variables.chosen.all(index, double(variables.sleeps[index]) == double(variables.sleeps[variables.chosen[0]]))
+        && variables.chosen.all(index, variables.milliseconds[index] == variables.milliseconds[variables.chosen[0]])
         {{- range $key, $value := include "cni-drain.agentNodes" . | fromJson }}
         && variables.nodeSelector[?{{ toJson $key }}].orValue('') == {{ toJson $value }}
         {{- end }}

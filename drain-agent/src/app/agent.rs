@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use aya_log::EbpfLogger;
 use drain_api::status::Info;
-use drain_core::hook::Parameters;
+use drain_pod::{label::LabelRules, parameters::Parameters};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
@@ -18,11 +18,11 @@ use crate::{
     heap, host,
     install::{Installer, guard::Guard, keeper::Keeper},
     journal::metrics::Metrics,
-    kube::{self, EvacuateAfter, Installation, ObjectName, PodWatch},
+    kube::{self, DuePods, EvacuateAfter, Installation, ObjectName, PodWatch},
     kubelet::Kubelet,
     memory::Memory,
     model::Input,
-    node::{self, Handle},
+    node::{self, Handle, Message},
     readable::Readable,
     serve::{http, socket},
 };
@@ -40,9 +40,8 @@ pub struct Options {
     pub listen: SocketAddr,
     pub runtime: Option<String>,
     pub netns_dir: PathBuf,
-    pub gate_port: u16,
+    pub rules: LabelRules,
     pub gate_defaults: String,
-    pub runtime_classes: Vec<String>,
     pub follow_namespaces: Vec<String>,
     pub cluster: Option<Cluster>,
 }
@@ -86,7 +85,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
 }
 
 async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyhow::Result<Running> {
-    let Options { installer, cluster, gate_port, .. } = options;
+    let Options { installer, cluster, rules, .. } = options;
     let (gate_defaults, gate_warnings) = Parameters::default().with_query(&options.gate_defaults);
     let key_warnings = installer.entry.iter().flat_map(|entry| entry.settings().1);
     gate_warnings.into_iter().chain(key_warnings).for_each(|warning| warn!("{warning}"));
@@ -95,7 +94,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     let has_loop = options.may_use_bpf_loop && ebpf::has_loop();
     let (memory, max_flows) = (Memory::find(&cgroup), options.max_flows);
     let allowance = memory.allowance();
-    let setup = ebpf::Setup { pins, max_flows, gate_port: *gate_port, has_loop, allowance };
+    let setup = ebpf::Setup { pins, max_flows, gate_port: rules.gate_port, has_loop, allowance };
     let Loaded { programs, events, logger, attachable, filter_problem } =
         ebpf::load(setup, &cgroup)?;
     let cluster = match cluster {
@@ -125,9 +124,9 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
         memory,
         netns_dir: options.netns_dir.clone(),
         entry: installer.entry.clone(),
-        gate_port: *gate_port,
+        gate_port: rules.gate_port,
         gate_defaults: gate_defaults.clone(),
-        runtime_classes: options.runtime_classes.clone(),
+        runtime_classes: rules.runtime_classes.clone(),
         follow_namespaces: options.follow_namespaces.clone(),
         notices: cluster.is_some().then(|| notices.clone()),
         deletion_checks: cluster.is_some().then_some(checks),
@@ -149,11 +148,11 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
         let pods = PodWatch {
             client: client.clone(),
             node_name: node_name.clone(),
-            gate_port: *gate_port,
+            rules: rules.clone(),
             gate_defaults,
-            evacuate_after: *evacuate_after,
+            due: evacuate_after
+                .map(|after| DuePods::new(after, &installer.run_dir, metrics.clone())),
             node: node.clone(),
-            run_dir: installer.run_dir.clone(),
             metrics: metrics.clone(),
             notices,
             readiness: set_access,
@@ -207,14 +206,14 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
 /// Says whether this is an uninstall.
 async fn wind_down(running: Running, stop: &mut Stop) -> anyhow::Result<bool> {
     let Running { mut tasks, node, keeper, installation } = running;
-    node.leave_new_hooks();
+    node.tell(Message::LeaveNewHooks);
     let steps = async {
         // Asked first, while an uninstall may still have left us the right to.
         let is_uninstall = match installation {
             Some(installation) => installation.has_ended().await,
             None => false,
         };
-        let gates = node.running_hooks().await;
+        let gates = node.ask(Message::RunningHooks).await;
         info!(is_uninstall, gates, "stopping");
         if let Some(keeper) = keeper.filter(|_| is_uninstall) {
             keeper.uninstall().await;
@@ -233,10 +232,10 @@ async fn wind_down(running: Running, stop: &mut Stop) -> anyhow::Result<bool> {
 async fn finish_hooks(node: &Handle) {
     const TIME_FOR_EVENTS: Duration = Duration::from_millis(500);
 
-    if node.running_hooks().await == 0 {
+    if node.ask(Message::RunningHooks).await == 0 {
         return;
     }
-    while node.running_hooks().await > 0 {
+    while node.ask(Message::RunningHooks).await > 0 {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     tokio::time::sleep(TIME_FOR_EVENTS).await;

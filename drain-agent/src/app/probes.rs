@@ -8,7 +8,11 @@ use drain_api::{
 };
 use tokio::sync::watch;
 
-use crate::{kubelet::Kubelet, node::Handle, serve::http::Probes};
+use crate::{
+    kubelet::Kubelet,
+    node::{Handle, Message},
+    serve::http::Probes,
+};
 
 /// Why a part of the agent is not ready, if it is not.
 pub type Readiness = watch::Receiver<Result<(), String>>;
@@ -26,7 +30,7 @@ impl<F: Fn() -> Info + Send + Sync + 'static> Probes for AgentProbes<F> {
     }
 
     async fn metrics(&self) -> String {
-        self.node.metrics().await
+        self.node.ask(Message::Metrics).await
     }
 
     async fn node(&self) -> Option<NodeStatus> {
@@ -34,12 +38,12 @@ impl<F: Fn() -> Info + Send + Sync + 'static> Probes for AgentProbes<F> {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             info: (self.info)(),
             not_ready: self.liveness().await.and(self.readiness().await).err(),
-            sandboxes: self.node.status().await.sandboxes,
+            sandboxes: self.node.ask(Message::Status).await.sandboxes,
         })
     }
 
     async fn terminations(&self, selection: Selection) -> Option<Terminations> {
-        Some(self.node.terminations(selection).await)
+        Some(self.node.ask(|reply| Message::Terminations(selection, reply)).await)
     }
 
     async fn liveness(&self) -> Result<(), String> {

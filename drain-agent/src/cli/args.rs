@@ -4,11 +4,12 @@
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use drain_core::{
+use drain_api::{
     settings::{DEFAULT_RUN_DIR, Entry},
-    store::RunDir,
     value,
 };
+use drain_core::store::RunDir;
+use drain_pod::label::LabelRules;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
@@ -75,7 +76,7 @@ pub enum Command {
         #[command(flatten)]
         cni: Cni,
         #[command(flatten)]
-        policy: Policy,
+        injection: Injection,
     },
     /// Force-delete labelled pods from nodes with a NoExecute taint.
     Evacuator(Evacuator),
@@ -206,20 +207,11 @@ pub struct Cluster {
     /// Where to look for the netns of a pod that is older than the install.
     #[arg(long, value_name = "DIR", default_value = "/var/run/netns")]
     pub netns_dir: PathBuf,
-    /// The port on which the preStop gate listens inside a pod.
-    #[arg(long, value_name = "PORT", default_value_t = 9755, value_parser = clap::value_parser!(u16).range(1..))]
-    pub gate_port: u16,
+    #[command(flatten)]
+    pub rules: Rules,
     /// Defaults for every gate, written like a hook's query: quiet=3s&min=5s
     #[arg(long, value_name = "QUERY", default_value = "", hide_default_value = true)]
     pub gate_defaults: String,
-    /// The runtime classes whose pods are ordinary containers, and not as Kata's are.
-    #[arg(
-        long,
-        env = "CNI_DRAIN_GATE_RUNTIME_CLASSES",
-        value_name = "NAMES",
-        value_delimiter = ','
-    )]
-    pub gate_runtime_classes: Vec<String>,
     /// Read the requests of these namespaces' pods, for exact counts. That changes no byte.
     #[arg(
         long,
@@ -237,30 +229,45 @@ pub struct Cluster {
     pub daemon_set: Option<ObjectName>,
 }
 
-/// What `doctor` needs to say why a pod has the hook or not. The chart sets the variables.
+/// What `doctor` needs to say why a pod has the hook or not.
 #[derive(Args)]
 #[command(next_help_heading = "Kubernetes")]
-pub struct Policy {
+pub struct Injection {
     /// This node. Without it the API server is not asked about the pod.
     #[arg(long, env = "CNI_DRAIN_NODE_NAME", value_name = "NAME")]
     pub node_name: Option<String>,
     /// The chart's gate.inject.
     #[arg(long, env = "CNI_DRAIN_GATE_INJECT")]
     pub gate_inject: bool,
-    /// The chart's gate.runtimeClasses.
+    #[command(flatten)]
+    pub rules: Rules,
+}
+
+/// Which pods the gate can serve. The chart sets the variables.
+#[derive(Args, Clone)]
+pub struct Rules {
+    /// The port on which the preStop gate listens inside a pod.
+    #[arg(long, env = "CNI_DRAIN_GATE_PORT", value_name = "PORT", default_value_t = 9755, value_parser = clap::value_parser!(u16).range(1..))]
+    gate_port: u16,
+    /// The runtime classes whose pods are ordinary containers, and not as Kata's are.
     #[arg(
         long,
         env = "CNI_DRAIN_GATE_RUNTIME_CLASSES",
         value_name = "NAMES",
         value_delimiter = ','
     )]
-    pub gate_runtime_classes: Vec<String>,
+    gate_runtime_classes: Vec<String>,
     /// The chart's nodeSelector, as a JSON object.
     #[arg(long, env = "CNI_DRAIN_NODE_SELECTOR", value_name = "JSON", value_parser = labels)]
-    pub node_selector: Option<Labels>,
-    /// The chart's gate.port.
-    #[arg(long, env = "CNI_DRAIN_GATE_PORT", value_name = "PORT", default_value_t = 9755)]
-    pub gate_port: u16,
+    node_selector: Option<Labels>,
+}
+
+impl From<Rules> for LabelRules {
+    fn from(Rules { gate_port, gate_runtime_classes, node_selector }: Rules) -> Self {
+        // The agent asks only whether the label changes a pod, and not by how much.
+        let (sleep_seconds, node_selector) = (0, node_selector.unwrap_or_default());
+        Self { gate_port, sleep_seconds, runtime_classes: gate_runtime_classes, node_selector }
+    }
 }
 
 #[derive(Args)]

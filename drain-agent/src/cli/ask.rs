@@ -6,12 +6,11 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
-use drain_api::status::Info;
+use drain_api::{status::Info, text::Plain};
 use drain_core::{
     client::Client,
     protocol::{Reply, Request},
     store::RunDir,
-    text::Plain,
 };
 use serde::{Serialize, de::DeserializeOwned};
 

@@ -9,9 +9,12 @@ use std::io::{self, Write};
 use clap::{CommandFactory, Parser};
 use drain_api::{
     status::{History, Released},
-    tables, value,
+    tables,
+    text::Plain,
+    time::Uptime,
+    value,
 };
-use drain_core::{protocol::Request, text::Plain, time::Uptime};
+use drain_core::protocol::Request;
 
 use self::{
     args::{Cli, Cni, Command, Evacuator, Run},
@@ -43,8 +46,8 @@ pub fn run() -> anyhow::Result<()> {
         }
         Command::Install(cni) => install(&cni),
         Command::Uninstall { cni, pin_dir } => uninstall(&cni, pin_dir.as_deref().map(Pins::new)),
-        Command::Doctor { pod, kernel, cni, policy } => {
-            doctor::doctor(pod.as_deref(), &kernel, &cni, policy)
+        Command::Doctor { pod, kernel, cni, injection } => {
+            doctor::doctor(pod.as_deref(), &kernel, &cni, injection)
         }
         Command::ApplyPolicy { owner, file } => app::block_on(kube::apply_policy(&owner, &file)),
         Command::RemovePolicy { name } => app::block_on(kube::remove_policy(&name)),
@@ -71,13 +74,12 @@ fn run_agent(args: Run) -> anyhow::Result<()> {
         max_flows: args.max_flows,
         may_use_bpf_loop: !args.without_bpf_loop,
         listen: args.listen,
-        runtime_classes: args.cluster.gate_runtime_classes,
+        rules: args.cluster.rules.into(),
         follow_namespaces: value::list(&args.cluster.follow_namespaces.to_lowercase())
             .map(str::to_owned)
             .collect(),
         runtime: args.cni.runtime,
         netns_dir: args.cluster.netns_dir,
-        gate_port: args.cluster.gate_port,
         gate_defaults: args.cluster.gate_defaults,
         cluster,
     })

@@ -9,8 +9,8 @@ use aya::{
     Pod,
     maps::{HashMap, MapData, MapError},
 };
-use drain_core::time::Uptime;
-use drain_ebpf::{Address, Call, Dial, Origin, PodPort, Tuple};
+use drain_api::time::Uptime;
+use drain_ebpf::{Address, Dial, Origin, PendingCall, PodPort, Tuple};
 use drain_wire::{
     arrivals::Arrivals, clients::Clients, endings::Endings, http1::ScrapePath, pod::Tables,
 };
@@ -20,8 +20,8 @@ use super::maps::{BPF_ANY, BPF_EXIST, BPF_NOEXIST, Find, open};
 
 pub struct GateMaps {
     arrivals: HashMap<MapData, u64, [u8; size_of::<Arrivals>()]>,
-    /// Those from the node, and all others.
-    calls: [HashMap<MapData, Tuple, Call>; 2],
+    /// The calls from the node, and all other calls.
+    calls: [HashMap<MapData, Tuple, PendingCall>; 2],
     clients: HashMap<MapData, u64, [u8; size_of::<Clients>()]>,
     closing: HashMap<MapData, PodPort, u64>,
     endings: HashMap<MapData, u64, [u8; size_of::<Endings>()]>,
@@ -185,7 +185,7 @@ impl GateMaps {
         for calls in &mut self.calls {
             if let Ok(call) = calls.get(&tuple, 0) {
                 let kept_until_ns = call.kept_until_ns.max(until.as_nanos());
-                let _ = calls.insert(tuple, Call { kept_until_ns, ..call }, BPF_EXIST);
+                let _ = calls.insert(tuple, PendingCall { kept_until_ns, ..call }, BPF_EXIST);
             }
         }
     }
@@ -201,7 +201,7 @@ impl GateMaps {
         const SILENCE: Duration = Duration::from_secs(130);
 
         let [from_node, _] = &mut self.calls;
-        let is_abandoned = |(tuple, call): &(Tuple, Call)| {
+        let is_abandoned = |(tuple, call): &(Tuple, PendingCall)| {
             self.gated.get(&tuple.destination, 0).is_err()
                 || Uptime::from_nanos(call.kept_until_ns).elapsed() > SILENCE
         };

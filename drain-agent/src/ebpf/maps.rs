@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
-use drain_core::{protocol, time::Uptime};
+use drain_api::time::Uptime;
+use drain_core::protocol;
 use drain_ebpf::{Allowance, Counts, CutSecond, Faults, Flow, Layout, Tail, TailSlot, Watch};
 use nix::time::ClockId;
 

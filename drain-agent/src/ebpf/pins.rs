@@ -64,7 +64,7 @@ impl Pins {
         fs::create_dir_all(&self.0)?;
         for (old, new) in RENAMED_MAPS.into_iter().filter(|(old, _)| self.path(old).exists()) {
             fs::rename(self.path(old), self.path(new))?;
-            // Version 0.2.0 ran last. If that was a rollback, it has left this map behind the times.
+            // Version 0.2.0 ran last, and it does not keep this map up to date.
             self.remove("drain_clients")?;
         }
         let fits = |map: &PinnedMap| {

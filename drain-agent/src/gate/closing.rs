@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use drain_core::time::Uptime;
+use drain_api::time::Uptime;
 use drain_ebpf::PodPort;
 use drain_gate::Wait;
 use tracing::warn;

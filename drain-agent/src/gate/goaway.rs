@@ -41,7 +41,7 @@ impl Shifter {
 
 /// Has each socket send an acknowledgement, which its GOAWAY can be made from.
 pub async fn poke(target: &Target, pokes: &[Poke], context: &Arc<Context>) -> io::Result<()> {
-    /// So far behind that the socket takes nothing from the segment.
+    /// A poke is so far behind that the socket takes nothing from the segment.
     const BEHIND: u32 = 1 << 30;
 
     if pokes.is_empty() {

@@ -2,20 +2,19 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use drain_api::gate::{GateOutcome, GateRun, Route};
-use drain_core::{
-    diag,
-    protocol::Fault,
+use drain_api::{
+    gate::{GateOutcome, GateRun, Route},
     time::{Uptime, millis, unix_millis},
 };
-use drain_gate::{Answered, Call, Next, Wait};
+use drain_core::{diag, protocol::Fault};
+use drain_gate::{Answered, HookCall, Next, Wait};
 use tokio::{sync::oneshot, time};
 
 use super::{
     Admitted, Context, DeletionCheck, LEASE, Message,
+    caller::{Caller, Place, Site},
     closing::Closing,
     dial::filters_see_a_call,
-    listener::{Caller, Place, Site},
     sockets,
 };
 use crate::model::Target;
@@ -46,7 +45,7 @@ pub async fn run(
     if filters_saw_it == Some(false) && admitted.facts.borrow().has_filters {
         note_missed_call(caller.site, context).await;
     }
-    let call = Call {
+    let call = HookCall {
         parameters: context.defaults.with_query(&admitted.hook.query).0,
         started,
         is_from_pod: route == Route::Direct && caller.place == Place::Pod,

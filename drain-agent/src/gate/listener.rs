@@ -2,13 +2,12 @@
 
 use std::{
     io,
-    net::{self, IpAddr, Ipv4Addr, SocketAddr},
+    net::{self, IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
 };
 
-use drain_api::tcp::are_in_one_pod;
-use drain_core::{attachment, netns::Netns, time::Uptime};
+use drain_core::{attachment, netns::Netns};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -17,12 +16,13 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use super::{Context, Message, hook, request::Request};
-use crate::{
-    kubelet,
-    listen::{self, ACCEPT_PAUSE, Backlog},
-    model::Cookie,
+use super::{
+    Context, Message,
+    caller::{Caller, Place, Site},
+    hook,
+    request::Request,
 };
+use crate::listen::{self, ACCEPT_PAUSE, Backlog};
 
 /// Counted apart, so that no crowd from outside can keep kubelet out. Each is the limit of the calls
 /// that are being answered, and of those that have not spoken yet.
@@ -34,9 +34,6 @@ const MAX_FROM_ELSEWHERE: usize = 8;
 /// A call that is not the node's keeps its slot for this long, so that a loop of them costs little.
 const PAUSE_AFTER_CALL: Duration = Duration::from_secs(1);
 
-/// An older note of a dial is about an earlier use of the source port.
-const DIAL_LIFETIME: Duration = Duration::from_secs(30);
-
 /// Everyone gets this, so nobody learns anything.
 const ANSWER: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
 
@@ -46,58 +43,6 @@ pub struct Listener {
     task: AbortHandle,
     /// Dropping this closes the listening socket.
     close: Option<oneshot::Sender<()>>,
-}
-
-/// Where a listener is.
-#[derive(Clone, Copy)]
-pub struct Site {
-    pub cookie: Cookie,
-    /// One at which the node can reach it.
-    pub address: Option<SocketAddr>,
-}
-
-/// One connection to a listener.
-#[derive(Clone, Copy)]
-pub struct Caller {
-    pub site: Site,
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
-    pub place: Place,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
-    /// The node's own network. The cgroup is 0 if the kernel cannot tell.
-    Node {
-        cgroup: u64,
-    },
-    /// The pod's own loopback.
-    Pod,
-    /// Inside the pod too, but to the pod's address, which is where a sidecar passes calls on to.
-    Sidecar,
-    Elsewhere,
-}
-
-impl Caller {
-    fn new(site: Site, local: SocketAddr, peer: SocketAddr, context: &Context) -> Self {
-        if [local, peer].iter().all(|end| end.ip().to_canonical().is_loopback()) {
-            return Self { site, local, peer, place: Place::Pod };
-        }
-        if are_in_one_pod(local.ip(), peer.ip()) {
-            return Self { site, local, peer, place: Place::Sidecar };
-        }
-        let origin = context.maps().origin(local, peer);
-        let noted =
-            origin.filter(|origin| Uptime::from_nanos(origin.dialled_ns).elapsed() < DIAL_LIFETIME);
-        // eBPF has no note of a dial that is older than its maps.
-        let cgroup = noted.map(|origin| origin.cgroup).or_else(|| kubelet::dialler(local, peer));
-        Self {
-            site,
-            local,
-            peer,
-            place: cgroup.map_or(Place::Elsewhere, |cgroup| Place::Node { cgroup }),
-        }
-    }
 }
 
 impl Listener {
@@ -135,7 +80,7 @@ pub fn bind(netns: &Netns, port: u16) -> io::Result<(net::TcpListener, Vec<IpAdd
     })
 }
 
-/// Those at which clients can reach this thread's netns.
+/// The addresses at which clients can reach this thread's netns.
 pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
     let all = attachment::addresses()?.into_iter().map(|address| address.ip);
     Ok(all.filter(|ip| !ip.is_loopback()).collect())
@@ -165,7 +110,7 @@ async fn accept(
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let caller = Caller::new(site, local, peer, &context);
+        let caller = Caller::new(site, local, peer, || context.maps().origin(local, peer));
         let (backlog, slots) = match caller.place {
             Place::Node { .. } => &mut from_node,
             Place::Pod => &mut from_pod,

@@ -1,6 +1,7 @@
 //! The preStop gate: a listener inside the pod's netns that answers kubelet's hook once the pod's
 //! clients have moved on. `drain-gate` decides when. Whoever opens a listener serves its [`Message`]s.
 
+mod caller;
 mod closing;
 mod dial;
 mod goaway;
@@ -16,17 +17,18 @@ use std::{
     time::Duration,
 };
 
-use drain_api::gate::Route;
-use drain_core::{
-    hook::Parameters,
+use drain_api::{
+    gate::Route,
     record::{PodName, Sandbox},
 };
 use drain_gate::{Answered, HookFacts};
+use drain_pod::{hooks::GateHook, parameters::Parameters};
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
+    caller::{Place, Site},
     dial::{OwnCalls, filters_see_a_call, reach},
-    listener::{Listener, Place, Site, bind, own_addresses},
+    listener::{Listener, bind, own_addresses},
     request::Request,
 };
 use crate::{
@@ -35,7 +37,7 @@ use crate::{
     journal::metrics::Metrics,
     kubelet::Kubelet,
     memory::Memory,
-    model::{Cookie, Hook, HookId, Pod},
+    model::{Cookie, HookId, Pod},
 };
 
 /// What a hook asks of eBPF lapses after this, unless it is renewed. So it ends with a dead agent.
@@ -94,7 +96,7 @@ pub struct Admitted {
     pub id: HookId,
     pub record: Sandbox,
     pub pod: Pod,
-    pub hook: Hook,
+    pub hook: GateHook,
     pub route: Route,
     pub facts: watch::Receiver<HookFacts>,
     pub answered: Option<Answered>,

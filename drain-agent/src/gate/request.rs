@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use drain_api::gate::Route;
-use drain_core::hook;
+use drain_pod::{hooks::GateHook, parameters::query_of};
 use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::Place;
-use crate::model::{Hook, Pod};
+use crate::model::Pod;
 
 const MAX_BYTES: usize = 8 << 10;
 const READ_TIME: Duration = Duration::from_secs(2);
@@ -54,8 +54,8 @@ impl Request {
     /// The hook whose parameters the call gets. `None` if it is answered at once.
     ///
     /// A hook that a proxy has passed on cannot be told from a stranger's call, so both get a sleep.
-    pub fn admitted_as<'a>(&self, place: Place, pod: &'a Pod) -> Option<(&'a Hook, Route)> {
-        hook::query_of(&self.target)?;
+    pub fn admitted_as<'a>(&self, place: Place, pod: &'a Pod) -> Option<(&'a GateHook, Route)> {
+        query_of(&self.target)?;
         let kubelets = self.hook(&pod.hooks);
         let direct = match place {
             Place::Node { .. } => kubelets,
@@ -74,7 +74,7 @@ impl Request {
     }
 
     /// Which of the pod's hooks this is, if it has kubelet's user agent.
-    fn hook<'a>(&self, hooks: &'a [Hook]) -> Option<&'a Hook> {
+    fn hook<'a>(&self, hooks: &'a [GateHook]) -> Option<&'a GateHook> {
         self.pick(hooks.iter().filter(|hook| match &hook.user_agent {
             Some(agent) => self.user_agent == agent.trim(),
             None => self.user_agent.starts_with(KUBELETS_AGENT),
@@ -82,8 +82,11 @@ impl Request {
     }
 
     /// The request only picks a hook; it never gives a parameter.
-    fn pick<'a>(&self, mut hooks: impl Iterator<Item = &'a Hook> + Clone) -> Option<&'a Hook> {
-        let query = unescaped(hook::query_of(&self.target)?);
+    fn pick<'a>(
+        &self,
+        mut hooks: impl Iterator<Item = &'a GateHook> + Clone,
+    ) -> Option<&'a GateHook> {
+        let query = unescaped(query_of(&self.target)?);
         hooks.clone().find(|hook| unescaped(&hook.query) == query).or_else(|| hooks.next())
     }
 }
@@ -102,7 +105,7 @@ mod tests {
 
     fn picked(target: &str, agent: &str) -> Option<String> {
         let hooks =
-            ["", "quiet= 5s"].map(|query| Hook { query: query.to_owned(), user_agent: None });
+            ["", "quiet= 5s"].map(|query| GateHook { query: query.to_owned(), user_agent: None });
         let request =
             Request::parse(&format!("GET {target} HTTP/1.1\r\nuser-agent: {agent}\r\n\r\n"))?;
         request.hook(&hooks).map(|hook| hook.query.clone())
@@ -124,7 +127,7 @@ mod tests {
 
     #[test]
     fn only_kubelet_and_the_pods_own_script_get_more_than_a_sleep() {
-        let hook = Hook { query: String::new(), user_agent: None };
+        let hook = GateHook { query: String::new(), user_agent: None };
         let pod = Pod { hooks: vec![hook.clone()], inner_hook: Some(hook), ..Pod::default() };
         let (node, kubelet) = (Place::Node { cgroup: 1 }, "kube-lifecycle/1.34");
         for (place, target, user_agent, expected) in [
@@ -164,7 +167,7 @@ mod tests {
             escapes_spaces: bool,
             stranger in "(kube-probe/|x)[ -~]{0,10}(kube-lifecycle/)?",
         ) {
-            let hooks: Vec<_> = queries.into_iter().map(|query| Hook { query, user_agent: None }).collect();
+            let hooks: Vec<_> = queries.into_iter().map(|query| GateHook { query, user_agent: None }).collect();
             let hook = chosen.get(&hooks);
             let query = if escapes_spaces { hook.query.replace(' ', "%20") } else { hook.query.clone() };
             let from = |agent: &str| {

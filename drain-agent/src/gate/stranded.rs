@@ -5,18 +5,19 @@
 use std::{io, sync::Arc, time::Duration};
 
 use drain_api::{
+    flow::State,
     gate::{GateOutcome, Route},
     status::Reach,
+    tcp::Flow,
 };
 use drain_core::{
     diag::{self, Diag},
-    flow::{Flow, State},
     netns::Netns,
 };
 use futures_util::future::join_all;
 use tokio::time;
 
-use super::{Admitted, Context, Place, Site, dial, hook, listener::Caller};
+use super::{Admitted, Context, Place, Site, caller::Caller, dial, hook};
 use crate::model::Target;
 
 const POLL: Duration = Duration::from_millis(250);

@@ -5,7 +5,8 @@
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
-use drain_core::{protocol::Release, time::Uptime};
+use drain_api::time::Uptime;
+use drain_core::protocol::Release;
 use nix::sys::inotify::{AddWatchFlags as Events, InitFlags, Inotify};
 use tokio::{
     sync::{Notify, watch},

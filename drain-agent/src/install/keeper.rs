@@ -112,7 +112,7 @@ impl Keeper {
         if let Err(problem) = &result
             && *self.health.borrow() != result
         {
-            warn!("{}", drain_core::text::Plain(problem));
+            warn!("{}", drain_api::text::Plain(problem));
         }
         self.health.send_modify(|health| *health = result);
     }

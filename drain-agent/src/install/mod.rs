@@ -23,12 +23,11 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
-use drain_core::{
-    PLUGIN_NAME,
+use drain_api::{
     settings::{DEFAULT_RUN_DIR, Entry},
-    store::RunDir,
     time::Uptime,
 };
+use drain_core::{PLUGIN_NAME, store::RunDir};
 use serde_json::{Value, json};
 
 pub use self::{chain::Chain, runtime::Runtime};

@@ -2,12 +2,13 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use drain_api::gate::GateRun;
-use drain_core::{
-    record::{Drain, Key, PodName},
-    store::{self, RecordDir},
+use drain_api::{
+    drain::Drain,
+    gate::GateRun,
+    record::{Key, PodName},
     time::Uptime,
 };
+use drain_core::store::{self, RecordDir};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::metrics::Metrics;
@@ -117,10 +118,8 @@ impl<T: Finished> History<T> {
 
 #[cfg(test)]
 mod tests {
-    use drain_core::{
-        record::{Outcome, Sandbox},
-        store::RunDir,
-    };
+    use drain_api::record::{Outcome, Sandbox};
+    use drain_core::store::RunDir;
 
     use super::*;
 

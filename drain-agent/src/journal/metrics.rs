@@ -3,24 +3,20 @@
 use std::{fmt::Display, sync::atomic::AtomicU64};
 
 use drain_api::{
+    drain::Drain,
     gate::{GateOutcome, GateRun, HeldBy},
-    report::Totals,
+    record::{Outcome, label},
     status::{GateState, Status},
     termination::Workload,
-};
-use drain_core::{
-    protocol::Fault,
-    record::{Drain, Outcome, label},
-    store,
     text::Plain,
     time::seconds,
+    totals::{Totals, WorkloadTotals},
 };
+use drain_core::{protocol::Fault, store};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
-
-use super::workloads::Entry;
 
 pub type Labelled<M, const N: usize> = Family<[(&'static str, String); N], M>;
 
@@ -259,7 +255,7 @@ impl Metrics {
         self.gate_busy_connections.inc_by(run.busy_connections as u64);
     }
 
-    fn set_workloads(&self, status: &Status, workloads: &[Entry]) {
+    fn set_workloads(&self, status: &Status, workloads: &[WorkloadTotals]) {
         let set = |namespace: &str, workload: &Workload, totals: &Totals| {
             let labels =
                 [("namespace", namespace), ("kind", &workload.kind), ("workload", &workload.name)]
@@ -269,14 +265,14 @@ impl Metrics {
             }
         };
         workloads.iter().for_each(|entry| set(&entry.namespace, &entry.workload, &entry.totals));
-        // So that `increase` sees a workload's first termination here too.
+        // A series of 0 lets `increase` see a workload's first termination on this node.
         for sandbox in status.sandboxes.iter().filter(|sandbox| !sandbox.workload.name.is_empty()) {
             set(&sandbox.name.namespace, &sandbox.workload, &Totals::default());
         }
     }
 
     /// The gauges are made anew from `status`, so a pod's series goes when its sandbox does.
-    pub(super) fn scrape(&self, status: &Status, workloads: &[Entry]) -> String {
+    pub(super) fn scrape(&self, status: &Status, workloads: &[WorkloadTotals]) -> String {
         self.set_workloads(status, workloads);
         let sandboxes = &status.sandboxes;
         let mut counted = std::collections::HashSet::new();

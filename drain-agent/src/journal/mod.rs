@@ -7,15 +7,14 @@ mod workloads;
 use std::sync::Arc;
 
 use drain_api::{
+    drain::Drain,
     gate::GateRun,
+    record::{PodName, label},
     status,
     termination::{Selection, Termination, Terminations, Timeline},
-};
-use drain_core::{
-    record::{Drain, PodName, label},
-    store::RunDir,
     time::millis,
 };
+use drain_core::store::RunDir;
 use tokio::sync::mpsc;
 use tracing::info;
 

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use drain_api::{report::Totals, termination::Workload};
+use drain_api::{
+    termination::Workload,
+    totals::{Totals, WorkloadTotals},
+};
 use drain_core::store::RecordDir;
 use serde::{Deserialize, Serialize};
 
@@ -12,19 +15,10 @@ use super::metrics::Metrics;
 const MOST: usize = 256;
 const FILE: &str = "totals";
 
-#[derive(Serialize, Deserialize)]
-pub struct Entry {
-    pub namespace: String,
-    #[serde(flatten)]
-    pub workload: Workload,
-    #[serde(flatten)]
-    pub totals: Totals,
-}
-
 #[derive(Default, Serialize, Deserialize)]
 pub struct Stored {
     /// The one that changed last comes last.
-    workloads: Vec<Entry>,
+    workloads: Vec<WorkloadTotals>,
 }
 
 pub struct Workloads {
@@ -43,7 +37,7 @@ impl Workloads {
         }
     }
 
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[WorkloadTotals] {
         &self.stored.workloads
     }
 
@@ -63,7 +57,11 @@ impl Workloads {
             .position(|entry| entry.namespace == namespace && entry.workload == *workload);
         let mut totals = known.map(|index| entries.remove(index).totals).unwrap_or_default();
         change(&mut totals);
-        entries.push(Entry { namespace: namespace.to_owned(), workload: workload.clone(), totals });
+        entries.push(WorkloadTotals {
+            namespace: namespace.to_owned(),
+            workload: workload.clone(),
+            totals,
+        });
         entries.drain(..entries.len().saturating_sub(MOST));
         self.metrics.tolerate(self.records.put(FILE, &self.stored));
     }

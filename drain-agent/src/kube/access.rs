@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use drain_core::time::Uptime;
+use drain_api::time::Uptime;
 
 use super::follow::Failure;
 
@@ -10,13 +10,13 @@ use super::follow::Failure;
 const LASTING: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct Access {
+pub struct ApiAccess {
     has_listed: bool,
     refused_since: Option<Uptime>,
     problem: Option<String>,
 }
 
-impl Access {
+impl ApiAccess {
     pub fn note_success(&mut self) {
         *self = Self { has_listed: true, ..Self::default() };
     }
@@ -47,7 +47,7 @@ mod tests {
 
     /// `+` is a list that worked, `!` a refusal and `.` an outage, 20 s apart.
     fn is_ready_after(story: &str) -> bool {
-        let (mut access, mut now) = (Access::default(), Uptime::default());
+        let (mut access, mut now) = (ApiAccess::default(), Uptime::default());
         for step in story.chars() {
             now = now + Duration::from_secs(20);
             match step {

@@ -1,50 +1,28 @@
-//! What the node makes of a pod's label and annotations, and `doctor`'s account of what the label did.
+//! `doctor`'s account of what the label did to a pod.
 
 use anyhow::Context;
-use drain_core::{hook, text::clip};
-use drain_gate::label::{self, CHANGES, LONGEST_QUERY, PARAMETERS, Policy, Reason};
+use drain_pod::{
+    hooks,
+    label::{CHANGES, Label, LabelRules, Reason},
+    parameters::PATH,
+};
 use k8s_openapi::{
-    api::core::v1::{Namespace, Pod as PodObject, PodSpec},
+    api::core::v1::{Namespace, Pod as PodObject},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use kube::{Api, ResourceExt, api::ListParams};
 
-use super::{hooks, pod};
-use crate::model::{Hook, Pod};
+use super::pod;
 
 /// What the chart has installed.
 pub struct Injection {
     pub is_on: bool,
-    pub policy: Policy,
+    pub rules: LabelRules,
 }
 
 pub enum Explanation {
     AsAsked(String),
     Mistake(String),
-}
-
-/// Lets the pod call its own gate, if it has the label or an annotation of ours.
-pub fn read_own_settings(object: &PodObject, gate_port: u16, pod: &mut Pod) {
-    let (label, annotations) =
-        (label::label_of(&object.metadata, &ObjectMeta::default()), object.annotations());
-    let is_annotated = annotations.contains_key(PARAMETERS) || annotations.contains_key(CHANGES);
-    pod.label = label.as_ref().map(|label| clip(&label.value));
-    pod.hook_problems.extend(label.as_ref().and_then(|label| label.mistake(true)));
-    let can_listen = |spec: &PodSpec| {
-        spec.host_network != Some(true) && label::owner_of_port(spec, gate_port).is_none()
-    };
-    if !label.map_or(is_annotated, |label| label.is_on())
-        || !object.spec.as_ref().is_some_and(can_listen)
-    {
-        return;
-    }
-    let query = label::typed_query(&object.metadata).unwrap_or_else(|| {
-        pod.hook_problems.push(format!(
-            "the annotation {PARAMETERS} was ignored: it must be at most {LONGEST_QUERY} printable ASCII characters, with no #"
-        ));
-        String::new()
-    });
-    pod.inner_hook = Some(Hook { query, user_agent: None });
 }
 
 /// For the pod of this node that `wanted` names, as `NAME` or `NAMESPACE/NAME`.
@@ -77,10 +55,10 @@ fn explain(object: &PodObject, namespace: &ObjectMeta, injection: &Injection) ->
         return AsAsked(format!("the policy or inject has {changes}"));
     }
     if spec.containers.iter().any(|container| hooks::is_meant_for_us(&spec, &container.name)) {
-        return AsAsked(format!("its manifest calls {}", hook::PATH));
+        return AsAsked(format!("its manifest calls {PATH}"));
     }
-    let label = label::label_of(&object.metadata, namespace);
-    let gated = injection.policy.gate(object, namespace);
+    let label = Label::on(&object.metadata, namespace);
+    let gated = injection.rules.gate(object, namespace);
     // With no policy, a pod's own label still lets its script call the gate.
     let is_for_a_script =
         gated == Err(Reason::OwnHooks) && label.as_ref().is_some_and(|one| one.is_the_pods);

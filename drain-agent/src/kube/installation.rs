@@ -79,7 +79,6 @@ impl Installation {
             return Ok(true);
         };
         let spec = daemon_set.spec.and_then(|spec| spec.template.spec).unwrap_or_default();
-        // From here on the ConfigMap says nothing: a rollback to 0.1.0 deletes it, and takes this right away.
         let nodes = Api::<Node>::all(self.client.clone());
         let node = time::timeout_at(limit, nodes.get(&self.node_name)).await.context(SILENT)??;
         Ok(!placement::allows(&spec, &node))

@@ -2,29 +2,27 @@
 //! works without it.
 
 mod access;
+mod due;
 pub mod evacuator;
 mod events;
 mod follow;
-mod hooks;
 pub mod injection;
 mod installation;
-mod network;
 mod placement;
 mod pod;
 mod policy;
-mod ports;
 mod rate;
 mod runtime;
 mod stop;
 mod taints;
 mod watch;
 mod wording;
-mod workload;
 
 use anyhow::Context;
 use kube::Client;
 
 pub use self::{
+    due::DuePods,
     events::send_events,
     installation::Installation,
     policy::{apply_policy, remove_policy},

@@ -1,18 +1,26 @@
 //! Reads from a Pod object the little that the node needs.
 
-use drain_api::label::FOLLOW;
-use drain_core::{
-    hook::Parameters,
+use drain_api::{
     record::PodName,
     text::clip,
-    time::unix_millis,
+    time::{millis, unix_millis},
     value::{self, Warning},
 };
-use drain_gate::label;
-use k8s_openapi::api::core::v1::{Pod as PodObject, PodSpec};
+use drain_pod::{
+    control::Control,
+    hooks::{self, GateHook, Hooks},
+    label::{self, CHANGES, FOLLOW, LONGEST_QUERY, Label, LabelRules, PARAMETERS},
+    network, owner,
+    parameters::Parameters,
+    ports, spec,
+};
+use k8s_openapi::{
+    api::core::v1::{Pod as PodObject, PodSpec},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use kube::ResourceExt;
 
-use super::{hooks, injection, network, ports, stop, workload};
+use super::stop;
 use crate::model::Pod;
 
 /// On a static pod's mirror, the UID by which kubelet and the runtime know the pod.
@@ -33,24 +41,38 @@ pub fn is_mirror(object: &PodObject) -> bool {
     object.annotations().contains_key(MIRROR_ANNOTATION)
 }
 
-pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> Pod {
-    let default = PodSpec::default();
+pub fn read(object: &PodObject, rules: &LabelRules, gate_defaults: &Parameters) -> Pod {
+    let (metadata, default) = (&object.metadata, PodSpec::default());
     let spec = object.spec.as_ref().unwrap_or(&default);
-    let asked = hooks::grace_seconds(spec);
-    let grace = object
-        .metadata
-        .deletion_grace_period_seconds
-        .map_or(asked, |seconds| seconds.try_into().unwrap_or(0));
+    let asked = spec::grace_seconds(spec);
+    let of_deletion = metadata.deletion_grace_period_seconds;
+    let grace = of_deletion.map_or(asked, |seconds| seconds.try_into().unwrap_or(0));
+    let found = Hooks::of(metadata, spec, rules.gate_port, gate_defaults);
+    let (pre_stop, sleep) = hooks::kind(spec);
     let mut pod = Pod {
         name: name(object),
         annotations: object.annotations().iter().collect(),
         // Deleting a mirror does not stop the static pod.
-        is_terminating: object.metadata.deletion_timestamp.is_some() && !is_mirror(object),
-        workload: workload::of(object),
+        is_terminating: metadata.deletion_timestamp.is_some() && !is_mirror(object),
+        workload: owner::workload(metadata),
         is_static: is_mirror(object),
         grace_seconds: grace,
-        probe_grace_seconds: hooks::probe_grace_seconds(spec),
+        spec_grace_seconds: Some(asked),
+        probe_grace_seconds: spec::probe_grace_seconds(spec),
         is_forced: grace < asked,
+        hooks: found.gates,
+        has_rewritten_hooks: found.are_rewritten,
+        hook_problems: found.problems,
+        pre_stop,
+        sleep_ms: sleep.map(millis),
+        do_hooks_differ: Control::of_pod(spec).is_none(),
+        left_alone_because: rules.why_unfit(object).map(|reason| reason.to_string()),
+        hints: ports::hints(metadata, spec),
+        has_sidecar: network::has_sidecar(metadata, spec, &ObjectMeta::default()),
+        may_add_qdisc: spec::containers(spec).any(network::has_net_admin),
+        runtime_class: network::runtime_class(metadata, spec).map(str::to_owned),
+        has_crashed: stop::has_crashed(object),
+        scrape_path: object.annotations().get(SCRAPE_PATH_ANNOTATION).map(|path| clip(path)),
         ..Pod::default()
     };
     // A finished pod still shows the address that another pod may have by now.
@@ -62,17 +84,7 @@ pub fn read(object: &PodObject, gate_port: u16, gate_defaults: &Parameters) -> P
         pod.addresses =
             status.pod_ips.iter().flatten().filter_map(|entry| entry.ip.parse().ok()).collect();
     }
-    hooks::read(spec, gate_port, gate_defaults, &mut pod);
-    if label::named_containers(&object.metadata).is_empty() {
-        hooks::warn_of_bare_containers(spec, &mut pod);
-    }
-    injection::read_own_settings(object, gate_port, &mut pod);
-    pod.hints = ports::hints(spec, object.annotations());
-    network::read(object, spec, &mut pod);
-    pod.has_crashed = stop::has_crashed(object);
-    pod.scrape_path = object.annotations().get(SCRAPE_PATH_ANNOTATION).map(|path| clip(path));
-    (pod.pre_stop, pod.sleep_ms) = stop::pre_stop(spec);
-    pod.do_hooks_differ = stop::do_hooks_differ(spec);
+    read_own_settings(object, rules.gate_port, &mut pod);
     read_follow(object, &mut pod);
     if pod.is_terminating {
         (pod.deleted_at_ms, pod.was_killed) =
@@ -98,4 +110,28 @@ fn read_follow(object: &PodObject, pod: &mut Pod) {
             }
         }
     }
+}
+
+/// Lets the pod call its own gate, if it has the label or an annotation of ours.
+fn read_own_settings(object: &PodObject, gate_port: u16, pod: &mut Pod) {
+    let (label, annotations) =
+        (Label::on(&object.metadata, &ObjectMeta::default()), object.annotations());
+    let is_annotated = annotations.contains_key(PARAMETERS) || annotations.contains_key(CHANGES);
+    pod.label = label.as_ref().map(|label| clip(&label.value));
+    pod.hook_problems.extend(label.as_ref().and_then(|label| label.mistake(true)));
+    let can_listen = |spec: &PodSpec| {
+        spec.host_network != Some(true) && spec::owner_of_port(spec, gate_port).is_none()
+    };
+    if !label.map_or(is_annotated, |label| label.is_on())
+        || !object.spec.as_ref().is_some_and(can_listen)
+    {
+        return;
+    }
+    let query = label::typed_query(&object.metadata).unwrap_or_else(|| {
+        pod.hook_problems.push(format!(
+            "the annotation {PARAMETERS} was ignored: it must be at most {LONGEST_QUERY} printable ASCII characters, with no #"
+        ));
+        String::new()
+    });
+    pod.inner_hook = Some(GateHook { query, user_agent: None });
 }

@@ -21,7 +21,7 @@ pub enum EvacuateAfter {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Due {
     pub at: Timestamp,
-    /// As `kubectl taint` writes it.
+    /// The taint, as `kubectl taint` writes it.
     pub taint: String,
 }
 
@@ -55,7 +55,7 @@ impl Sightings {
 /// The pod's tolerations, if it has asked to be evacuated.
 pub fn candidate(pod: &Pod) -> Option<Vec<Toleration>> {
     let is_labelled =
-        pod.labels().get(LABEL).is_some_and(|value| drain_core::value::is_word(value, "true"));
+        pod.labels().get(LABEL).is_some_and(|value| drain_api::value::is_word(value, "true"));
     is_labelled
         .then(|| pod.spec.as_ref().and_then(|spec| spec.tolerations.clone()).unwrap_or_default())
 }

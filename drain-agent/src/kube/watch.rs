@@ -1,17 +1,12 @@
 //! Keeps the node told of its pods, and answers the gates' questions about them.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use drain_core::{hook::Parameters, protocol::Fault, store::RunDir, time::Uptime};
+use drain_api::time::Uptime;
+use drain_core::protocol::Fault;
+use drain_pod::{label::LabelRules, parameters::Parameters};
 use futures_util::{StreamExt, stream};
-use k8s_openapi::{
-    api::core::v1::{Node as NodeObject, Pod as PodObject, Taint, Toleration},
-    jiff::Timestamp,
-};
+use k8s_openapi::api::core::v1::{Node as NodeObject, Pod as PodObject};
 use kube::{Api, Client, runtime::watcher::Event};
 use tokio::{
     sync::{mpsc, watch},
@@ -20,20 +15,17 @@ use tokio::{
 };
 
 use super::{
-    EvacuateAfter,
-    access::Access,
+    access::ApiAccess,
+    due::DuePods,
     follow::{self, Update},
     pod,
-    taints::{self, Sightings},
 };
 use crate::{
     gate::DeletionCheck,
     journal::{Notice, metrics::Metrics},
     model::Input,
-    node::Handle,
+    node::{Handle, Message},
 };
-
-const SIGHTINGS_FILE: &str = "taints";
 
 /// How long readiness waits for the API server's first answer, before it takes it to be away.
 const FIRST_ANSWER: Duration = Duration::from_secs(3);
@@ -47,11 +39,11 @@ const CHECKS_AT_ONCE: usize = 16;
 pub struct PodWatch {
     pub client: Client,
     pub node_name: String,
-    pub gate_port: u16,
+    pub rules: LabelRules,
     pub gate_defaults: Parameters,
-    pub evacuate_after: Option<EvacuateAfter>,
+    /// `None` unless pods are evacuated.
+    pub due: Option<DuePods>,
     pub node: Handle,
-    pub run_dir: RunDir,
     pub metrics: Arc<Metrics>,
     pub notices: mpsc::Sender<Notice>,
     pub readiness: watch::Sender<Result<(), String>>,
@@ -59,14 +51,11 @@ pub struct PodWatch {
 
 struct Follower {
     config: PodWatch,
-    access: Access,
+    access: ApiAccess,
     /// The UIDs that a relist has shown so far.
     listed: HashSet<String>,
     /// The pods whose owners know that a hook of theirs has a mistake.
     warned: HashSet<String>,
-    /// The pods that asked to be evacuated, by UID.
-    candidates: HashMap<String, Vec<Toleration>>,
-    taints: Vec<Taint>,
 }
 
 impl PodWatch {
@@ -77,7 +66,7 @@ impl PodWatch {
             Api::<PodObject>::all(client.clone()),
             follow::only("spec.nodeName", name),
         );
-        let mut nodes = match self.evacuate_after {
+        let mut nodes = match self.due {
             Some(_) => {
                 let api = Api::<NodeObject>::all(client.clone());
                 let metrics = self.metrics.clone();
@@ -86,8 +75,8 @@ impl PodWatch {
             }
             None => stream::pending().right_stream(),
         };
-        let (access, listed, warned, candidates, taints) = Default::default();
-        let mut follower = Follower { config: self, access, listed, warned, candidates, taints };
+        let (access, listed, warned) = Default::default();
+        let mut follower = Follower { config: self, access, listed, warned };
         let mut answers = JoinSet::new();
         let mut tick = time::interval(Duration::from_millis(250));
         tick.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
@@ -97,7 +86,7 @@ impl PodWatch {
                 Some(update) = pods.next() => follower.on_pods(update).await,
                 Some(event) = nodes.next() => follower.on_node(event),
                 Some(()) = first_answer.next() => follower.publish_readiness(),
-                _ = tick.tick(), if !follower.taints.is_empty() => follower.publish_candidates(),
+                _ = tick.tick(), if follower.config.due.as_ref().is_some_and(DuePods::is_tainted) => follower.publish_due(),
                 Some(check) = checks.recv(), if answers.len() < CHECKS_AT_ONCE => {
                     let api = Api::<PodObject>::namespaced(client.clone(), &check.pod.namespace);
                     let get = async move { (api.get_opt(&check.pod.pod).await, check) };
@@ -146,65 +135,48 @@ impl Follower {
             Some(object) => self.apply(&object),
             None => self.remove(Input::PodDeleted { uid }).await,
         }
-        self.config.node.settle().await;
+        self.config.node.ask(Message::Settle).await;
         let _ = check.reply.send(());
     }
 
     fn on_node(&mut self, event: Event<NodeObject>) {
         let (Event::Apply(object) | Event::InitApply(object)) = event else { return };
-        let records = self.config.run_dir.record_dir::<Sightings>("cluster");
-        let stored = self.config.metrics.tolerate(records.get(SIGHTINGS_FILE)).flatten();
-        let mut sightings = stored.clone().unwrap_or_default();
-        self.taints = sightings.date(&object, Timestamp::now());
-        if stored.as_ref() != Some(&sightings) {
-            self.config.metrics.tolerate(records.put(SIGHTINGS_FILE, &sightings));
-        }
-        self.publish_candidates();
+        self.config.due.iter_mut().for_each(|due| due.note_node(&object));
+        self.publish_due();
     }
 
     fn apply(&mut self, object: &PodObject) {
-        let mut pod = pod::read(object, self.config.gate_port, &self.config.gate_defaults);
+        let mut pod = pod::read(object, &self.config.rules, &self.config.gate_defaults);
         let problems = pod.problems();
         if !problems.is_empty() && self.warned.insert(pod.name.uid.clone()) {
             let _ =
                 self.config.notices.try_send(Notice::BadHooks { pod: pod.name.clone(), problems });
         }
-        match taints::candidate(object).filter(|_| self.config.evacuate_after.is_some()) {
-            Some(tolerations) => {
-                pod.release = self.release(&tolerations);
-                self.candidates.insert(pod.name.uid.clone(), tolerations);
-            }
-            None => drop(self.candidates.remove(&pod.name.uid)),
-        }
-        self.config.node.send(Input::PodSeen(pod));
+        pod.release = self.config.due.as_mut().and_then(|due| due.note_pod(&pod.name.uid, object));
+        self.config.node.send(Input::PodSeen(pod.into()));
     }
 
     async fn remove(&mut self, removal: Input) {
         self.config.node.send(removal);
-        if self.warned.is_empty() && self.candidates.is_empty() {
+        if self.warned.is_empty() && self.config.due.is_none() {
             return;
         }
         // A force-deleted pod can still be held, and so can still become due.
-        let known = self.config.node.pod_uids().await;
+        let known = self.config.node.ask(Message::PodUids).await;
         self.warned.retain(|uid| known.contains(uid));
-        self.candidates.retain(|uid, _| known.contains(uid));
+        self.config.due.iter_mut().for_each(|due| due.keep_only(&known));
     }
 
     fn publish_readiness(&self) {
         self.config.readiness.send_modify(|readiness| *readiness = self.access.readiness());
     }
 
-    fn publish_candidates(&self) {
-        for (uid, tolerations) in &self.candidates {
-            self.config
-                .node
-                .send(Input::PodDue { uid: uid.clone(), reason: self.release(tolerations) });
-        }
-    }
-
-    fn release(&self, tolerations: &[Toleration]) -> Option<String> {
-        let due = taints::due(&self.taints, tolerations, self.config.evacuate_after?)?;
-        (due.at <= Timestamp::now()).then(|| format!("taint {}", due.taint))
+    fn publish_due(&self) {
+        self.config
+            .due
+            .iter()
+            .flat_map(DuePods::inputs)
+            .for_each(|input| self.config.node.send(input));
     }
 }
 

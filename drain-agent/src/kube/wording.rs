@@ -1,14 +1,16 @@
 //! The reason and the words of each Event that the agent leaves.
 
 use drain_api::{
-    advice::{Evidence, Labelling},
+    drain::Drain,
     flow::Verdict,
-    gate::{GateOutcome, GateRun, Route, Unproved},
+    gate::{GateOutcome, GateRun},
+    record::{Outcome, PodName, label},
     termination::{Cost, PreStop, Termination},
-};
-use drain_core::{
-    record::{Drain, Outcome, PodName, label},
     time::seconds,
+};
+use drain_pod::{
+    advice::{Evidence, Labelling},
+    remedy,
 };
 
 use crate::journal::Notice;
@@ -38,8 +40,9 @@ impl PodEvent {
             Notice::GateOpened(run) => gate_opened(run),
             Notice::LateConnections(run) => {
                 let message = format!(
-                    "{} connections arrived after the gate opened; something still routes to the pod: raise quiet, or set min",
-                    run.late_connections
+                    "{} connections arrived after the gate opened; something still routes to the pod: {}",
+                    run.late_connections,
+                    remedy::RAISE_MIN
                 );
                 Some(Self::warning(run.name, "GateOpenedEarly", message))
             }
@@ -159,95 +162,8 @@ fn gate_opened(run: GateRun) -> Option<PodEvent> {
     if let Some(why) = &run.reason {
         message += &format!(" ({why})");
     }
-    for remedy in remedies(&run) {
+    for remedy in remedy::for_gate(&run) {
         message += &format!("; {remedy}");
     }
     Some(PodEvent { is_warning: run.is_warning(), pod: run.name, reason, message, record: None })
-}
-
-fn remedies(run: &GateRun) -> Vec<String> {
-    let mut remedies = Vec::new();
-    if !run.unserved_ports.is_empty() {
-        remedies.push(format!(
-            "nothing listens on port {}: name the container's port in ports, not the Service's",
-            listed(&run.unserved_ports)
-        ));
-    }
-    if run.route == Route::Dropped {
-        remedies.push("the hook never reached the gate, so the agent ended it on the node, and kubelet reports it as failed: have the pod's firewall or security group let the node reach the hook's port".to_owned());
-    }
-    if matches!(run.outcome, GateOutcome::Drained | GateOutcome::Released) {
-        return remedies;
-    }
-    if run.was_forced {
-        remedies.push("the deletion cut the pod's grace period short".to_owned());
-        return remedies;
-    }
-    if !run.forwarded_ports.is_empty() {
-        remedies.push(format!(
-            "all ports counted, because a proxy in the pod may serve the clients of port {}",
-            listed(&run.forwarded_ports)
-        ));
-    }
-    let is_late = run.outcome == GateOutcome::Deadline;
-    let not_moved = run.not_moved;
-    for (count, why) in [
-        (
-            not_moved.unknown_protocol,
-            "they are not cleartext HTTP: have the server close them gracefully at SIGTERM, or limit their age",
-        ),
-        (
-            not_moved.no_header,
-            "their responses have no Date and no Connection: keep-alive: have the server send either",
-        ),
-        (not_moved.ignored, "their clients ignored Connection: close, or the GOAWAY"),
-        (
-            not_moved.no_goaway,
-            "they are HTTP/2 and got no GOAWAY: that takes keepAlive=close and a deleted pod, and the agent's log names any other cause",
-        ),
-    ] {
-        remedies.extend(
-            (count > 0).then(|| format!("{count} connections could not be moved, because {why}")),
-        );
-    }
-    let of_unproved = run.unproved.iter().filter_map(|unproved| match unproved {
-        Unproved::Request if is_late => Some("raise timeout and terminationGracePeriodSeconds"),
-        Unproved::Download if is_late => Some("if that response ends by itself, it needs a longer grace period"),
-        Unproved::Arrivals if !run.forwarded_ports.is_empty() => None,
-        Unproved::Arrivals => Some(
-            "leave out scrapes and health checks with ports, set sleep above the time that balancers take to hear of a deletion, and keep another replica ready",
-        ),
-        Unproved::Unwatched => Some("`drain-agent doctor POD` on the node tests a pod's filters"),
-        Unproved::Stream => Some("have the server end its streams at SIGTERM"),
-        _ => None,
-    });
-    remedies.extend(of_unproved.map(str::to_owned));
-    remedies
-}
-
-fn listed(ports: &[u16]) -> String {
-    Vec::from_iter(ports.iter().map(u16::to_string)).join(", ")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_longer_timeout_is_advised_only_where_it_would_help() {
-        for (unproved, was_forced, is_advised) in [
-            (Unproved::Request, false, true),
-            (Unproved::Request, true, false),
-            (Unproved::Arrivals, false, false),
-            (Unproved::Stream, false, false),
-            (Unproved::Download, false, false),
-            (Unproved::StalledReader, false, false),
-        ] {
-            let outcome = GateOutcome::Deadline;
-            let run =
-                GateRun { outcome, unproved: vec![unproved], was_forced, ..GateRun::default() };
-            let message = gate_opened(run).unwrap().message;
-            assert_eq!(message.contains("raise timeout"), is_advised, "{message}");
-        }
-    }
 }

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use drain_api::termination::Cost;
-use drain_core::{
-    attachment::InterfaceAddress,
-    protocol::Release,
-    record::{Drain, Key, Outcome, Sandbox},
+use drain_api::{
+    drain::Drain,
+    record::{Key, Outcome, Sandbox},
+    termination::Cost,
     time::Uptime,
 };
+use drain_core::{attachment::InterfaceAddress, protocol::Release};
 
 use super::{
     Cookie, Effect, HoldId, Model,

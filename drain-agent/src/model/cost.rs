@@ -1,16 +1,15 @@
 //! What a termination cost: eBPF's counts, and what the model knows of the pod.
 
 use drain_api::{
+    drain::Drain,
     gate::GateOutcome,
     termination::{Cost, PreStop, SleepUse, Timeline},
-};
-use drain_core::{
-    record::Drain,
     time::{Uptime, millis},
 };
 use drain_gate::{Failures, Scope};
+use drain_pod::hooks::GateHook;
 
-use super::{Cookie, Hook, Model, Part, Pod, netns::Netns};
+use super::{Cookie, Model, Part, Pod, netns::Netns};
 
 /// Puts eBPF's counts into the record, before it is given to the model.
 pub fn note_failures(drain: &mut Drain, failures: Failures) {
@@ -29,7 +28,7 @@ impl Model {
     pub fn scope(&self, cookie: Cookie, kubelet_cgroup: u64) -> Scope {
         let scope = Scope { kubelet_cgroup, gate_port: self.setup.gate_port, ..Scope::default() };
         let Some((_, pod)) = self.pod_in(cookie) else { return scope };
-        let ports_of = |hook: &Hook| self.setup.gate_defaults.with_query(&hook.query).0.ports;
+        let ports_of = |hook: &GateHook| self.setup.gate_defaults.with_query(&hook.query).0.ports;
         let named = Vec::from_iter(pod.hooks.iter().chain(&pod.inner_hook).map(ports_of));
         let hook_ports = if named.iter().any(Vec::is_empty) { Vec::new() } else { named.concat() };
         Scope { hints: pod.hints.clone(), hook_ports, ..scope }
@@ -90,6 +89,8 @@ impl Model {
             was_followed: netns.is_some_and(Netns::has_filters),
             was_forced: pod.is_forced,
             do_hooks_differ: pod.do_hooks_differ,
+            left_alone_because: pod.left_alone_because.clone(),
+            grace_seconds: pod.spec_grace_seconds,
             gate_port: Some(self.setup.gate_port),
             timeline,
             pre_stop: if gate.is_some() { PreStop::Gate } else { pod.pre_stop },

@@ -2,7 +2,7 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use drain_core::time::Uptime;
+use drain_api::time::Uptime;
 
 const WINDOW: Duration = Duration::from_secs(10);
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use drain_core::{record::Drain, time::Uptime};
+use drain_api::{drain::Drain, time::Uptime};
 
 use super::Cookie;
 

@@ -1,7 +1,10 @@
 //! The hooks that are running in a netns. All that concerns one hook goes when it ends.
 
-use drain_api::gate::{GateOutcome, GateRun};
-use drain_core::{record::Drain, time::Uptime};
+use drain_api::{
+    drain::Drain,
+    gate::{GateOutcome, GateRun},
+    time::Uptime,
+};
 use drain_gate::Answered;
 
 use super::{Cookie, Effect, HookId, LastHook, Model};

@@ -5,13 +5,13 @@ use std::{
     path::PathBuf,
 };
 
-use drain_api::gate::GateRun;
-use drain_core::{
-    attachment::InterfaceAddress,
-    protocol::Release,
-    record::{Drain, Key, PodName, Sandbox},
+use drain_api::{
+    drain::Drain,
+    gate::GateRun,
+    record::{Key, PodName, Sandbox},
     time::Uptime,
 };
+use drain_core::{attachment::InterfaceAddress, protocol::Release};
 use drain_gate::Answered;
 
 use super::{Cookie, Part, Pod};
@@ -67,7 +67,7 @@ pub enum Input {
         at: u64,
     },
 
-    PodSeen(Pod),
+    PodSeen(Box<Pod>),
     /// The API object was seen to go.
     PodDeleted {
         uid: String,

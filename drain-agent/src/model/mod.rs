@@ -18,12 +18,12 @@ mod views;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use drain_core::{
-    hook::Parameters,
+use drain_api::{
     record::{Key, Outcome},
     settings::Entry,
     time::Uptime,
 };
+use drain_pod::parameters::Parameters;
 
 pub use self::{
     cost::note_failures,
@@ -31,7 +31,7 @@ pub use self::{
     input::{Changes, Effect, HoldId, HookId, Input, Target},
     parts::Part,
     plan::Plan,
-    pod::{Hook, LastHook, Pod},
+    pod::{LastHook, Pod},
 };
 use self::{ended::Ended, netns::Netns, pods::Pods};
 
@@ -85,7 +85,7 @@ impl Model {
             Input::DelFinished(drain) => self.finish_del(drain, now),
             Input::Dropped { key, at } => self.drop_attachment(&key, at, now),
             Input::NetnsGone { cookie, at } => self.reap(cookie, at, now),
-            Input::PodSeen(pod) => self.see_pod(pod),
+            Input::PodSeen(pod) => self.see_pod(*pod),
             Input::PodDeleted { uid } => self.lose_pod(&uid, true),
             Input::PodsListed { uids } => self.keep_listed(&uids),
             Input::PodDue { uid, reason } => self.change_pod(&uid, |pod| pod.release = reason),

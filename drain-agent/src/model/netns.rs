@@ -5,12 +5,12 @@ use std::{
     path::PathBuf,
 };
 
-use drain_api::gate::GateRun;
-use drain_core::{
-    protocol::Release,
+use drain_api::{
+    gate::GateRun,
     record::{PodName, Sandbox},
     time::Uptime,
 };
+use drain_core::protocol::Release;
 use drain_gate::Answered;
 
 use super::{HoldId, HookId, Part, parts::Progress};
@@ -18,7 +18,7 @@ use super::{HoldId, HookId, Part, parts::Progress};
 #[derive(Debug, Default)]
 pub struct Netns {
     pub path: PathBuf,
-    /// As the runtime gave it.
+    /// The pod's name, as the runtime gave it.
     pub name: PodName,
     /// The UID under which the model has its pod's facts.
     pub pod: Option<String>,
@@ -26,7 +26,7 @@ pub struct Netns {
     pub attachments: BTreeMap<String, Box<Attachment>>,
     /// The hooks that are running, each with why it was released, if it was.
     pub hooks: BTreeMap<HookId, Option<String>>,
-    /// The same for proxied calls. They may be a stranger's, and so have no effect on those.
+    /// Proxied calls are kept apart. They may be a stranger's, and so have no effect on the hooks.
     pub proxied_calls: BTreeMap<HookId, Option<String>>,
     /// The hooks that were answered while the pod was being deleted.
     pub answered: Vec<Answered>,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use drain_core::time::Uptime;
+use drain_api::time::Uptime;
 
 use super::{Cookie, Effect, Model, Target};
 
@@ -11,7 +11,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
-    /// That the agent can open the netns at all.
+    /// Checks that the agent can open the netns at all.
     Access,
     Listener,
     /// For a pod with no gate: the entries by which the filters read its requests.

@@ -5,17 +5,21 @@ use std::{
     time::Duration,
 };
 
-use drain_core::{
-    protocol::{Directive, Release},
+use drain_api::{
     record::Sandbox,
-    settings::{Policy, Settings},
+    settings::{HoldPolicy, Settings},
     time::Uptime,
 };
+use drain_core::protocol::{Directive, Release};
 use drain_gate::HookFacts;
+use drain_pod::{
+    hooks::GateHook,
+    limits::{Grace, Limits},
+};
 use drain_wire::http1::ScrapePath;
 
 use super::{
-    Cookie, HoldId, Hook, HookId, Model, Part, Pod,
+    Cookie, HoldId, HookId, Model, Part, Pod,
     netns::{Attachment, HoldState},
     parts::Progress,
 };
@@ -59,7 +63,7 @@ impl Model {
         }
         for (ifname, attachment) in &netns.attachments {
             let ifnames = [ifname.clone()].into_iter().chain(is_ambient.then(|| "lo".to_owned()));
-            let is_opted_in = self.policy(&attachment.record, pod) != Policy::OptedOut;
+            let is_opted_in = self.policy(&attachment.record, pod) != HoldPolicy::OptedOut;
             let is_followed = !has_gate && is_opted_in && pod.is_some_and(|pod| self.follows(pod));
             if (has_gate || is_followed) && self.setup.has_filters {
                 plan.parts.extend(is_followed.then_some(Part::Follow));
@@ -81,17 +85,15 @@ impl Model {
                 .extend(hold.waiting.iter().map(|&id| (id, self.direct(pod, Some(hold)))));
         }
         if let Some((pod, attachment)) = pod.zip(netns.attachments.values().next()) {
-            let is_opted_out = self.policy(&attachment.record, Some(pod)) == Policy::OptedOut;
+            let is_opted_out = self.policy(&attachment.record, Some(pod)) == HoldPolicy::OptedOut;
             // With no listener of ours, the port may be the pod's own.
             let has_port = netns.parts.get(&Part::Listener).and_then(Progress::problem).is_none();
             if has_gate && has_port && !is_opted_out && pod.release.is_none() {
-                let grace = Duration::from_secs(pod.grace_seconds);
-                let of_probe = pod.probe_grace_seconds.filter(|_| !pod.is_terminating);
-                let of = |hook: &Hook| {
+                let (seconds, probe_seconds) = (pod.grace_seconds, pod.probe_grace_seconds);
+                let grace = Grace { seconds, probe_seconds, is_deletion: pod.is_terminating };
+                let of = |hook: &GateHook| {
                     let parameters = self.setup.gate_defaults.with_query(&hook.query).0;
-                    let grace =
-                        parameters.grace_while_running(grace, of_probe.map(Duration::from_secs));
-                    parameters.fallback_sleep_within(grace)
+                    Limits::new(&parameters, grace).fallback_sleep
                 };
                 plan.fallback_sleep = pod.hooks.iter().map(of).max();
             }
@@ -129,7 +131,7 @@ impl Model {
         self.setup.entry.as_ref().unwrap_or(&record.entry).settings().0
     }
 
-    pub(super) fn policy(&self, record: &Sandbox, pod: Option<&Pod>) -> Policy {
+    pub(super) fn policy(&self, record: &Sandbox, pod: Option<&Pod>) -> HoldPolicy {
         let annotations = pod.map_or(&record.annotations, |pod| &pod.annotations);
         self.settings(record).policy(&record.name.namespace, annotations).0
     }
@@ -143,7 +145,7 @@ impl Model {
     fn wants_shield(&self, attachment: &Attachment, pod: Option<&Pod>) -> bool {
         let will_hold = || {
             pod.is_some_and(|pod| pod.is_terminating)
-                && matches!(self.policy(&attachment.record, pod), Policy::Hold { .. })
+                && matches!(self.policy(&attachment.record, pod), HoldPolicy::Hold { .. })
         };
         self.setup.has_shield
             && (attachment.hold().is_some() || will_hold())

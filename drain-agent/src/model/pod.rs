@@ -4,10 +4,12 @@ use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use drain_api::{
     gate::GateRun,
+    record::PodName,
+    settings::Annotations,
     termination::{GateUse, PreStop, Workload},
+    time::Uptime,
 };
-use drain_core::{hook::Parameters, record::PodName, settings::Annotations, time::Uptime};
-use drain_gate::PortHints;
+use drain_pod::{hooks::GateHook, parameters::Parameters, ports::PortHints};
 use serde::{Deserialize, Serialize};
 
 use super::Part;
@@ -24,12 +26,14 @@ pub struct Pod {
     pub is_terminating: bool,
     /// kubelet runs it from a file. Its API object is only a mirror, and may go while it lives.
     pub is_static: bool,
+    /// What its deletion allows, and until then what its spec asks for.
     pub grace_seconds: u64,
+    pub spec_grace_seconds: Option<u64>,
     /// The shortest that a probe of a container with a hook sets for a restart.
     pub probe_grace_seconds: Option<u64>,
     /// Its deletion allows less than its spec's grace period.
     pub is_forced: bool,
-    pub hooks: Vec<Hook>,
+    pub hooks: Vec<GateHook>,
     /// Istio has pointed them at its sidecar, which passes them on.
     pub has_rewritten_hooks: bool,
     /// It has a mesh's sidecar, or asks for one.
@@ -40,7 +44,7 @@ pub struct Pod {
     /// Whether a container has ever failed.
     pub has_crashed: bool,
     /// What a call from inside the pod gets, if the pod allows such calls.
-    pub inner_hook: Option<Hook>,
+    pub inner_hook: Option<GateHook>,
     /// It cannot end without kubelet calling a hook that is meant for us.
     pub expects_hook: bool,
     pub last_hook: Option<LastHook>,
@@ -48,6 +52,8 @@ pub struct Pod {
     pub workload: Workload,
     pub pre_stop: PreStop,
     pub do_hooks_differ: bool,
+    /// Why the label would leave it alone, whatever its hooks are.
+    pub left_alone_because: Option<String>,
     /// Whether it asks for the filters, or asks not to have them.
     pub follow: Option<bool>,
     /// The value of its own label.
@@ -66,14 +72,6 @@ pub struct Pod {
     pub hook_problems: Vec<String>,
     /// Why nothing may wait for this pod any more.
     pub release: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Hook {
-    pub query: String,
-    /// Set if the hook replaces kubelet's own.
-    pub user_agent: Option<String>,
 }
 
 /// The last call of a pod's gate that was answered, or found to have been missed.

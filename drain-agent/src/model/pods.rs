@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use drain_core::record::PodName;
+use drain_api::record::PodName;
 
 use super::{Cookie, Effect, Model, Pod};
 

@@ -2,10 +2,10 @@
 
 use std::{collections::HashSet, net::IpAddr};
 
-use drain_api::status::{GateState, SandboxStatus};
-use drain_core::{
+use drain_api::{
     record::{Key, Sandbox},
-    settings::{Policy, Settings},
+    settings::{HoldPolicy, Settings},
+    status::{GateState, SandboxStatus},
 };
 
 use super::{Cookie, Model, Part, Pod, Target, netns::Netns, parts::Progress};
@@ -49,7 +49,7 @@ impl Model {
     }
 
     /// A sandbox's record, and what its DEL would go by.
-    pub fn rules(&self, key: &Key) -> Option<(Sandbox, Settings, Policy)> {
+    pub fn rules(&self, key: &Key) -> Option<(Sandbox, Settings, HoldPolicy)> {
         let netns = &self.netns[self.by_attachment.get(key)?];
         let record = &netns.attachments.get(&key.ifname)?.record;
         let policy = self.policy(record, self.pods.get(&netns.pod));

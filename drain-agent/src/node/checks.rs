@@ -2,68 +2,79 @@
 
 use anyhow::Context;
 use drain_api::{
+    flow::State,
     mesh::Mesh,
     status::{FilterCheck, NetworkCheck, Reach, SelectError},
 };
-use drain_core::{diag::Diag, flow::State};
+use drain_core::diag::Diag;
 use tokio::task;
 
-use super::{Handle, effects::open};
+use super::{
+    Handle, Node,
+    effects::open,
+    message::{Mended, Message, Network},
+};
 use crate::{
-    gate,
+    gate::{self, Site},
     model::{Pod, Target},
 };
 
 impl Handle {
     /// `None` for a pod that has no filters to check.
     pub async fn check_filters(&self, pod: String) -> Result<Option<FilterCheck>, SelectError> {
-        let begun = self.ask(move |node| {
-            let cookies = node.status().select(&pod)?.into_iter().map(|one| one.netns_cookie);
-            let mut filtered = cookies.filter(|&cookie| node.model.has_filters(cookie));
-            let site = filtered.find_map(|cookie| Some(node.listeners.get(&cookie)?.site));
-            Ok(site.map(|site| (site, node.put_filters_back(site.cookie), node.gate.clone())))
-        });
-        let Some((site, is_done, context)) = begun.await? else { return Ok(None) };
-        let _ = is_done.await;
-        let mut is_seen = gate::filters_see_a_call(site.address, &context).await;
+        let mending = self.ask(|reply| Message::MendFilters(pod, reply)).await?;
+        let Some((Site { cookie, address }, mended)) = mending else { return Ok(None) };
+        let _ = mended.await;
+        let mut is_seen = gate::filters_see_a_call(address, &self.gate).await;
         if is_seen == Some(false)
-            && let Some(is_done) = self.ask(move |node| node.note_missed_call(site.cookie)).await
+            && let Some(mended) = self.ask(|reply| Message::MissedCall(cookie, reply)).await
         {
-            let _ = is_done.await;
-            is_seen = gate::filters_see_a_call(site.address, &context).await;
+            let _ = mended.await;
+            is_seen = gate::filters_see_a_call(address, &self.gate).await;
         }
-        let check = self.ask(move |node| match is_seen {
+        let were_put_back = self.ask(|reply| Message::WereFiltersPutBack(cookie, reply)).await;
+        Ok(Some(match is_seen {
             None => FilterCheck::Unreachable,
             Some(false) => FilterCheck::Bypassed,
-            Some(true) if node.had_filters_put_back.contains(&site.cookie) => FilterCheck::PutBack,
+            Some(true) if were_put_back => FilterCheck::PutBack,
             Some(true) => FilterCheck::Working,
-        });
-        Ok(Some(check.await))
+        }))
     }
 
     pub async fn check_network(&self, pod: String) -> anyhow::Result<NetworkCheck> {
-        let known = self.ask(move |node| {
-            let mut cookies = node.status().select(&pod)?.into_iter().map(|one| one.netns_cookie);
-            let target = cookies.find_map(|cookie| node.model.target(cookie));
-            let target = target.context("its sandbox has gone")?;
-            let address = node.listeners.get(&target.cookie).and_then(|one| one.site.address);
-            let facts = node.model.pod_in(target.cookie).map(|(_, pod)| pod.clone());
-            anyhow::Ok((target, address, facts, node.gate.clone()))
-        });
-        let (target, address, facts, context) = known.await?;
-        let is = |fact: fn(&Pod) -> bool| facts.as_ref().is_some_and(fact);
-        let reach = match address {
+        let Network { target, gate_address, pod } =
+            self.ask(|reply| Message::Network(pod, reply)).await?;
+        let is = |fact: fn(&Pod) -> bool| pod.as_ref().is_some_and(fact);
+        let reach = match gate_address {
             // kubelet does not call the gate's port then, so a call to that would show nothing.
             Some(_) if is(|pod| pod.has_rewritten_hooks) => Some(Reach::Proxied),
-            Some(address) => Some(gate::reach(address, &context).await),
+            Some(address) => Some(gate::reach(address, &self.gate).await),
             None => None,
         };
         Ok(NetworkCheck {
             mesh: task::spawn_blocking(move || mesh_in(&target)).await??,
             reach,
-            gate_port: context.port,
+            gate_port: self.gate.port,
             has_no_grace: is(|pod| pod.grace_seconds == 0 && !pod.is_forced),
         })
+    }
+}
+
+impl Node {
+    pub(super) fn mend_filters_of(&self, pod: &str) -> Result<Option<(Site, Mended)>, SelectError> {
+        let cookies = self.status().select(pod)?.into_iter().map(|one| one.netns_cookie);
+        let mut filtered = cookies.filter(|&cookie| self.model.has_filters(cookie));
+        let site = filtered.find_map(|cookie| Some(self.listeners.get(&cookie)?.site));
+        Ok(site.map(|site| (site, self.put_filters_back(site.cookie))))
+    }
+
+    pub(super) fn network(&self, pod: &str) -> anyhow::Result<Network> {
+        let mut cookies = self.status().select(pod)?.into_iter().map(|one| one.netns_cookie);
+        let target =
+            cookies.find_map(|cookie| self.model.target(cookie)).context("its sandbox has gone")?;
+        let gate_address = self.listeners.get(&target.cookie).and_then(|one| one.site.address);
+        let pod = self.model.pod_in(target.cookie).map(|(_, pod)| pod.clone());
+        Ok(Network { target, gate_address, pod })
     }
 }
 

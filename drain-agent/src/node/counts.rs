@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use drain_core::{protocol::Fault, time::Uptime};
+use drain_api::time::Uptime;
+use drain_core::protocol::Fault;
 use drain_ebpf::Watch;
 
 use crate::{
@@ -61,8 +62,8 @@ impl Counts {
         let watch = Watch {
             evicted: known.unwrap_or_else(|| self.maps.watch(cookie)).evicted,
             held: plan.wakes_holds.into(),
-            has_gate: plan.counts_arrivals().into(),
-            gating: plan.parts.contains(&Part::Meter).into(),
+            counts_arrivals: plan.counts_arrivals().into(),
+            is_terminating: plan.parts.contains(&Part::Meter).into(),
             shielded: plan.is_shielded.into(),
         };
         if known != Some(watch) {

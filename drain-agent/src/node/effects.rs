@@ -6,12 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use drain_core::{netns::Netns, protocol::Fault, record::PodName, time::unix_millis};
+use drain_api::{record::PodName, time::unix_millis};
+use drain_core::{netns::Netns, protocol::Fault};
 use drain_gate::Answered;
 
 use super::{
-    Node,
-    access::{self, Access},
+    Message, Node,
+    presence::{self, Presence},
 };
 use crate::{
     ebpf::BindWatch,
@@ -40,7 +41,9 @@ impl Node {
                 self.had_filters_put_back.remove(&cookie);
                 self.stop_counting_arrivals(cookie);
             }
-            Effect::Start(target, Part::Meter) => self.start_meter(target.cookie),
+            Effect::Start(target, Part::Meter) => {
+                self.handle.tell(Message::StartMeter(target.cookie))
+            }
             Effect::Stop(cookie, Part::Meter | Part::Follow) => self.stop_counting_arrivals(cookie),
             Effect::Failed { pod, part, problem } => self.report_failure(pod, &part, problem),
             Effect::SaveRecord(record) => self.records.save_sandbox(&record),
@@ -66,22 +69,23 @@ impl Node {
     }
 
     fn probe(&self, target: Target) {
-        let (handle, cookie) = (self.handle.clone(), target.cookie);
+        let handle = self.handle.clone();
         self.netns_worker.run(move |_| {
-            let found = access::probe(&target, false);
-            handle.tell(move |node| {
-                let result = match found {
-                    Access::Open => Ok(()),
-                    Access::Unreachable(problem) => Err(problem),
-                    Access::Gone => {
-                        node.note_gone(cookie);
-                        // Only a sandbox that a DEL is holding is still there to hear this.
-                        Err("its netns has gone".to_owned())
-                    }
-                };
-                node.apply(Input::Tried { cookie, part: Part::Access, result });
-            });
+            handle.tell(Message::Probed(target.cookie, presence::probe(&target, false)))
         });
+    }
+
+    pub(super) fn on_probed(&mut self, cookie: Cookie, presence: Presence) {
+        let result = match presence {
+            Presence::Open => Ok(()),
+            Presence::Unreachable(problem) => Err(problem),
+            Presence::Gone => {
+                self.note_gone(cookie);
+                // Only a sandbox that a DEL is holding is still there to hear this.
+                Err("its netns has gone".to_owned())
+            }
+        };
+        self.apply(Input::Tried { cookie, part: Part::Access, result });
     }
 
     fn listen(&self, target: Target) {
@@ -95,13 +99,20 @@ impl Node {
                 ),
                 bound => Ok(bound?),
             });
-            handle.tell(move |node| {
-                let result = bound
-                    .and_then(|(socket, addresses)| node.serve(cookie, socket, addresses))
-                    .map_err(|error| format!("cannot listen on port {port} in the pod: {error:#}"));
-                node.apply(Input::Tried { cookie, part: Part::Listener, result });
-            });
+            handle.tell(Message::Bound(cookie, bound));
         });
+    }
+
+    pub(super) fn on_bound(
+        &mut self,
+        cookie: Cookie,
+        bound: anyhow::Result<(TcpListener, Vec<IpAddr>)>,
+    ) {
+        let port = self.gate.port;
+        let result = bound
+            .and_then(|(socket, addresses)| self.serve(cookie, socket, addresses))
+            .map_err(|error| format!("cannot listen on port {port} in the pod: {error:#}"));
+        self.apply(Input::Tried { cookie, part: Part::Listener, result });
     }
 
     fn serve(
@@ -125,13 +136,15 @@ impl Node {
         let (handle, cookie) = (self.handle.clone(), target.cookie);
         self.netns_worker.run(move |_| {
             let addresses = open(&target).and_then(|netns| Ok(netns.enter(gate::own_addresses)?));
-            handle.tell(move |node| {
-                let result = addresses
-                    .and_then(|mut addresses| node.read_requests(cookie, &mut addresses))
-                    .map_err(|error| format!("cannot follow its requests: {error:#}"));
-                node.apply(Input::Tried { cookie, part: Part::Follow, result });
-            });
+            handle.tell(Message::AddressesRead(cookie, addresses));
         });
+    }
+
+    pub(super) fn on_addresses(&mut self, cookie: Cookie, addresses: anyhow::Result<Vec<IpAddr>>) {
+        let result = addresses
+            .and_then(|mut addresses| self.read_requests(cookie, &mut addresses))
+            .map_err(|error| format!("cannot follow its requests: {error:#}"));
+        self.apply(Input::Tried { cookie, part: Part::Follow, result });
     }
 
     /// Makes the entries that the filters need. It drops the addresses that are not the pod's to have.
@@ -143,16 +156,13 @@ impl Node {
     }
 
     /// It needs no worker, and takes the addresses that the cluster gave: SIGTERM may be moments away.
-    fn start_meter(&self, cookie: Cookie) {
-        self.handle.tell(move |node| {
-            let addresses = node.model.pod_in(cookie).map(|(_, pod)| pod.addresses.as_slice());
-            let is_new = node.counts.is_unused(cookie);
-            let result = node.gate.maps().add(cookie, addresses.unwrap_or_default(), is_new);
-            let result = result.and_then(|()| node.gate.maps().add_endings(cookie));
-            let result =
-                result.map_err(|error| format!("cannot count its failed requests: {error}"));
-            node.apply(Input::Tried { cookie, part: Part::Meter, result });
-        });
+    pub(super) fn start_meter(&mut self, cookie: Cookie) {
+        let addresses = self.model.pod_in(cookie).map(|(_, pod)| pod.addresses.as_slice());
+        let is_new = self.counts.is_unused(cookie);
+        let result = self.gate.maps().add(cookie, addresses.unwrap_or_default(), is_new);
+        let result = result.and_then(|()| self.gate.maps().add_endings(cookie));
+        let result = result.map_err(|error| format!("cannot count its failed requests: {error}"));
+        self.apply(Input::Tried { cookie, part: Part::Meter, result });
     }
 
     fn stop_counting_arrivals(&self, cookie: Cookie) {

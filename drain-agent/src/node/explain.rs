@@ -1,19 +1,38 @@
 //! `drain-agent flows`: the verdict that DEL would pass on each flow now.
 
 use anyhow::Context;
-use drain_api::status::{FlowStatus, Flows};
+use drain_api::{
+    flow::{State, Verdict},
+    record::Sandbox,
+    settings::{HoldPolicy, Settings},
+    status::{FlowStatus, Flows, SelectError},
+    tcp::Silence,
+};
 use drain_core::{
     attachment::Attachment,
     diag::Diag,
-    flow::State,
     netns::{self, Netns},
-    record::Sandbox,
     relay::Hops,
-    settings::{Policy, Settings},
-    verdict::{Silence, Verdict, judge},
+    verdict::judge,
 };
+use tokio::task;
 
-pub fn flows(sandboxes: &[(Sandbox, Settings, Policy)]) -> anyhow::Result<Flows> {
+use super::{Handle, Message, Node, message::HoldRules};
+
+impl Handle {
+    pub async fn flows(&self, pod: String) -> anyhow::Result<Flows> {
+        let rules = self.ask(|reply| Message::HoldRules(pod, reply)).await?;
+        task::spawn_blocking(move || flows(&rules)).await?
+    }
+}
+
+impl Node {
+    pub(super) fn hold_rules(&self, pod: &str) -> Result<Vec<HoldRules>, SelectError> {
+        Ok(self.status().select(pod)?.iter().filter_map(|one| self.model.rules(&one.key)).collect())
+    }
+}
+
+fn flows(sandboxes: &[HoldRules]) -> anyhow::Result<Flows> {
     let mut flows = Vec::new();
     for (record, settings, policy) in sandboxes {
         let explained = explain(record, settings, *policy);
@@ -26,7 +45,7 @@ pub fn flows(sandboxes: &[(Sandbox, Settings, Policy)]) -> anyhow::Result<Flows>
 fn explain(
     record: &Sandbox,
     settings: &Settings,
-    policy: Policy,
+    policy: HoldPolicy,
 ) -> Result<Vec<FlowStatus>, netns::Error> {
     let ifname = &record.key.ifname;
     let netns = Netns::reopen(&record.netns, record.netns_cookie)?;
@@ -44,7 +63,7 @@ fn explain(
             peer: flow.peer,
             state: flow.state,
             bytes_queued: flow.queued_bytes(),
-            holds: why.holds() && matches!(policy, Policy::Hold { .. }),
+            holds: why.holds() && matches!(policy, HoldPolicy::Hold { .. }),
             why,
         }
     });

@@ -5,7 +5,11 @@ use drain_core::protocol::Fault;
 use tokio::sync::oneshot;
 use tracing::warn;
 
-use super::{Node, effects::open};
+use super::{
+    Node,
+    effects::open,
+    message::{Mended, Message},
+};
 use crate::{
     ebpf::{self, Found, IfPresent},
     journal::Notice,
@@ -16,22 +20,30 @@ impl Node {
     pub(super) fn attach_filters(&self, target: Target, ifname: String) {
         let (Some(worker), handle) = (&self.filter_worker, self.handle.clone()) else { return };
         let (cookie, qdisc_user) = (target.cookie, self.model.qdisc_user(target.cookie));
-        // Those on `lo` come when the mesh has taken the pod on, and see only hops of TCP.
+        // The filters on `lo` come when the mesh has taken the pod on, and see only hops of TCP.
         let is_in_time = ifname == "lo" && self.counts.is_unused(cookie);
         let was_watched = self.gate.maps().has_clients(cookie) && !is_in_time;
         worker.run(move |filters| {
             let result = open(&target)
                 .and_then(|netns| filters.attach(&netns, &ifname, IfPresent::Replace, qdisc_user));
-            handle.tell(move |node| {
-                if was_watched && matches!(result, Ok(Found::Missing)) {
-                    node.gate.maps().note_unwatched(cookie);
-                }
-                let result = result.map(drop).map_err(|error| {
-                    format!("cannot attach the gate's filters to {ifname}: {error:#}")
-                });
-                node.apply(Input::Tried { cookie, part: Part::Filters { ifname }, result });
-            });
+            handle.tell(Message::FiltersAttached { cookie, ifname, was_watched, result });
         });
+    }
+
+    pub(super) fn on_filters_attached(
+        &mut self,
+        cookie: Cookie,
+        ifname: String,
+        was_watched: bool,
+        result: anyhow::Result<Found>,
+    ) {
+        if was_watched && matches!(result, Ok(Found::Missing)) {
+            self.gate.maps().note_unwatched(cookie);
+        }
+        let result = result
+            .map(drop)
+            .map_err(|error| format!("cannot attach the gate's filters to {ifname}: {error:#}"));
+        self.apply(Input::Tried { cookie, part: Part::Filters { ifname }, result });
     }
 
     /// `reply` is dropped if the pod's HTTP/2 connections can get no GOAWAY.
@@ -59,20 +71,19 @@ impl Node {
         });
     }
 
-    /// The receiver wakes when that is done.
-    pub(super) fn put_filters_back(&self, cookie: Cookie) -> oneshot::Receiver<()> {
+    pub(super) fn put_filters_back(&self, cookie: Cookie) -> Mended {
         self.mend_filters(IfPresent::Keep, cookie)
     }
 
     /// A call to the gate's port has come past the filters unseen.
-    pub(super) fn note_missed_call(&self, cookie: Cookie) -> Option<oneshot::Receiver<()>> {
+    pub(super) fn note_missed_call(&self, cookie: Cookie) -> Option<Mended> {
         self.model.has_filters(cookie).then(|| {
             self.gate.maps().note_unwatched(cookie);
             self.mend_filters(IfPresent::Move, cookie)
         })
     }
 
-    fn mend_filters(&self, if_present: IfPresent, cookie: Cookie) -> oneshot::Receiver<()> {
+    fn mend_filters(&self, if_present: IfPresent, cookie: Cookie) -> Mended {
         let ((done, is_done), handle) = (oneshot::channel(), self.handle.clone());
         let (interfaces, qdisc_user) =
             (self.model.filtered_interfaces(cookie), self.model.qdisc_user(cookie));
@@ -83,7 +94,7 @@ impl Node {
                     let found = open(&target)
                         .and_then(|netns| filters.attach(&netns, &ifname, if_present, qdisc_user));
                     if matches!(found, Ok(Found::Missing)) {
-                        handle.tell(move |node| node.note_put_back(cookie, &ifname));
+                        handle.tell(Message::FiltersPutBack(cookie, ifname));
                     }
                 }
                 let _ = done.send(());
@@ -92,7 +103,7 @@ impl Node {
         is_done
     }
 
-    fn note_put_back(&mut self, cookie: Cookie, ifname: &str) {
+    pub(super) fn note_put_back(&mut self, cookie: Cookie, ifname: &str) {
         self.gate.maps().note_unwatched(cookie);
         let Some(pod) = self.model.pod_in(cookie).map(|(_, pod)| pod.name.clone()) else { return };
         let problem = format!(

@@ -1,16 +1,17 @@
 //! The one task that owns the model. It receives a message, applies it, and brings each netns
 //! that changed in line with its plan. Whatever can wait is done on another thread.
 
-mod access;
 mod allowance;
 mod checks;
 mod counts;
+mod dispatch;
 mod effects;
 mod explain;
 mod filters;
 mod handle;
 mod janitor;
-mod reconcile;
+mod message;
+mod presence;
 mod records;
 mod requests;
 mod stranded;
@@ -27,22 +28,24 @@ use std::{
 };
 
 use aya::maps::{MapData, RingBuf};
+use drain_api::{settings::Entry, time::Uptime};
 use drain_core::{
-    hook::Parameters,
     protocol::{Directive, Fault},
-    settings::Entry,
     store::RunDir,
-    time::Uptime,
 };
 use drain_ebpf::Event;
 use drain_gate::HookFacts;
+use drain_pod::parameters::Parameters;
 use tokio::{
     sync::{Notify, mpsc, watch},
     time,
 };
 
-pub use self::handle::{Handle, WaitingDel};
-use self::{counts::Counts, handle::Call, records::Records, worker::Worker};
+use self::{counts::Counts, records::Records, worker::Worker};
+pub use self::{
+    handle::{Handle, WaitingDel},
+    message::Message,
+};
 use crate::{
     blocking::Share,
     ebpf::{Attachable, BindWatch, Filters, Pins, Programs, Shield},
@@ -72,7 +75,7 @@ pub struct Config {
     pub follow_namespaces: Vec<String>,
     pub kubelet: Arc<Kubelet>,
     pub metrics: Arc<Metrics>,
-    /// Both are `None` when the agent runs with no cluster.
+    /// This and `deletion_checks` are `None` when the agent runs with no cluster.
     pub notices: Option<mpsc::Sender<Notice>>,
     pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
 }
@@ -93,7 +96,7 @@ struct Node {
     holds: HashMap<HoldId, watch::Sender<Directive>>,
     is_holding: watch::Sender<bool>,
     hooks: HashMap<HookId, watch::Sender<HookFacts>>,
-    last_id: u64,
+    last_hook: u64,
     /// Opens netns and binds listeners. It never queues behind the slower work of the other two.
     netns_worker: Worker<Option<BindWatch>>,
     filter_worker: Option<Worker<Filters>>,
@@ -110,9 +113,8 @@ pub fn start(
     Attachable { bind_watch, shield, filters }: Attachable,
     ring: RingBuf<MapData>,
 ) -> anyhow::Result<(Handle, impl Future<Output = io::Result<()>> + use<>)> {
-    let (handle, calls) = Handle::new();
     let (messages, from_gates) = mpsc::unbounded_channel();
-    let gate = gate::Context {
+    let gate = Arc::new(gate::Context {
         port: config.gate_port,
         defaults: config.gate_defaults.clone(),
         kubelet: config.kubelet,
@@ -125,7 +127,8 @@ pub fn start(
         own_calls: OwnCalls::default(),
         messages,
         deletion_checks: config.deletion_checks,
-    };
+    });
+    let (handle, inbox) = Handle::new(gate.clone());
     let renewal = allowance::renew(config.memory, programs.maps()?, config.metrics.clone());
     let mut node = Node {
         model: Model::new(Setup {
@@ -143,14 +146,14 @@ pub fn start(
         metrics: config.metrics,
         handle: handle.clone(),
         ring,
-        gate: Arc::new(gate),
+        gate,
         gate_dialled: Arc::default(),
         listeners: HashMap::new(),
         had_filters_put_back: HashSet::new(),
         holds: HashMap::new(),
         is_holding: config.is_holding,
         hooks: HashMap::new(),
-        last_id: 0,
+        last_hook: 0,
         netns_worker: Worker::spawn("netns", bind_watch)?,
         filter_worker: filters.map(|filters| Worker::spawn("filters", filters)).transpose()?,
         shield_worker: shield.map(|shield| Worker::spawn("shield", shield)).transpose()?,
@@ -166,7 +169,7 @@ pub fn start(
     node.restore();
     let both = async {
         tokio::select! {
-            ended = node.run(calls, from_gates) => ended,
+            ended = node.run(inbox, from_gates) => ended,
             never = renewal => match never {},
         }
     };
@@ -176,12 +179,11 @@ pub fn start(
 impl Node {
     async fn run(
         mut self,
-        mut calls: mpsc::UnboundedReceiver<Call>,
+        mut inbox: mpsc::UnboundedReceiver<Message>,
         mut from_gates: mpsc::UnboundedReceiver<gate::Message>,
     ) -> io::Result<()> {
         let has_events = Readable::new(&self.ring)?;
-        let (node, dialled) = (self.handle.clone(), self.gate_dialled.clone());
-        let mut stranded = pin!(stranded::watch(node, dialled, self.gate.clone()));
+        let mut stranded = pin!(stranded::watch(self.handle.clone(), self.gate_dialled.clone()));
         let mut next_read = time::Instant::now();
         loop {
             let retry = self.model.next_retry().map(Uptime::remaining);
@@ -190,7 +192,7 @@ impl Node {
                 has_events.wait().await
             };
             tokio::select! {
-                Some(call) = calls.recv() => call(&mut self),
+                Some(message) = inbox.recv() => self.dispatch(message),
                 Some(message) = from_gates.recv() => self.on_gate(message),
                 ready = events => {
                     ready.map(|()| self.read_events())?;
@@ -262,7 +264,7 @@ impl Node {
         }
         // Before the records, so that no terminating pod has its shield turned off for a moment.
         for pod in self.records.pods() {
-            self.apply(Input::PodSeen(pod));
+            self.apply(Input::PodSeen(pod.into()));
         }
         self.read_run_dir();
         self.counts.retire_leftovers();
@@ -285,10 +287,5 @@ impl Node {
             self.finish_del(drain);
             self.records.remove_result(&stem);
         }
-    }
-
-    fn next_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
     }
 }

@@ -2,10 +2,11 @@
 
 use std::{collections::HashSet, path::PathBuf, sync::Arc};
 
-use drain_core::{
-    record::{Clock, Drain, Key, Sandbox},
-    store::{self, RecordDir, RunDir},
+use drain_api::{
+    drain::Drain,
+    record::{Clock, Key, Sandbox},
 };
+use drain_core::store::{self, RecordDir, RunDir};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{journal::metrics::Metrics, model::Pod};

@@ -1,22 +1,22 @@
 //! Turns what the plugin, the gates and the command line ask into the model's inputs.
 
 use drain_api::{
+    drain::Drain,
     gate::Route,
+    record::Sandbox,
     status::{Released, SelectError, Status},
-};
-use drain_core::{
-    protocol::{Directive, Release},
-    record::{Drain, Sandbox},
     time::{Uptime, unix_millis},
 };
+use drain_core::protocol::{Directive, Release};
 use drain_gate::Failures;
+use drain_pod::hooks::GateHook;
 use tokio::sync::watch;
 
 use super::Node;
 use crate::{
     gate::{Admitted, Message, Place, Request},
     heap,
-    model::{Cookie, HoldId, Hook, HookId, Input, note_failures, seconds_before_hold},
+    model::{Cookie, HookId, Input, note_failures, seconds_before_hold},
 };
 
 impl Node {
@@ -46,25 +46,6 @@ impl Node {
             gate_port: self.listeners.contains_key(&cookie).then_some(self.gate.port),
             ..directive
         }
-    }
-
-    pub(super) fn begin_hold(
-        &mut self,
-        record: Sandbox,
-        started: Uptime,
-    ) -> (HoldId, watch::Receiver<Directive>) {
-        let (id, (sender, directives)) =
-            (HoldId(self.next_id()), watch::channel(Directive::default()));
-        self.holds.insert(id, sender);
-        self.is_holding.send_replace(true);
-        self.apply(Input::HoldBegan { id, record, started });
-        (id, directives)
-    }
-
-    pub(super) fn end_hold(&mut self, id: HoldId, cookie: Cookie) {
-        self.holds.remove(&id);
-        self.is_holding.send_replace(!self.holds.is_empty());
-        self.apply(Input::HoldEnded { id, cookie });
     }
 
     pub(super) fn finish_del(&mut self, mut drain: Drain) {
@@ -160,12 +141,13 @@ impl Node {
     pub(super) fn begin_hook(
         &mut self,
         cookie: Cookie,
-        hook: Hook,
+        hook: GateHook,
         route: Route,
     ) -> Option<Admitted> {
         let (record, pod) = self.model.pod_in(cookie)?;
         let (record, pod) = (record.clone(), pod.clone());
-        let (id, (sender, facts)) = (HookId(self.next_id()), watch::channel(Default::default()));
+        self.last_hook += 1;
+        let (id, (sender, facts)) = (HookId(self.last_hook), watch::channel(Default::default()));
         self.hooks.insert(id, sender);
         self.apply(match route {
             Route::Proxied => Input::ProxiedCallBegan { id, cookie },

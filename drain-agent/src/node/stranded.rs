@@ -2,14 +2,13 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use drain_api::gate::Route;
-use drain_core::flow::{Flow, State};
+use drain_api::{flow::State, gate::Route, tcp::Flow};
 use futures_util::future::join_all;
 use tokio::{sync::Notify, task::JoinSet, time};
 
-use super::{Handle, Node};
+use super::{Handle, Message, Node};
 use crate::{
-    gate::{Admitted, Context, Site, stranded},
+    gate::{Admitted, Site, stranded},
     model::{Cookie, Target},
 };
 
@@ -23,7 +22,8 @@ enum Finding {
 }
 
 /// Never returns.
-pub async fn watch(node: Handle, dialled: Arc<Notify>, context: Arc<Context>) {
+pub async fn watch(node: Handle, dialled: Arc<Notify>) {
+    let context = &node.gate;
     let (mut taken, mut tasks) = (HashSet::new(), JoinSet::new());
     loop {
         dialled.notified().await;
@@ -35,8 +35,8 @@ pub async fn watch(node: Handle, dialled: Arc<Notify>, context: Arc<Context>) {
         let calls = context.looks.run(move || stranded::waiting_calls(port)).await;
         let mut calls = calls.flatten().unwrap_or_default();
         calls.retain(|call| !taken.contains(&call.cookie));
-        // These dial too, and must be over before the next look.
-        let findings = join_all(calls.iter().map(|call| examine(call, &node, &context))).await;
+        // The examinations dial too, and must be over before the next look.
+        let findings = join_all(calls.iter().map(|call| examine(call, &node))).await;
         for (call, finding) in calls.into_iter().zip(findings) {
             match finding {
                 Finding::NoConcern => {}
@@ -54,15 +54,17 @@ pub async fn watch(node: Handle, dialled: Arc<Notify>, context: Arc<Context>) {
     }
 }
 
-async fn examine(call: &Flow, node: &Handle, context: &Context) -> Finding {
+async fn examine(call: &Flow, node: &Handle) -> Finding {
+    let context = &node.gate;
     let Some(cookie) = context.maps().netns_at(call.peer.ip()) else { return Finding::NoConcern };
     let (kubelet, state) = (context.kubelet.cgroup(), call.state);
     let is_kubelets = kubelet != 0 && stranded::cgroup_of(call) == kubelet;
-    let expected = node.ask(move |node| node.expects_call(cookie, state, is_kubelets)).await;
+    let expected =
+        node.ask(|reply| Message::ExpectsCall { cookie, state, is_kubelets, reply }).await;
     let Some((site, target)) = expected else { return Finding::NoConcern };
     match stranded::diagnose(call, target, context).await {
         Some(route) => {
-            Finding::Stranded(site, node.ask(move |node| node.admit_all(cookie, route)).await)
+            Finding::Stranded(site, node.ask(|reply| Message::AdmitAll(cookie, route, reply)).await)
         }
         None => Finding::MayYetBeAnswered,
     }
@@ -70,7 +72,7 @@ async fn examine(call: &Flow, node: &Handle, context: &Context) -> Finding {
 
 impl Node {
     /// Its request cannot be read, so a call must be kubelet's by its cgroup, or come when a hook is due.
-    fn expects_call(
+    pub(super) fn expects_call(
         &self,
         cookie: Cookie,
         state: State,
@@ -83,7 +85,7 @@ impl Node {
         (is_due && !is_being_answered).then_some(listener.site).zip(self.model.target(cookie))
     }
 
-    fn admit_all(&mut self, cookie: Cookie, route: Route) -> Vec<Admitted> {
+    pub(super) fn admit_all(&mut self, cookie: Cookie, route: Route) -> Vec<Admitted> {
         let pod = self.model.pod_in(cookie).map(|(_, pod)| pod);
         let mut hooks = pod.map(|pod| pod.hooks.clone()).unwrap_or_default();
         hooks.dedup();

@@ -9,10 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use drain_api::status::Info;
+use drain_api::{record::Sandbox, status::Info};
 use drain_core::{
     protocol::{Directive, Fault, MAX_REQUEST_BYTES, Reply, Request},
-    record::Sandbox,
     store::RunDir,
 };
 use serde::Serialize;
@@ -26,7 +25,7 @@ use tokio::{
 use crate::{
     journal::metrics::Metrics,
     listen::ACCEPT_PAUSE,
-    node::{Handle, WaitingDel},
+    node::{Handle, Message, WaitingDel},
 };
 
 pub const MAX_CONNECTIONS: usize = 1024;
@@ -150,29 +149,31 @@ impl Session {
         let node = self.node.clone();
         match request {
             Request::Add { sandbox } => {
-                node.add(sandbox).await;
+                node.ask(|reply| Message::Add(sandbox, reply)).await;
                 self.reply(Ok(())).await;
             }
             Request::Del { sandbox } => {
                 self.deleting = Some(sandbox.clone());
-                self.reply(Ok(node.begin_del(sandbox).await)).await;
+                self.reply(Ok(node.ask(|reply| Message::BeginDel(sandbox, reply)).await)).await;
             }
             Request::Tails { sockets } => {
                 self.reply(node.tails(sockets).await.map_err(|error| error.to_string())).await;
             }
             Request::Hold { started } => {
                 if let Some(sandbox) = self.deleting.take() {
-                    self.hold = Some(node.begin_hold(sandbox, started).await);
+                    self.hold = Some(node.begin_hold(sandbox, started));
                 }
             }
-            Request::Done { drain, is_filed } => node.finish_del(drain, is_filed).await,
-            Request::Forget { key } => node.forget(key).await,
+            Request::Done { drain, is_filed } => {
+                node.tell(Message::FinishDel((!is_filed).then_some(drain)))
+            }
+            Request::Forget { key } => node.tell(Message::Forget(key)),
             Request::Fault { fault, detail } => {
                 self.metrics.fault(fault, format_args!("the plugin reports: {detail}"))
             }
             Request::Info => self.reply(Ok(self.info.clone())).await,
-            Request::Status => self.reply(Ok(node.status().await)).await,
-            Request::History => self.reply(Ok(node.history().await)).await,
+            Request::Status => self.reply(Ok(node.ask(Message::Status).await)).await,
+            Request::History => self.reply(Ok(node.ask(Message::History).await)).await,
             Request::Flows { pod } => {
                 self.reply(node.flows(pod).await.map_err(|error| format!("{error:#}"))).await;
             }
@@ -184,13 +185,14 @@ impl Session {
                     .await;
             }
             Request::Release { pod } => {
-                self.reply(node.release(pod).await.map_err(|error| error.to_string())).await;
+                let released = node.ask(|reply| Message::Release(pod, reply)).await;
+                self.reply(released.map_err(|error| error.to_string())).await;
             }
         }
     }
 
     async fn refuse(&mut self, fault: Fault, problem: String) {
-        let problem = drain_core::text::clip(&problem);
+        let problem = drain_api::text::clip(&problem);
         self.metrics.fault(fault, &problem);
         self.reply::<()>(Err(problem)).await;
     }

@@ -31,7 +31,7 @@ impl Sockstat {
     }
 }
 
-/// Both only ever grow.
+/// The counters only ever grow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TcpCounters {
     /// Connections made and accepted.

@@ -8,10 +8,8 @@ use std::{
 use nix::libc;
 
 use super::messages::parse_flow;
-use crate::{
-    flow::Flow,
-    netlink::{NETLINK_SOCK_DIAG, Netlink},
-};
+use crate::netlink::{NETLINK_SOCK_DIAG, Netlink};
+use drain_api::tcp::Flow;
 
 /// The last state of each socket that the kernel frees, from the moment this is opened.
 pub struct FreedSockets(Netlink);

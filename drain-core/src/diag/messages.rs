@@ -14,9 +14,10 @@ use netlink_packet_sock_diag::{
 };
 use nix::libc;
 
-use crate::{
-    flow::{Flow, State, TcpInfo},
-    netlink::{RawRequest, attribute, find_attribute, values_of},
+use crate::netlink::{RawRequest, attribute, find_attribute, values_of};
+use drain_api::{
+    flow::State,
+    tcp::{Flow, TcpInfo},
 };
 
 /// The size of `struct inet_diag_msg`, which the attributes follow.
@@ -39,14 +40,14 @@ pub fn dump_both_families(states: impl Iterator<Item = State>) -> RawRequest {
     RawRequest { kind: TCPDIAG_GETSOCK, payload }
 }
 
-/// The same, of the sockets whose peer has this port.
+/// A dump of the sockets whose peer has this port.
 pub fn dump_to_port(states: impl Iterator<Item = State>, port: u16) -> RawRequest {
     let mut request = dump_both_families(states);
     request.payload[6..8].copy_from_slice(&port.to_be_bytes());
     request
 }
 
-/// The same, with each socket's values in these eBPF maps of socket storage.
+/// A dump with each socket's values in these eBPF maps of socket storage.
 pub fn dump_with_storage(
     states: impl Iterator<Item = State>,
     maps: &[BorrowedFd<'_>],

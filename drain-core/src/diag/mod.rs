@@ -15,13 +15,8 @@ use self::{
     messages::parse_flow,
 };
 pub use self::{freed::FreedSockets, tracker::Tracker};
-use crate::{
-    flow::{Flow, State},
-    netlink::{NETLINK_SOCK_DIAG, Netlink},
-};
-
-#[deprecated = "it is now called `FreedSockets`"]
-pub type Obituaries = FreedSockets;
+use crate::netlink::{NETLINK_SOCK_DIAG, Netlink};
+use drain_api::{flow::State, tcp::Flow};
 
 /// With more sockets than this, some are surely connections.
 const FEW_LISTENERS: u64 = 16;

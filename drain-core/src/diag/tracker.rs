@@ -6,11 +6,8 @@ use super::{
     Diag,
     counters::{Snmp, TcpCounters},
 };
-use crate::{
-    flow::{Flow, State},
-    netns::Netns,
-    time::Uptime,
-};
+use crate::netns::Netns;
+use drain_api::{flow::State, tcp::Flow, time::Uptime};
 
 /// What asking for one socket takes.
 const COST_OF_ONE: Duration = Duration::from_micros(6);

@@ -1,11 +1,6 @@
 //! Finds the tables in which `drain-wire` counts what arrives at a pod.
 
-use drain_wire::{
-    arrivals::Source,
-    clients::Clients,
-    http1::Received,
-    pod::{Address, Tables},
-};
+use drain_wire::{Address, arrivals::Source, clients::Clients, http1::Received, pod::Tables};
 use zerocopy::transmute;
 
 use crate::{

@@ -102,7 +102,7 @@ fn accepted(ctx: &SockOpsContext) {
     ports::note(&local, port);
     let mut origin_cgroup = 0;
     if let Some(watch) = watch(netns_cookie)
-        && watch.has_gate != 0
+        && watch.counts_arrivals != 0
     {
         origin_cgroup =
             origin::cgroup_of_accepted(&Dial { address: local, port, source_port }, &remote);
@@ -165,7 +165,7 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
 #[inline(always)]
 fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     let netns_cookie = netns_cookie(ctx);
-    watch(netns_cookie).filter(|watch| watch.gating != 0)?;
+    watch(netns_cookie).filter(|watch| watch.is_terminating != 0)?;
     let (socket, common) =
         (tcp_sock(ctx)?, NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr());
     let (written, bytes_received) = (socket.write_seq(), field!(ctx, bytes_received));

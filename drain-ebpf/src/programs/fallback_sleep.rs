@@ -3,7 +3,7 @@
 //! No timer is needed. TCP repeats what is dropped here, and the first late repeat gets through.
 
 use aya_ebpf::{bindings::BPF_ANY, helpers::bpf_redirect};
-use drain_ebpf::{Address, Call, Dial, Tuple};
+use drain_ebpf::{Address, Dial, PendingCall, Tuple};
 
 use crate::{
     maps::{drain_calls, drain_fallback_sleeps, drain_node_calls},
@@ -28,8 +28,11 @@ pub fn note_call(segment: &Segment) -> Option<()> {
         return None;
     }
     let (began_ns, sleep_ns) = (now_ns(), sleep_ns(&tuple.destination));
-    let call =
-        Call { began_ns, kept_until_ns: began_ns.saturating_add(sleep_ns.unwrap_or(0)), seq };
+    let call = PendingCall {
+        began_ns,
+        kept_until_ns: began_ns.saturating_add(sleep_ns.unwrap_or(0)),
+        seq,
+    };
     forget(tuple);
     if origin::of(&Dial::of(tuple)).is_some()
         && drain_node_calls.insert(tuple, call, BPF_ANY.into()).is_ok()
@@ -57,7 +60,7 @@ pub fn verdict(segment: &Segment) -> i32 {
 }
 
 #[inline(always)]
-fn is_lost(flags: u8, call: Call, sleep_ns: u64) -> bool {
+fn is_lost(flags: u8, call: PendingCall, sleep_ns: u64) -> bool {
     let now_ns = now_ns();
     if flags & RST != 0 {
         // Nothing listens. Only the sleep counts here: the kernel never repeats the reset with which
@@ -78,9 +81,8 @@ fn sleep_ns(pod: &Address) -> Option<u64> {
     unsafe { drain_fallback_sleeps.get(gated_netns(pod)?) }.copied()
 }
 
-/// After a rollback, version 0.2.0 has filters of its own behind these, and renews only `drain_calls`.
 #[inline(always)]
-fn call(tuple: &Tuple) -> Option<Call> {
+fn call(tuple: &Tuple) -> Option<PendingCall> {
     // SAFETY: the value is copied at once.
     unsafe { drain_calls.get(tuple).or_else(|| drain_node_calls.get(tuple)) }.copied()
 }

@@ -29,6 +29,7 @@ mod refusals;
 mod segment;
 mod shield;
 mod sockets;
+mod terminating;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

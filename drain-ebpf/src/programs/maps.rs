@@ -11,8 +11,8 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use drain_ebpf::{
-    Address, Allowance, Call, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES,
-    Origin, PodPort, Ports, TAIL_SLOTS, TailSlot, Tuple, Watch,
+    Address, Allowance, Counts, CutSecond, Dial, Event, Faults, Flow, Layout, MAX_SANDBOXES,
+    Origin, PendingCall, PodPort, Ports, TAIL_SLOTS, TailSlot, Tuple, Watch,
 };
 use drain_wire::{
     arrivals::Arrivals,
@@ -67,7 +67,7 @@ pub static drain_connections: SkStorage<Http1State> = SkStorage::new();
 #[btf_map]
 pub static drain_early: LruHashMap<Tuple, Http1State, 1024> = LruHashMap::new();
 
-/// The same two for HTTP/2. Only a connection that may be that has a value.
+/// The state of HTTP/2. Only a connection that may be HTTP/2 has a value.
 #[btf_map]
 pub static drain_http2: SkStorage<Http2State> = SkStorage::new();
 
@@ -87,11 +87,11 @@ pub static drain_fallback_sleeps: HashMap<u64, u64, MAX_SANDBOXES, ON_DEMAND> = 
 
 /// The calls that the node itself has dialled, as kubelet does. Not LRU, so that none is evicted.
 #[btf_map]
-pub static drain_node_calls: HashMap<Tuple, Call, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+pub static drain_node_calls: HashMap<Tuple, PendingCall, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
 
 /// All other calls. A flood of them evicts only its like.
 #[btf_map]
-pub static drain_calls: LruHashMap<Tuple, Call, MAX_SANDBOXES> = LruHashMap::new();
+pub static drain_calls: LruHashMap<Tuple, PendingCall, MAX_SANDBOXES> = LruHashMap::new();
 
 /// Only the last few seconds are ever read, so the oldest entries can make room.
 #[btf_map]

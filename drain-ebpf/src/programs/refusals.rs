@@ -50,8 +50,9 @@ pub fn drain_refusals(ctx: TcContext) -> i32 {
 #[inline(always)]
 fn tables_of_sender(packet: &Packet) -> Option<Tables<'static>> {
     let netns_cookie = origin::gated_netns(&packet.source)?;
-    watch(netns_cookie)
-        .filter(|watch| watch.gating != 0 && leaves_the_pod(&packet.source, &packet.destination))?;
+    watch(netns_cookie).filter(|watch| {
+        watch.is_terminating != 0 && leaves_the_pod(&packet.source, &packet.destination)
+    })?;
     arrivals::tables(netns_cookie)
 }
 

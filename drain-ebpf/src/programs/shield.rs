@@ -1,62 +1,26 @@
 //! Keeps a peer's payload away from closed sockets that still owe it data.
 //!
 //! Linux answers new data for such a socket with a reset, and drops what the socket had queued.
-//! The shield changes only the segments that would cause that. It also listens, for the pod's counts.
+//! The shield changes only the segments that would cause that.
 
 use aya_ebpf::{
-    bindings::{
-        BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_FIN_WAIT1, BPF_TCP_LISTEN, TC_ACT_SHOT, bpf_sock,
-    },
+    bindings::{BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_FIN_WAIT1, TC_ACT_SHOT, bpf_sock},
     helpers::{bpf_sk_release, bpf_sk_storage_get, bpf_tcp_sock},
-    macros::classifier,
     programs::TcContext,
 };
 
 use crate::{
-    datagram, endings,
     kernel::TcpSock,
     maps::{add, drain_counts, drain_shielded, watch},
-    packet::{NEXT, Packet, UDP},
+    packet::NEXT,
     ports,
     segment::{ACK, FIN, RST, SYN, Segment},
 };
 
-#[classifier]
-pub fn drain_shield(ctx: TcContext) -> i32 {
-    let Some(packet) = Packet::parse(&ctx) else { return NEXT };
-    if packet.protocol == UDP {
-        datagram::note(&ctx, &packet);
-        return NEXT;
-    }
-    let Some(segment) = Segment::parse(&ctx, &packet) else { return NEXT };
-    let mut socket = segment.lookup_socket(&ctx, segment.ports()[1]);
-    // SAFETY: the lookup took a reference to the socket.
-    if !socket.is_null() && unsafe { (*socket).state } == BPF_TCP_LISTEN {
-        // SAFETY: as above, and the socket is not used again.
-        unsafe { bpf_sk_release(socket.cast()) };
-        socket = core::ptr::null_mut();
-    }
-    if socket.is_null() {
-        socket = redirected_socket(&ctx, &segment);
-    }
-    if socket.is_null() {
-        return NEXT;
-    }
-    endings::hear(&ctx, &segment, socket);
-    let flags = safe_flags(&segment, socket);
-    // SAFETY: the lookup took this reference, and the socket is not used again.
-    unsafe { bpf_sk_release(socket.cast()) };
-    match flags {
-        // A dropped segment is sent again. A whole one would reset the socket.
-        Some(flags) if segment.strip(&ctx, flags).is_none() => TC_ACT_SHOT,
-        _ => NEXT,
-    }
-}
-
 /// The socket to which a REDIRECT in the pod will take the segment, or null. The caller must
 /// release it.
 #[inline(always)]
-fn redirected_socket(ctx: &TcContext, segment: &Segment) -> *mut bpf_sock {
+pub fn redirected_socket(ctx: &TcContext, segment: &Segment) -> *mut bpf_sock {
     /// More than is ever in flight, and a small part of all sequence numbers.
     const NEAR: u32 = 1 << 24;
 
@@ -88,7 +52,7 @@ fn redirected_socket(ctx: &TcContext, segment: &Segment) -> *mut bpf_sock {
 
 /// The flags with which the segment's header may go on alone, or `None` to leave it as it is.
 #[inline(always)]
-fn safe_flags(segment: &Segment, socket: *mut bpf_sock) -> Option<u8> {
+pub fn safe_flags(segment: &Segment, socket: *mut bpf_sock) -> Option<u8> {
     // SAFETY: the caller holds a reference to the socket.
     let state = unsafe { (*socket).state };
     // In other states the process can still read, or the peer has finished, or nothing is owed.
@@ -118,6 +82,13 @@ fn safe_flags(segment: &Segment, socket: *mut bpf_sock) -> Option<u8> {
     }
     count_once(socket, netns_cookie);
     Some(segment.flags & !FIN)
+}
+
+/// Lets the segment's header go on alone.
+#[inline(always)]
+pub fn strip(ctx: &TcContext, segment: &Segment, flags: u8) -> i32 {
+    // A dropped segment is sent again. A whole one would reset the socket.
+    segment.strip(ctx, flags).map_or(TC_ACT_SHOT, |_| NEXT)
 }
 
 #[inline(always)]

@@ -8,7 +8,7 @@ use drain_api::{
 use drain_wire::http1::Stage;
 
 use super::*;
-use crate::{Http, parameters::Parameters};
+use crate::Http;
 
 const STEP_MS: u64 = 250;
 const FOREVER: i64 = 1000;
@@ -128,12 +128,17 @@ fn deleted() -> HookFacts {
 }
 
 fn play(query: &str, facts: &HookFacts, loads: &[Load]) -> (Duration, GateRun) {
-    play_call(Call { was_seen_by_filters: true, ..Call::default() }, query, facts, loads)
+    play_call(HookCall { was_seen_by_filters: true, ..HookCall::default() }, query, facts, loads)
 }
 
-fn play_call(call: Call, query: &str, facts: &HookFacts, loads: &[Load]) -> (Duration, GateRun) {
+fn play_call(
+    call: HookCall,
+    query: &str,
+    facts: &HookFacts,
+    loads: &[Load],
+) -> (Duration, GateRun) {
     let parameters = Parameters::default().with_query(query).0;
-    let mut wait = Wait::new(Call { parameters, started: at(0), ..call });
+    let mut wait = Wait::new(HookCall { parameters, started: at(0), ..call });
     let mut now = Duration::ZERO;
     while let Next::LookAgainBy(by) = wait.step(&snapshot(loads, now), facts, at(0) + now) {
         assert!(by > at(0) + now);
@@ -155,11 +160,12 @@ fn each_workload_has_its_time_its_outcome_and_its_doubt() {
         ("", &[Udp, NoListener], 2, Drained, None),
         ("", &[Request { until: -1 }], 2, Drained, None),
         ("", &[Request { until: 14 }], 14, Drained, None),
-        ("", &[Request { until: 20 }], 20, Drained, None),
-        ("", &[Request { until: 40 }], 25, Deadline, Some(Unproved::Request)),
-        ("requestTimeout=8", &[Request { until: 20 }], 20, Drained, None),
+        ("", &[Request { until: 20 }], 15, Deadline, Some(Unproved::Request)),
+        ("timeout=25", &[Request { until: 20 }], 20, Drained, None),
+        ("timeout=25", &[Request { until: 40 }], 25, Deadline, Some(Unproved::Request)),
+        ("timeout=25&requestTimeout=8", &[Request { until: 20 }], 20, Drained, None),
         ("requestTimeout=8", &[Tls { last_used: -3 }], 5, Drained, None),
-        ("", &[Requests { each: 6 }], 18, Busy, Some(Unproved::Request)),
+        ("timeout=25", &[Requests { each: 6 }], 18, Busy, Some(Unproved::Request)),
         ("", &[Arrivals { every: 1, until: 7 }], 10, Drained, None),
         ("", &[Arrivals { every: 3, until: 3 }], 12, Drained, None),
         ("", &[Arrivals { every: 3, until: -30 }], 2, Drained, None),
@@ -168,7 +174,7 @@ fn each_workload_has_its_time_its_outcome_and_its_doubt() {
         ("", &[Stream { until: 8 }], 8, Drained, None),
         ("", &[Stream { until: FOREVER }], 15, Slept, Some(Unproved::Stream)),
         ("sleep=4", &[Stream { until: FOREVER }], 4, Slept, Some(Unproved::Stream)),
-        ("", &[Download { reads_until: 20, ends: 20 }], 20, Drained, None),
+        ("timeout=25", &[Download { reads_until: 20, ends: 20 }], 20, Drained, None),
         (
             "",
             &[Download { reads_until: 0, ends: FOREVER }],
@@ -189,11 +195,11 @@ fn each_workload_has_its_time_its_outcome_and_its_doubt() {
         (
             "until=quiet",
             &[Arrivals { every: 1, until: FOREVER }],
-            25,
+            15,
             Deadline,
             Some(Unproved::Arrivals),
         ),
-        ("until=idle", &[Requests { each: 1 }], 25, Deadline, Some(Unproved::Arrivals)),
+        ("until=idle", &[Requests { each: 1 }], 15, Deadline, Some(Unproved::Arrivals)),
     ] {
         let (waited, run) = play(query, &deleted(), loads);
         let found = (waited.as_secs_f64(), run.outcome, run.unproved.first().copied());
@@ -229,14 +235,14 @@ fn a_hook_that_did_not_come_straight_ends_early_only_on_evidence() {
         (Proxied, false, "", NoListener, 15),
         (Proxied, false, "until=quiet", NoListener, 15),
         (Proxied, false, "", Request { until: 20 }, 15),
-        (Dropped, false, "", Request { until: 20 }, 20),
+        (Dropped, false, "timeout=25", Request { until: 20 }, 20),
         (Dropped, false, "", NoListener, 0),
         (Dropped, false, "", Udp, 15),
         (Dropped, true, "", Udp, 2),
         (Dropped, true, "", NoListener, 15),
         (Dropped, true, "until=quiet", NoListener, 15),
     ] {
-        let call = Call { route, was_seen_by_filters, ..Call::default() };
+        let call = HookCall { route, was_seen_by_filters, ..HookCall::default() };
         let (waited, _) = play_call(call, query, &deleted(), &[load]);
         assert_eq!(waited.as_secs(), seconds, "{route:?} {was_seen_by_filters} {query} {load:?}");
     }
@@ -250,7 +256,7 @@ fn time_is_saved_and_added_against_what_the_pod_had() {
         ("replaces=nothing&reserve=15", idle, (Some(0), 0, 2, 0)),
         ("replaces=nothing&reserve=15&timeout=25", request, (Some(0), 0, 20, 5)),
         ("sleep=10", idle, (Some(10), 8, 0, 0)),
-        ("sleep=10", request, (Some(10), 0, 10, 10)),
+        ("sleep=10&timeout=25", request, (Some(10), 0, 10, 10)),
         ("sleep=600", idle, (Some(30), 28, 0, 0)),
         ("sleep=5&replaces=sleep&sleep=8", idle, (Some(5), 0, 3, 3)),
         ("", idle, (None, 0, 0, 2)),

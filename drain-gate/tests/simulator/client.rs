@@ -1,8 +1,10 @@
 //! One client, and the server's side of its exchanges.
 
 use crate::{
-    frames::{ACK, DATA, END_HEADERS, END_STREAM, HEADERS, PING, PREFACE, SETTINGS, frame},
-    kernel::Kernel,
+    frames::{
+        ACK, DATA, END_HEADERS, END_STREAM, HEADERS, PING, PREFACE, RST_STREAM, SETTINGS, frame,
+    },
+    kernel::{Cookie, Kernel},
     world::{Client, Ms, Protocol, Reuse, SECOND, Shape},
 };
 
@@ -41,6 +43,7 @@ pub enum Failure {
 
 #[derive(Clone, Copy)]
 struct Connection {
+    cookie: Cookie,
     made: Ms,
     first_used: Option<Ms>,
     must_close: bool,
@@ -48,8 +51,7 @@ struct Connection {
 
 pub struct Caller<'a> {
     client: &'a Client,
-    /// Its place among the world's clients.
-    id: usize,
+    stream: u32,
     /// The request that is running or comes next.
     number: usize,
     connection: Option<Connection>,
@@ -59,20 +61,22 @@ pub struct Caller<'a> {
     pub exchanges: Vec<Exchange>,
     /// When it connected to this pod, or tried to.
     pub dials: Vec<Ms>,
+    pub was_told_to_close: bool,
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(client: &'a Client, id: usize) -> Self {
+    pub fn new(client: &'a Client) -> Self {
         let (exchanges, dials) = Default::default();
         Self {
             client,
-            id,
+            stream: 0,
             number: 0,
             connection: None,
             pieces: None,
             lost_connection: None,
             exchanges,
             dials,
+            was_told_to_close: false,
         }
     }
 
@@ -87,6 +91,7 @@ impl<'a> Caller<'a> {
     }
 
     pub fn step(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
+        self.heed_goaway(kernel, is_listening);
         match (self.pieces, self.connection) {
             (None, None) => self.connect(kernel, is_listening),
             (None, Some(_)) => self.ask(kernel),
@@ -99,7 +104,7 @@ impl<'a> Caller<'a> {
         if self.pieces.is_some() && spares_requests {
             return;
         }
-        kernel.close_by_server(self.id, !spares_requests);
+        kernel.close_by_server(self.cookie(), !spares_requests);
         if self.pieces.is_some() {
             self.finish(kernel.now, Some(Failure::Cut));
         } else if let Some(Connection { made, first_used: None, .. }) = self.connection {
@@ -111,10 +116,13 @@ impl<'a> Caller<'a> {
     /// It leaves once it has no call running.
     pub fn heed_goaway(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
         let reuse = self.client.reuse;
-        if self.pieces.is_some() || reuse == Reuse::IgnoresClose || !kernel.has_goaway(self.id) {
+        if self.pieces.is_some()
+            || reuse == Reuse::IgnoresClose
+            || !kernel.has_goaway(self.cookie())
+        {
             return;
         }
-        kernel.close_by_client(self.id);
+        kernel.close_by_client(self.cookie());
         self.connection = None;
         if reuse == Reuse::Reconnects && is_listening && kernel.now < self.client.hears_at {
             self.connect(kernel, true);
@@ -122,22 +130,28 @@ impl<'a> Caller<'a> {
     }
 
     fn connect(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
+        if let Some((cookie, made)) = is_listening.then(|| kernel.join(self.client)).flatten() {
+            return self.connection =
+                Some(Connection { cookie, made, first_used: Some(made), must_close: false });
+        }
         if kernel.now >= self.client.hears_at {
             return self.number = self.client.schedule.len();
         }
         self.dials.push(kernel.now);
-        if self.client.protocol == Protocol::Udp {
+        let cookie = if self.client.protocol == Protocol::Udp {
             kernel.datagram(self.client);
+            0
         } else if self.dials.iter().nth_back(PORTS).is_some_and(|&at| kernel.now < at + TIME_WAIT) {
             return self.finish(kernel.now, Some(Failure::OutOfPorts));
         } else {
-            kernel.connect(self.id, !is_listening);
-        }
+            kernel.connect(self.client, !is_listening)
+        };
         if !is_listening {
             return self.finish(kernel.now, Some(Failure::Refused));
         }
         let first_used = self.is_http2().then_some(kernel.now);
-        self.connection = Some(Connection { made: kernel.now, first_used, must_close: false });
+        self.connection =
+            Some(Connection { cookie, made: kernel.now, first_used, must_close: false });
         if self.is_http2() {
             let settings = frame(SETTINGS, 0, 0, &[]);
             self.say(kernel, &[PREFACE, &settings].concat());
@@ -151,14 +165,15 @@ impl<'a> Caller<'a> {
         self.connection.as_mut().unwrap().first_used.get_or_insert(kernel.now);
         let length = work.pieces as usize * PIECE.len();
         if self.is_http2() {
-            self.say(kernel, &frame(HEADERS, END_HEADERS, self.stream(), head.as_bytes()));
+            self.stream = kernel.next_stream(self.cookie());
+            self.say(kernel, &frame(HEADERS, END_HEADERS, self.stream, head.as_bytes()));
         } else if work.shape == Shape::Upload {
             self.say(kernel, format!("{head}Content-Length: {length}\r\n\r\n").as_bytes());
         } else {
             self.say(kernel, [head, "\r\n"].concat().as_bytes());
         }
         if reuse == Reuse::HalfCloses {
-            kernel.shut_down_peer(self.id);
+            kernel.shut_down_peer(self.cookie());
         }
         match work.shape {
             Shape::Paced { is_announced: true } | Shape::Backlog { is_announced: true } => {
@@ -170,7 +185,7 @@ impl<'a> Caller<'a> {
             Shape::Think | Shape::Challenge(_) | Shape::Upload => {}
         }
         if matches!(work.shape, Shape::Backlog { .. }) {
-            kernel.queue(self.id, work.pieces as usize * self.piece().len());
+            kernel.queue(self.cookie(), work.pieces as usize * self.piece().len());
         }
     }
 
@@ -182,7 +197,7 @@ impl<'a> Caller<'a> {
             Shape::Challenge(status) if !is_last => {
                 self.answer(kernel, status, "Content-Length: 0");
                 if self.connection.unwrap().must_close {
-                    kernel.close_by_client(self.id);
+                    kernel.close_by_client(self.cookie());
                     self.finish(kernel.now, Some(Failure::NotAuthenticated));
                     return self.connection = None;
                 }
@@ -196,9 +211,12 @@ impl<'a> Caller<'a> {
             return;
         }
         match work.shape {
+            _ if self.client.gives_up => {
+                self.say(kernel, &frame(RST_STREAM, 0, self.stream, &[0; 4]))
+            }
             _ if self.is_http2() => {
                 self.say(kernel, &frame(PING, 0, 0, &[0; 8]));
-                self.write(kernel, &frame(HEADERS, END_HEADERS | END_STREAM, self.stream(), b"ok"));
+                self.write(kernel, &frame(HEADERS, END_HEADERS | END_STREAM, self.stream, b"ok"));
                 self.write(kernel, &frame(PING, ACK, 0, &[0; 8]));
             }
             Shape::Paced { is_announced } | Shape::Backlog { is_announced } if is_announced => {}
@@ -212,7 +230,7 @@ impl<'a> Caller<'a> {
             Reuse::IgnoresClose => true,
         };
         if !is_kept || !is_listening {
-            kernel.close_by_client(self.id);
+            kernel.close_by_client(self.cookie());
             self.connection = None;
         }
         self.heed_goaway(kernel, is_listening);
@@ -238,7 +256,7 @@ impl<'a> Caller<'a> {
 
     fn piece(&self) -> Vec<u8> {
         match self.client.work.shape {
-            _ if self.is_http2() => frame(DATA, 0, self.stream(), &PIECE),
+            _ if self.is_http2() => frame(DATA, 0, self.stream, &PIECE),
             Shape::Paced { is_announced: false } | Shape::Backlog { is_announced: false } => {
                 CHUNK.into()
             }
@@ -250,21 +268,22 @@ impl<'a> Caller<'a> {
         self.client.protocol == Protocol::Http2
     }
 
-    fn stream(&self) -> u32 {
-        2 * self.number as u32 + 1
+    /// 0 if it has no socket.
+    fn cookie(&self) -> Cookie {
+        self.connection.map_or(0, |connection| connection.cookie)
     }
 
     fn say(&self, kernel: &mut Kernel<'_>, bytes: &[u8]) {
         match self.client.protocol {
-            Protocol::Http1 | Protocol::Http2 => kernel.receive(self.id, bytes),
-            Protocol::Tls => kernel.receive(self.id, TLS_RECORD),
+            Protocol::Http1 | Protocol::Http2 => kernel.receive(self.cookie(), bytes),
+            Protocol::Tls => kernel.receive(self.cookie(), TLS_RECORD),
             Protocol::Udp => {}
         }
     }
 
     fn answer(&mut self, kernel: &mut Kernel<'_>, status: u16, framing: &str) {
         if self.is_http2() {
-            return self.write(kernel, &frame(HEADERS, END_HEADERS, self.stream(), b"200"));
+            return self.write(kernel, &frame(HEADERS, END_HEADERS, self.stream, b"200"));
         }
         let head = format!(
             "HTTP/1.1 {status} X\r\nDate: Fri, 25 Dec 2026 09:00:00 GMT\r\n{framing}\r\n\r\n"
@@ -274,14 +293,16 @@ impl<'a> Caller<'a> {
 
     fn write(&mut self, kernel: &mut Kernel<'_>, bytes: &[u8]) {
         let changed = match self.client.protocol {
-            Protocol::Http1 | Protocol::Http2 => kernel.send(self.id, bytes),
-            Protocol::Tls => kernel.send(self.id, &TLS_RECORD.repeat(9)[..bytes.len().min(100)]),
+            Protocol::Http1 | Protocol::Http2 => kernel.send(self.cookie(), bytes),
+            Protocol::Tls => {
+                kernel.send(self.cookie(), &TLS_RECORD.repeat(9)[..bytes.len().min(100)])
+            }
             Protocol::Udp => None,
         };
         if let Some(changed) = changed {
             let text = String::from_utf8(changed).unwrap().replace(' ', "");
             assert!(text.contains("\r\nConnection:close\r\n"), "{text}");
-            self.connection.as_mut().unwrap().must_close = true;
+            (self.connection.as_mut().unwrap().must_close, self.was_told_to_close) = (true, true);
         }
     }
 }

@@ -2,7 +2,10 @@
 
 use fastrand::Rng;
 
-use crate::world::*;
+use crate::{
+    examples::{self, *},
+    world::*,
+};
 
 const USERS: [&str; 6] = [
     "GET / HTTP/1.1\r\nHost: shop\r\nUser-Agent: curl/8.5.0\r\n",
@@ -48,19 +51,10 @@ impl World {
     pub fn generate(seed: u64) -> Self {
         let dice = &mut Dice(Rng::with_seed(seed));
         let server = Server { is_graceful: dice.one_in(3) };
-        let needs_to_stop = dice.among(&[(0, 100), (0, 4 * SECOND), (0, 20 * SECOND)]);
-        let sleep = dice.pick(&[15, 15, 15, 15, 5, 30, 90]) * SECOND;
-        let spare = dice.pick(&[1, 10, 10, 90]) * SECOND;
-        let grace = ((sleep + needs_to_stop + spare) / SECOND + 1) * SECOND;
-        let hook = Hook {
-            sleep,
-            quiet: dice.pick(&[2, 2, 2, 1, 4]) * SECOND,
-            timeout: grace - needs_to_stop - SECOND / 2,
-            request_timeout: dice.pick(&[60, 60, 60, 8]) * SECOND,
-            moves_clients: !dice.one_in(8),
-        };
+        let has_proxy = dice.one_in(6);
+        let number = if has_proxy { 8443 } else { APP_PORT };
         let mut ports =
-            vec![Port { number: 8080, is_udp: false, is_named_for_monitoring: dice.one_in(4) }];
+            vec![Port { number, is_udp: false, is_named_for_monitoring: dice.one_in(4) }];
         for (number, is_udp, is_named_for_monitoring) in
             [(9090, false, true), (9095, false, false), (53, true, false)]
         {
@@ -82,32 +76,58 @@ impl World {
             _ => Cause::Deletion,
         };
         let uptime = dice.between(1000 * SECOND, 9_000_000 * SECOND);
-        let containers = vec![Container { hook: OwnHook::Sleep(sleep), needs_to_stop }];
-        let (own_grace, label, clients) = Default::default();
+        let (own_grace, containers, clients) = Default::default();
         let mut world = Self {
             seed,
             uptime,
             cause,
-            grace,
+            grace: 30 * SECOND,
             own_grace,
-            hook,
-            label,
+            origin: Origin::Manual,
+            query: "",
+            hook: examples::promise(""),
             containers,
             server,
             ports,
+            has_proxy,
+            calls_out: dice.one_in(4),
             filters,
             clients,
         };
-        if dice.one_in(3) {
-            world.give_label(dice);
-        } else if cause == Cause::Restart && dice.one_in(4) {
-            // A hook that was written by hand then ends sooner than the sleep, so it has no clients.
-            world.own_grace = Some(dice.between(1, 20) * SECOND);
-            world.hook.quiet = 100 * SECOND;
-            return world;
+        match dice.between(0, 9) {
+            0..3 => world.give_label(dice),
+            3 | 4 => world.follow_advice(dice),
+            _ if cause == Cause::Restart && dice.one_in(4) => {
+                // The probe's grace period cuts the sleep short too, so no client could be judged.
+                world.copy_example(dice, LEAVE);
+                world.own_grace = Some(dice.between(1, 20) * SECOND);
+                return world;
+            }
+            _ => {
+                let common = dice.pick(&["", SLEEP_15, TIMEOUT, TIMEOUT]);
+                let query = if dice.one_in(2) { dice.pick(&examples::ALL) } else { common };
+                world.copy_example(dice, query);
+            }
         }
         world.populate(dice);
         world
+    }
+
+    fn copy_example(&mut self, dice: &mut Dice, query: &'static str) {
+        (self.query, self.hook) = (query, examples::promise(query));
+        self.grace = self.hook.sleep + dice.pick(&[15, 15, 5, 45]) * SECOND;
+        self.add_container(dice, OwnHook::Sleep(self.hook.sleep));
+    }
+
+    fn follow_advice(&mut self, dice: &mut Dice) {
+        let sleep = OwnHook::Sleep(dice.pick(&[5, 10, 15, 15, 28]) * SECOND);
+        let hook = dice.pick(&[OwnHook::None, sleep, sleep]);
+        if hook == sleep && dice.one_in(4) {
+            self.hook = examples::promise(UNTIL_QUIET);
+        }
+        self.origin = Origin::Advice;
+        self.add_container(dice, hook);
+        self.promise_the_labels_limits();
     }
 
     fn give_label(&mut self, dice: &mut Dice) {
@@ -119,16 +139,11 @@ impl World {
             dice.pick(&[None, Sleep(seconds)]),
             [None, Sleep(seconds), Sleep(2 * seconds), Script(3 * SECOND)],
         );
-        self.containers = Vec::from_iter((0..dice.between(1, 3)).map(|_| {
+        for _ in 0..dice.between(1, 3) {
             let hook = if dice.one_in(6) { dice.pick(&any) } else { usual };
-            // Many need nearly all the time that they have, and some need more.
-            let has = (self.grace - hook.duration()).max(2 * SECOND);
-            Container {
-                hook,
-                needs_to_stop: dice.among(&[(0, 100), (has - SECOND, has), (0, 2 * has)]),
-            }
-        }));
-        self.label = Some(Label {
+            self.add_container(dice, hook);
+        }
+        self.origin = Origin::Label(Label {
             value: dice.pick(&["replace-sleep", "replace-sleep", "replace-sleep", "enabled"]),
             is_the_pods: dice.one_in(4),
             owner: dice.pick(&["ReplicaSet", "ReplicaSet", "ReplicaSet", "StatefulSet", "Job"]),
@@ -137,19 +152,34 @@ impl World {
         if self.cause != Cause::Eviction && dice.one_in(4) {
             self.own_grace = Some(dice.between(1, 50) * SECOND);
         }
+        let for_sessions = if self.containers[0].hook == Sleep(SLEEP) { LEAVE } else { "" };
+        self.query = dice.pick(&["", "", "", "", QUIET_AND_PORTS, for_sessions]);
+        self.hook = examples::promise(self.query);
+        self.promise_the_labels_limits();
+    }
+
+    fn add_container(&mut self, dice: &mut Dice, hook: OwnHook) {
+        // Many need nearly all the time that they have, and some need more.
+        let has = (self.grace - hook.duration()).max(2 * SECOND);
+        let needs_to_stop = dice.among(&[(0, 100), (has - SECOND, has), (0, 2 * has)]);
+        self.containers.push(Container { hook, needs_to_stop });
+    }
+
+    fn promise_the_labels_limits(&mut self) {
         let added = self.own_grace.map_or(SLEEP, |allowed| (allowed - self.grace).clamp(0, SLEEP));
         let longest = match (self.containers[0].hook, self.cause) {
-            (None, Cause::Deletion) => added,
+            (OwnHook::None, Cause::Deletion) => added,
             (hook, _) => hook.duration().min(self.own_grace.unwrap_or(self.grace)),
         };
-        (self.hook.sleep, self.hook.timeout) = (longest, longest);
+        (self.hook.min, self.hook.sleep, self.hook.timeout) =
+            (self.hook.min.min(longest), longest, longest);
     }
 
     fn populate(&mut self, dice: &mut Dice) {
         for _ in 0..dice.pick(&[0, 1, 1, 1, 2, 2, 3]) {
             let mut user = self.user(dice);
             for _ in 0..dice.pick(&[1, 1, 1, 3]) {
-                user.schedule = self.schedule(dice, user.work);
+                self.schedule(dice, &mut user);
                 self.clients.push(user.clone());
             }
         }
@@ -162,6 +192,7 @@ impl World {
             1 | 2 => self.add_crowd(dice),
             3..8 => self.add_passers_by(dice),
             8..12 => self.add_busy_and_sparse(dice),
+            12..24 => self.add_channel(dice),
             _ => {}
         }
     }
@@ -188,6 +219,10 @@ impl World {
             } else {
                 lag
             },
+            delay: dice.among(&[(0, 1), (1, 40), (40, 600)]),
+            channel: None,
+            gives_up: false,
+            rhythm: Rhythm::Steady,
             connects_early_by: 0,
             head: dice.pick(&USERS),
             work: Work { shape: Shape::Think, pieces: 1, gap: dice.between(1, 80) },
@@ -251,6 +286,7 @@ impl World {
         user.protocol = Protocol::Http2;
         user.reuse =
             dice.pick(&[Never, UntilTold, UntilTold, Reconnects, Reconnects, IgnoresClose]);
+        user.gives_up = dice.one_in(8);
         // Nothing that can be read tells a response's length.
         user.work.shape = match user.work.shape {
             Shape::Paced { .. } => Shape::Paced { is_announced: false },
@@ -285,15 +321,16 @@ impl World {
             protocol,
             reuse: dice.pick(&[Reuse::Never, Reuse::UntilTold]),
             hears_at: NEVER,
-            connects_early_by: 0,
             head,
             work: Work { shape: Shape::Think, pieces: 1, gap: dice.between(1, every * 9 / 10) },
             schedule: (first..self.hook.sleep + 10 * SECOND).step_by(every as usize).collect(),
+            ..self.plain_user(dice)
         }
     }
 
     /// Busy, steady, sparse or in bursts.
-    fn schedule(&self, dice: &mut Dice, work: Work) -> Vec<Ms> {
+    fn schedule(&self, dice: &mut Dice, client: &mut Client) {
+        let work = client.work;
         let pause = dice.among(&[
             (150, 600),
             (150, 600),
@@ -303,7 +340,9 @@ impl World {
         ]);
         let jitter = dice.pick(&[0, pause / 4, pause]);
         let burst = if dice.one_in(6) { dice.between(2, 12) } else { 1 };
-        let history = (pause + work.duration()) * dice.among(&[(0, 4), (0, 12), (500, 500)]);
+        let pauses = dice.among(&[(0, 4), (0, 12), (500, 500)]);
+        let history =
+            (pause + work.duration()) * if burst > 1 && dice.one_in(2) { 1 } else { pauses };
         let mut at =
             dice.between(-SECOND, pause) - history.min(dice.between(70 * SECOND, 150 * SECOND));
         let last = if dice.one_in(5) {
@@ -317,7 +356,28 @@ impl World {
             let is_in_burst = schedule.len() as Ms % burst != 0;
             at += work.duration() + if is_in_burst { 20 } else { pause + dice.between(0, jitter) };
         }
-        schedule
+        client.rhythm = if burst > 1 { Rhythm::Bursts } else { Rhythm::Steady };
+        client.schedule = schedule;
+    }
+
+    /// Calls of different lengths on one HTTP/2 connection, as a gRPC channel has them.
+    fn add_channel(&mut self, dice: &mut Dice) {
+        let first = Client {
+            port: self.ports[0],
+            protocol: Protocol::Http2,
+            reuse: dice.pick(&[Reuse::UntilTold, Reuse::Reconnects]),
+            channel: Some(self.clients.len()),
+            ..self.plain_user(dice)
+        };
+        for _ in 0..dice.pick(&[2, 3, 5, 12]) {
+            let gap = dice.among(&[(1, 80), (500, 6 * SECOND), (6 * SECOND, 40 * SECOND)]);
+            let stream =
+                Work { shape: Shape::Paced { is_announced: false }, pieces: 8, gap: gap / 8 + 1 };
+            let work = if dice.one_in(8) { stream } else { Work { gap, ..first.work } };
+            let mut member = Client { work, gives_up: dice.one_in(8), ..first.clone() };
+            self.schedule(dice, &mut member);
+            self.clients.push(member);
+        }
     }
 
     /// A keep-alive client of the only replica, fast enough to run out of ports.
@@ -328,6 +388,7 @@ impl World {
             protocol: Protocol::Http1,
             reuse: Reuse::UntilTold,
             hears_at: dice.pick(&[NEVER, 4 * SECOND]),
+            delay: 0,
             work: Work { gap: 1, ..user.work },
             schedule: (-100..8 * SECOND).step_by(4).collect(),
             ..user
@@ -367,7 +428,12 @@ impl World {
     fn add_passers_by(&mut self, dice: &mut Dice) {
         let (user, every) = (self.plain_user(dice), dice.between(SECOND, 6 * SECOND));
         for (address, at) in (1000..).zip((-3 * every..self.hook.sleep).step_by(every as usize)) {
-            self.clients.push(Client { address, schedule: vec![at], ..user.clone() });
+            self.clients.push(Client {
+                address,
+                schedule: vec![at],
+                rhythm: Rhythm::PasserBy,
+                ..user.clone()
+            });
         }
     }
 }

@@ -11,8 +11,8 @@ use crate::{
 
 pub const MINUTE: Ms = 60 * SECOND;
 
-/// A pause is remembered for at least the first of these, and at most the second.
-pub const MEMORY: [Ms; 2] = [51 * SECOND, 69 * SECOND];
+/// A pause is remembered for at most this long.
+const MEMORY: Ms = 69 * SECOND;
 
 pub struct History<'a> {
     pub world: &'a World,
@@ -85,7 +85,11 @@ impl<'a> History<'a> {
             Shape::Challenge(_) => false,
         };
         let is_in_time = exchange.began + client.work.duration() <= self.world.hook.timeout;
-        client.role == Role::User && self.can_read(client, exchange) && will_end && is_in_time
+        client.role == Role::User
+            && self.world.counts(client.port)
+            && self.can_read(client, exchange)
+            && will_end
+            && is_in_time
     }
 
     pub fn sees_packets_at_the_end(&self) -> bool {
@@ -104,7 +108,10 @@ impl<'a> History<'a> {
                 && self.can_read(client, exchange)
         });
         let serves_another = self.world.ports.iter().any(|other| !other.is_named_for_monitoring);
-        port.is_named_for_monitoring && serves_another && !has_had_users
+        self.world.hook.only_port.is_none()
+            && port.is_named_for_monitoring
+            && serves_another
+            && !has_had_users
     }
 
     pub fn exchanges(&self) -> impl Iterator<Item = (&'a Client, &'a Exchange)> {
@@ -113,15 +120,15 @@ impl<'a> History<'a> {
     }
 
     /// Until when the arrivals at a port, or those from one address to it, give reason to expect
-    /// another. `memory` is how long a pause is remembered.
-    pub fn expected_until(&self, port: Port, address: Option<u32>, memory: Ms) -> Ms {
+    /// another, by the manual. This bounds the wait, and excuses nothing.
+    pub fn expected_until(&self, port: Port, address: Option<u32>) -> Ms {
         let is_meant = |client: &Client| {
             client.port == port && address.is_none_or(|one| one == client.address)
         };
         let times =
             Vec::from_iter(self.arrivals.iter().filter(|one| is_meant(one.1)).map(|one| one.0));
         let Some(&last) = times.last() else { return self.world.hook.quiet };
-        let recent = times.windows(2).filter(|pair| pair[1] >= last - memory);
+        let recent = times.windows(2).filter(|pair| pair[1] >= last - MEMORY);
         let longest = recent.map(|pair| pair[1] - pair[0]).filter(|&pause| pause < MINUTE).max();
         let quiet = self.world.hook.quiet;
         (last + (3 * longest.unwrap_or(0)).clamp(quiet, MINUTE)).max(quiet)

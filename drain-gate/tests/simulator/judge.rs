@@ -4,10 +4,12 @@ use drain_api::gate::GateOutcome;
 
 use crate::{
     client::{Exchange, Failure},
-    history::{History, MEMORY, MINUTE},
+    history::{History, MINUTE},
     limits::Limit,
     play::{Played, TICK},
-    world::{Cause, Client, Filters, Ms, OwnHook, Protocol, Reuse, Role, SECOND, Shape, World},
+    world::{
+        Cause, Client, Filters, Ms, Origin, OwnHook, Protocol, Reuse, Role, SECOND, Shape, World,
+    },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,7 +26,11 @@ pub enum Rule {
     KeepsAnIdleSleep,
     /// A restart's hook ends within the probe's own grace period.
     BoundsRestarts,
-    /// `drained` means that no client failed, and that nothing was unproved.
+    KeepsMin,
+    KeepsTimeout,
+    /// Bytes are changed only as `keepAlive` allows, and only a deleted pod sends a GOAWAY.
+    ChangesOnlyWhatItMay,
+    /// `drained` means that no client failed, that each has its answers, and that nothing was unproved.
     DrainedIsTrue,
     /// A known request that ends within `timeout` is answered.
     AwaitsKnownRequests,
@@ -59,18 +65,30 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
     let history = &History::new(world, gate, control);
     let is_drained = gate.run.outcome == GateOutcome::Drained;
     let was_shortened = world.has_a_sleep_under_the_label() && gate.sigterm < control.sigterm;
-    let is_restart_by_hand = world.cause == Cause::Restart && world.label.is_none();
+    let is_restart_by_hand = world.cause == Cause::Restart && !world.has_the_labels_hook();
+    let hook = world.hook;
+    let may_send_goaway = hook.moves_http2 && world.cause == Cause::Deletion;
     let of_pod = [
         (Finding::Broke(Rule::StopsCleanly), kills(world, gate, control)),
         (Finding::Broke(Rule::KeepsOrder), changes_order(world, gate, control)),
         (
             Finding::Broke(Rule::AddsNoOtherDelay),
-            world.label.is_some() && gate.sigterm > control.sigterm && !may_add_a_wait(world),
+            world.has_the_labels_hook() && gate.sigterm > control.sigterm && !may_add_a_wait(world),
         ),
-        (Finding::Broke(Rule::KeepsAnIdleSleep), was_shortened && !history.had_clients()),
+        (
+            Finding::Broke(Rule::KeepsAnIdleSleep),
+            was_shortened && !hook.is_until_quiet && !history.had_clients(),
+        ),
         (
             Finding::Broke(Rule::BoundsRestarts),
             is_restart_by_hand && world.own_grace.is_some_and(|grace| gate.sigterm >= grace),
+        ),
+        (Finding::Broke(Rule::KeepsMin), gate.sigterm < hook.min && world.own_grace.is_none()),
+        (Finding::Broke(Rule::KeepsTimeout), gate.sigterm > hook.timeout),
+        (
+            Finding::Broke(Rule::ChangesOnlyWhatItMay),
+            (gate.has_changed_http1 && !hook.moves_http1)
+                || (gate.has_changed_http2 && !may_send_goaway),
         ),
         (Finding::ShortenedALabelledSleep, was_shortened),
         (Finding::Broke(Rule::DrainedIsTrue), is_drained && !gate.run.unproved.is_empty()),
@@ -97,6 +115,11 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
         find(
             Finding::Broke(Rule::MovesClients),
             stays_needlessly(world, history, client, exchanges),
+        );
+
+        find(
+            Finding::Broke(Rule::DrainedIsTrue),
+            is_drained && awaits_an_answer(history, client, exchanges),
         );
 
         // What a client meets after its first failure follows from that one.
@@ -129,18 +152,33 @@ fn changes_order(world: &World, gate: &Played, control: &Played) -> bool {
             played.stops.iter().flat_map(|one| played.stops.iter().map(move |other| (one, other)));
         Vec::from_iter(pairs.map(|(one, other)| one.sigterm.cmp(&other.sigterm)))
     };
-    order(gate) != order(control) && world.label.is_none_or(|label| !label.names_the_server)
+    order(gate) != order(control)
+        && !matches!(world.origin, Origin::Label(label) if label.names_the_server)
 }
 
 fn may_add_a_wait(world: &World) -> bool {
     world.cause == Cause::Deletion
         && world.containers[0].hook == OwnHook::None
-        && world.label.is_some_and(|label| label.is_the_pods || label.owner == "ReplicaSet")
+        && !matches!(world.origin, Origin::Label(label) if !label.is_the_pods && label.owner != "ReplicaSet")
+}
+
+/// Whether the client's last answer was still on its way at SIGTERM.
+fn awaits_an_answer(history: &History<'_>, client: &Client, exchanges: &[Exchange]) -> bool {
+    let sigterm = history.played.sigterm;
+    exchanges.iter().rfind(|one| one.began <= sigterm).is_some_and(|last| {
+        (client.role, client.gives_up) == (Role::User, false)
+            && history.world.counts(client.port)
+            && !history.world.hook.is_until_quiet
+            && history.can_read(client, last)
+            && last.failure.is_none()
+            && (last.ended..last.ended + client.delay).contains(&sigterm)
+    })
 }
 
 fn is_owed(world: &World, history: &History<'_>, client: &Client, failed: &Exchange) -> bool {
     world.cause == Cause::Deletion
         && world.filters.see_packets_at(0)
+        && !world.hook.is_until_quiet
         && failed.failure == Some(Failure::Cut)
         && failed.began <= world.hook.sleep
         && history.can_be_awaited(client, failed)
@@ -153,7 +191,9 @@ fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
     }
     // Each connection gets the request that it had at `sleep`, and one more.
     let is_awaited = |(client, exchanges): (&Client, &Vec<Exchange>)| {
-        let older = exchanges.iter().filter(|one| one.connected <= sleep && one.ended >= sleep);
+        let older = exchanges
+            .iter()
+            .filter(|one| one.connected <= sleep && one.ended + client.delay >= sleep);
         let (running, later): (Vec<&Exchange>, _) = older.partition(|one| one.began <= sleep);
         // Nothing shows where one of its downloads ends and the next begins.
         let is_opaque = matches!(client.work.shape, Shape::Backlog { .. })
@@ -166,7 +206,9 @@ fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
             }
             _ => 1,
         };
-        let is_endless = client.work.shape == Shape::Paced { is_announced: false };
+        let is_endless = |one: &Exchange| {
+            client.work.shape == Shape::Paced { is_announced: false } && one.ended >= sigterm
+        };
         let has_stalled = |one: &Exchange| {
             let is_response =
                 matches!(client.work.shape, Shape::Paced { .. } | Shape::Backlog { .. });
@@ -174,43 +216,49 @@ fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
             is_response && silence > (sleep * 2 / 3).max(2 * SECOND) + 2 * TICK
         };
         let is_last = |one: &&Exchange| {
-            one.ended >= sigterm - TICK && one.began <= sigterm && !has_stalled(one)
+            one.ended + client.delay >= sigterm - TICK
+                && one.began <= sigterm
+                && !has_stalled(one)
+                && !is_endless(one)
         };
         let is_plain_monitor = !client.is_user()
             && client.protocol == Protocol::Http1
             && world.filters == Filters::FromStart;
-        !is_endless
-            && !is_plain_monitor
+        !is_plain_monitor
             && running.into_iter().chain(later.into_iter().take(more)).any(|one| is_last(&one))
     };
     let mut clients = world.clients.iter().zip(&history.played.exchanges);
-    world.cause != Cause::Deletion || sigterm > world.hook.timeout || !clients.any(is_awaited)
+    world.cause != Cause::Deletion || !clients.any(is_awaited)
 }
 
 fn ends_late(world: &World, history: &History<'_>) -> bool {
     if world.filters != Filters::FromStart
+        || world.hook.is_until_quiet
         || world.is_crowded()
         || world.has_a_sleep_under_the_label()
     {
         return false;
     }
     let (sigterm, hook) = (history.played.sigterm, world.hook);
-    let sources =
-        history.sources().into_iter().filter(|&(port, _)| !history.is_left_to_its_name(port));
+    let sources = history
+        .sources()
+        .into_iter()
+        .filter(|&(port, _)| world.counts(port) && !history.is_left_to_its_name(port));
     let series = sources.flat_map(|(port, address)| [(port, None), (port, Some(address))]);
-    let expected = series.map(|(port, address)| history.expected_until(port, address, MEMORY[1]));
+    let expected = series.map(|(port, address)| history.expected_until(port, address));
 
     let holds = |client: &Client| {
         let is_read_as_monitor = client.role != Role::User && client.protocol == Protocol::Http1;
         client.role != Role::Kubelet
             && !is_read_as_monitor
+            && world.counts(client.port)
             && !history.is_left_to_its_name(client.port)
     };
     let begun = history.exchanges().filter(|(client, one)| holds(client) && one.began <= sigterm);
     let in_use = begun.map(|(client, one)| {
         let stays_unreadable = client.protocol == Protocol::Tls
             && matches!(client.reuse, Reuse::UntilTold | Reuse::IgnoresClose);
-        one.ended + if stays_unreadable { hook.request_timeout } else { 0 }
+        one.ended + client.delay + if stays_unreadable { hook.request_timeout } else { 0 }
     });
     let early = world
         .clients
@@ -220,7 +268,7 @@ fn ends_late(world: &World, history: &History<'_>) -> bool {
     let unused = early.flat_map(|(client, dials)| {
         dials.iter().filter(|&&at| at <= sigterm).map(|at| at + client.connects_early_by)
     });
-    sigterm > expected.chain(in_use).chain(unused).fold(hook.quiet, Ms::max) + TICK
+    sigterm > expected.chain(in_use).chain(unused).fold(hook.quiet.max(hook.min), Ms::max) + TICK
 }
 
 fn stays_needlessly(
@@ -229,14 +277,18 @@ fn stays_needlessly(
     client: &Client,
     all: &[Exchange],
 ) -> bool {
-    // One that came straight back is left alone for a second.
-    let from = client.hears_at.max(0) + 3 * SECOND / 2;
+    // A client that came straight back is left alone for a second.
+    let from = client.hears_at.max(0) + 3 * SECOND / 2 + client.delay;
     let late = all.iter().filter(|one| (from..history.played.sigterm).contains(&one.began));
-    world.hook.moves_clients
+    // The same goes for one that shares its address with a client that does so all the time.
+    let floods = |other: &Client| other.address == client.address && other.schedule.len() > 1000;
+    let is_beside_a_flood = world.clients.iter().any(floods) && !floods(client);
+    world.moves(client)
+        && !is_beside_a_flood
+        && world.counts(client.port)
         && world.filters.see_packets_at(0)
         && client.role == Role::User
         && matches!(client.reuse, Reuse::UntilTold | Reuse::Reconnects)
-        && (client.protocol != Protocol::Http2 || world.cause == Cause::Deletion)
         && late.filter(|one| history.can_read(client, one)).count() > 1
 }
 
@@ -268,6 +320,7 @@ fn miscounts(history: &History<'_>) -> bool {
     let leaves_a_trace = |client: &Client, one: &Exchange| {
         (client.role, client.reuse != Reuse::HalfCloses) == (Role::User, true)
             && client.protocol != Protocol::Udp
+            && client.channel.is_none()
             && !client.port.is_named_for_monitoring
             && history.played.stops[0].sigkill - one.began < MINUTE
     };
@@ -281,14 +334,19 @@ fn miscounts(history: &History<'_>) -> bool {
         let lends = |other: &Client| (other.port, other.protocol) == (client.port, Protocol::Http1);
         client.is_http() || history.world.clients.iter().any(lends)
     };
+    // On such a port, a cancellation that nobody could read looks like an unanswered request.
+    let is_unread =
+        |client: &&Client| client.gives_up && history.world.filters != Filters::FromStart;
+    let cancellations = history.world.clients.iter().filter(is_unread).count() as u64;
     let (requests, connections) = (counted.requests_cut, counted.connections_cut);
     let was_all_read = history.sees_packets_at_the_end()
         && history.exchanges().all(|(client, one)| history.can_read(client, one));
     let mistakes = [
         counted.connections_refused > count(Failure::Refused, &may_be_users),
         requests < count(Failure::Cut, &was_read),
-        history.sees_packets_at_the_end() && requests > count(Failure::Cut, &may_be_a_call),
-        requests > count(Failure::Cut, &may_be_a_request),
+        history.sees_packets_at_the_end()
+            && requests > count(Failure::Cut, &may_be_a_call) + cancellations,
+        requests > count(Failure::Cut, &may_be_a_request) + cancellations,
         requests + connections < count(Failure::Cut, &leaves_a_trace),
         was_all_read && connections > 0,
     ];

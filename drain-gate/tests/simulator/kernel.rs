@@ -1,6 +1,11 @@
 //! The pod's netns: its sockets as sock_diag would show them, and the programs' calls of `drain-wire`.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, VecDeque},
+    net::Ipv4Addr,
+    time::Duration,
+};
 
 use drain_api::{
     flow::State,
@@ -9,6 +14,7 @@ use drain_api::{
 };
 use drain_gate::{Http, Http2, Moves, Reading};
 use drain_wire::{
+    Address,
     arrivals::{Arrivals, Source},
     clients::Clients,
     endings::{Close, Ending, Endings},
@@ -16,15 +22,17 @@ use drain_wire::{
     http1::{Http1State, ScrapePath},
     http2::Http2State,
     payload::Slice,
-    pod::{Address, Tables},
+    pod::Tables,
 };
 
-use crate::world::{Client, Filters, Ms, Port, Role, SCRAPE_PATH, World};
+use crate::world::{APP_PORT, Client, Filters, Ms, Port, Role, SCRAPE_PATH, World};
 
 pub const KUBELET_CGROUP: u64 = 77;
 
-/// Both wrap soon.
+/// The numbers of both directions wrap soon.
 const FIRST_SEQ: [u32; 2] = [u32::MAX - 100, u32::MAX - 300];
+
+pub type Cookie = u64;
 
 pub struct Kernel<'a> {
     world: &'a World,
@@ -33,21 +41,33 @@ pub struct Kernel<'a> {
     clients: Clients,
     pub endings: Endings,
     scrape_path: Option<ScrapePath>,
-    /// By the number of their client.
-    sockets: BTreeMap<usize, Socket>,
-    last_cookie: u64,
+    sockets: BTreeMap<Cookie, Socket>,
+    last_cookie: Cookie,
     pub moves: Moves,
+    pub goaways: Cell<u32>,
 }
 
 struct Socket {
-    cookie: u64,
+    cookie: Cookie,
+    channel: Option<usize>,
+    /// The clients that use it. With none, it goes when the pod has heard of that.
+    users: usize,
+    left_at: Ms,
+    delay: Ms,
+    made: Ms,
+    streams: u32,
+    /// When the client has the GOAWAY, and the pod its acknowledgement.
+    told_at: Cell<Option<Ms>>,
     source: Source,
     peer: Address,
     state: Http1State,
     http2: Option<Box<Http2State>>,
     received: u32,
-    /// A client acknowledges at once what is sent, so all that is queued is unsent.
     sent: u32,
+    acknowledged: u32,
+    /// When each acknowledgement that is on its way arrives, and for how many bytes.
+    acknowledgements: VecDeque<(Ms, u32)>,
+    /// Written, and not yet sent.
     queued: u32,
     last_received: Ms,
     last_sent: Ms,
@@ -68,9 +88,14 @@ impl<'a> Kernel<'a> {
             sockets: BTreeMap::new(),
             last_cookie: 0,
             moves: Moves::default(),
+            goaways: Cell::default(),
         };
         if let Filters::Since(found) = world.filters {
             kernel.arrivals.unwatched_until_ns.set(kernel.uptime(found).as_nanos());
+        }
+        // A proxy checks its app's health.
+        if world.has_proxy {
+            kernel.clients.inner.note(APP_PORT, true);
         }
         kernel
     }
@@ -83,23 +108,60 @@ impl<'a> Kernel<'a> {
         Tables { arrivals: &self.arrivals, clients: Some(&self.clients) }
     }
 
-    pub fn connect(&mut self, number: usize, is_refused: bool) {
-        let (source, peer) = ends(&self.world.clients[number]);
+    /// Moves the clock on, and delivers what has been on its way to the pod.
+    pub fn advance_to(&mut self, now: Ms) {
+        self.now = now;
+        self.sockets.retain(|_, socket| socket.users > 0 || now < socket.left_at + socket.delay);
+        for socket in self.sockets.values_mut() {
+            while let Some((_, bytes)) = socket.acknowledgements.pop_front_if(|(at, _)| *at <= now)
+            {
+                socket.acknowledged = socket.acknowledged.max(bytes);
+            }
+        }
+        for socket in self.sockets.values().filter(|socket| self.has_goaway(socket.cookie)) {
+            if socket.http2.as_ref().is_some_and(|state| state.note_told(self.now_ns())) {
+                self.tables().note_told(socket.source);
+            }
+        }
+    }
+
+    /// The connection that the client's channel has open, and when that was made.
+    pub fn join(&mut self, client: &Client) -> Option<(Cookie, Ms)> {
+        let is_usable = |socket: &&Socket| {
+            socket.channel == client.channel && socket.users > 0 && !self.has_goaway(socket.cookie)
+        };
+        let cookie = client.channel.and_then(|_| self.sockets.values().find(is_usable))?.cookie;
+        let socket = self.socket(cookie);
+        socket.users += 1;
+        Some((cookie, socket.made))
+    }
+
+    pub fn connect(&mut self, client: &Client, is_refused: bool) -> Cookie {
+        let (source, peer) = ends(client);
         if !matches!(self.world.filters, Filters::Since(found) if self.now < found) {
             self.tables().note_connection(source, &peer, is_refused, self.now_ns());
         }
         if is_refused {
-            return;
+            return 0;
         }
         self.last_cookie += 1;
         let socket = Socket {
             cookie: self.last_cookie,
+            channel: client.channel,
+            users: 1,
+            left_at: 0,
+            delay: client.delay,
+            made: self.now,
+            streams: 0,
+            told_at: Cell::default(),
             source,
             peer,
             state: Http1State::default(),
             http2: None,
             received: 0,
             sent: 0,
+            acknowledged: 0,
+            acknowledgements: VecDeque::new(),
             queued: 0,
             last_received: self.now,
             last_sent: self.now,
@@ -107,7 +169,14 @@ impl<'a> Kernel<'a> {
             has_peer_spoken_last: false,
             heard: Heard::default(),
         };
-        self.sockets.insert(number, socket);
+        self.sockets.insert(socket.cookie, socket);
+        self.last_cookie
+    }
+
+    pub fn next_stream(&mut self, cookie: Cookie) -> u32 {
+        let socket = self.socket(cookie);
+        socket.streams += 1;
+        2 * socket.streams - 1
     }
 
     pub fn datagram(&self, client: &Client) {
@@ -116,11 +185,11 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    pub fn receive(&mut self, number: usize, bytes: &[u8]) {
-        if self.has_filters() && self.sockets[&number].received == 0 {
-            self.begin(number, bytes);
+    pub fn receive(&mut self, cookie: Cookie, bytes: &[u8]) {
+        if self.has_filters() && self.sockets[&cookie].received == 0 {
+            self.begin(cookie, bytes);
         }
-        let Socket { state, http2, source, peer, received, .. } = &self.sockets[&number];
+        let Socket { state, http2, source, peer, received, .. } = &self.sockets[&cookie];
         if self.has_filters() {
             let segment = Slice { seq: FIRST_SEQ[0].wrapping_add(*received), bytes };
             let begun = match http2 {
@@ -133,21 +202,25 @@ impl<'a> Kernel<'a> {
                 self.tables().note_received(*source, peer, begun, self.now_ns());
             }
         }
-        self.hear(&self.sockets[&number], bytes);
+        self.hear(&self.sockets[&cookie], bytes);
         let now = self.now;
-        let socket = self.socket(number);
+        let socket = self.socket(cookie);
+        // Only on HTTP/2 does a client speak before it has the answer so far.
+        if socket.http2.is_none() {
+            socket.acknowledged = socket.sent;
+        }
         socket.has_peer_spoken_last = true;
         (socket.received, socket.last_received) = (socket.received + bytes.len() as u32, now);
     }
 
     /// Gives the bytes as the client gets them, if they were changed.
-    pub fn send(&mut self, number: usize, bytes: &[u8]) -> Option<Vec<u8>> {
-        let socket @ Socket { state, source, peer, received, sent, .. } = &self.sockets[&number];
+    pub fn send(&mut self, cookie: Cookie, bytes: &[u8]) -> Option<Vec<u8>> {
+        let socket @ Socket { state, source, peer, received, sent, .. } = &self.sockets[&cookie];
         let (ack, seq) = (FIRST_SEQ[0].wrapping_add(*received), FIRST_SEQ[1].wrapping_add(*sent));
         let mut changed = None;
         if self.has_filters() {
             self.send_frames(socket, bytes);
-            state.forget_acknowledged(seq);
+            state.forget_acknowledged(FIRST_SEQ[1].wrapping_add(socket.acknowledged));
             let line = state.send(seq, ack, || while state.read_response(&Slice { seq, bytes }) {});
             if let Some(line) = line.filter(|_| self.moves.close_ports.contains(&source.port)) {
                 self.tables().offer_close(*source, peer, state, line, self.now_ns());
@@ -158,8 +231,9 @@ impl<'a> Kernel<'a> {
             });
         }
         let (now, length) = (self.now, bytes.len() as u32);
-        let socket = self.socket(number);
+        let socket = self.socket(cookie);
         (socket.sent, socket.last_sent) = (socket.sent + length, now);
+        socket.acknowledgements.push_back((now + socket.delay, socket.sent));
         socket.has_peer_spoken_last = false;
         socket.queued = socket.queued.saturating_sub(length);
         changed
@@ -175,27 +249,34 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    pub fn has_goaway(&self, number: usize) -> bool {
+    pub fn has_goaway(&self, cookie: Cookie) -> bool {
         self.sockets
-            .get(&number)
-            .and_then(|socket| socket.http2.as_ref())
-            .is_some_and(|state| state.was_told())
+            .get(&cookie)
+            .and_then(|socket| socket.told_at.get())
+            .is_some_and(|at| at <= self.now)
     }
 
-    pub fn queue(&mut self, number: usize, bytes: usize) {
-        self.socket(number).queued += bytes as u32;
+    pub fn queue(&mut self, cookie: Cookie, bytes: usize) {
+        self.socket(cookie).queued += bytes as u32;
     }
 
-    pub fn shut_down_peer(&mut self, number: usize) {
-        self.socket(number).has_peer_closed = true;
+    pub fn shut_down_peer(&mut self, cookie: Cookie) {
+        self.socket(cookie).has_peer_closed = true;
     }
 
-    pub fn close_by_client(&mut self, number: usize) {
-        self.sockets.remove(&number);
+    pub fn close_by_client(&mut self, cookie: Cookie) {
+        let now = self.now;
+        if let Some(socket) = self.sockets.get_mut(&cookie) {
+            (socket.users, socket.left_at) = (socket.users - 1, now);
+        }
     }
 
-    pub fn close_by_server(&mut self, number: usize, is_abrupt: bool) {
-        let Some(socket) = self.sockets.remove(&number).filter(|socket| !socket.has_peer_closed)
+    /// A connection stays open for as long as another client has a call on it.
+    pub fn close_by_server(&mut self, cookie: Cookie, is_abrupt: bool) {
+        if self.sockets.get(&cookie).is_some_and(|socket| socket.users > 1) {
+            return self.close_by_client(cookie);
+        }
+        let Some(socket) = self.sockets.remove(&cookie).filter(|socket| !socket.has_peer_closed)
         else {
             return;
         };
@@ -235,11 +316,9 @@ impl<'a> Kernel<'a> {
             Some((flow.cookie, Http2::of(flow, socket.http2.as_ref()?)?))
         };
         let http2 = sockets.iter().zip(self.sockets.values()).filter_map(of_http2).collect();
-        sockets.extend(tcp.into_iter().map(listener));
-        let origin_of = &|cookie| {
-            let socket = self.sockets.values().find(|socket| socket.cookie == cookie);
-            socket.map_or(0, |socket| socket.source.cgroup.into())
-        };
+        sockets.extend(tcp.into_iter().map(listener).chain(self.other_flows()));
+        let origin_of =
+            &|cookie| self.sockets.get(&cookie).map_or(0, |socket| socket.source.cgroup.into());
         let udp_ports = udp.into_iter().map(|port| port.number).collect();
         let tables = self.tables();
         judge(Reading {
@@ -253,7 +332,25 @@ impl<'a> Kernel<'a> {
         })
     }
 
-    /// The shield does this, from the deletion on.
+    /// The sockets that are no client's: the app's behind a proxy, and the pod's to its database.
+    fn other_flows(&self) -> Vec<Flow> {
+        let info = TcpInfo { bytes_sent: 1, bytes_received: 1, ..TcpInfo::default() };
+        let busy = Flow { cookie: Cookie::MAX, info, ..flow_to(40_000) };
+        let [local, peer] = [APP_PORT, 40_001].map(|port| (Ipv4Addr::LOCALHOST, port).into());
+        let has_hop = self.sockets.values().any(|socket| self.is_proxied(socket.source.port));
+        let all = [
+            (self.world.has_proxy, Flow { local, state: State::Listen, ..busy.clone() }),
+            (has_hop, Flow { local, peer, ..busy.clone() }),
+            (self.world.calls_out, busy),
+        ];
+        all.into_iter().filter_map(|(exists, flow)| exists.then_some(flow)).collect()
+    }
+
+    fn is_proxied(&self, port: u16) -> bool {
+        self.world.has_proxy && port == self.world.ports[0].number
+    }
+
+    /// The program of a terminating pod does this.
     fn hear(&self, socket: &Socket, bytes: &[u8]) {
         let start = bytes.first_chunk().copied().unwrap_or_default();
         let ack = FIRST_SEQ[1].wrapping_add(socket.sent);
@@ -262,9 +359,9 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    fn begin(&mut self, number: usize, first_bytes: &[u8]) {
+    fn begin(&mut self, cookie: Cookie, first_bytes: &[u8]) {
         let now_ns = self.now_ns();
-        let socket = self.socket(number);
+        let socket = self.socket(cookie);
         if first_bytes.starts_with(b"PRI ") {
             let state = socket.http2.insert(Box::default());
             state.began_ns.set(now_ns);
@@ -276,16 +373,15 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    /// A GOAWAY that is offered arrives, and is acknowledged at once.
     fn send_frames(&self, socket: &Socket, bytes: &[u8]) {
         let Socket { http2: Some(state), source, sent, received, .. } = socket else { return };
         let segment = Slice { seq: FIRST_SEQ[1].wrapping_add(*sent), bytes };
         let offer = || {
             if self.moves.goaway_ports.contains(&source.port)
                 && state.take_turn((*sent).into(), (*received).into(), self.now_ns())
-                && state.note_told(self.now_ns())
             {
-                self.tables().note_told(*source);
+                socket.told_at.update(|at| at.or(Some(self.now + socket.delay)));
+                self.goaways.update(|count| count + 1);
             }
         };
         state.send(segment.seq, bytes.len() as u32, offer, || while state.read_server(&segment) {});
@@ -296,11 +392,11 @@ impl<'a> Kernel<'a> {
             cookie: socket.cookie,
             peer: (Ipv4Addr::new(10, 9, 0, 1), socket.cookie as u16).into(),
             state: if socket.has_peer_closed { State::CloseWait } else { State::Established },
-            unacknowledged: socket.queued,
+            unacknowledged: socket.queued + socket.sent - socket.acknowledged,
             info: TcpInfo {
                 since_data_sent: duration(self.now - socket.last_sent),
                 since_data_received: duration(self.now - socket.last_received),
-                bytes_acked: socket.sent.into(),
+                bytes_acked: socket.acknowledged.into(),
                 bytes_sent: socket.sent.into(),
                 bytes_received: u64::from(socket.received) + u64::from(socket.has_peer_closed),
                 not_sent: socket.queued,
@@ -310,8 +406,8 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    fn socket(&mut self, number: usize) -> &mut Socket {
-        self.sockets.get_mut(&number).unwrap()
+    fn socket(&mut self, cookie: Cookie) -> &mut Socket {
+        self.sockets.get_mut(&cookie).unwrap()
     }
 
     fn has_filters(&self) -> bool {

@@ -1,14 +1,19 @@
-//! The traffic that a gate cannot be safe for. Only these kinds excuse a lost request.
+//! The traffic that a gate cannot be safe for. Only these kinds excuse a lost request. Each says
+//! what the client did, and none says how the gate decides.
 
 use crate::{
     client::{Exchange, Failure},
-    history::{History, MEMORY},
-    world::{Client, Protocol, Reuse, Role, World},
+    history::{History, MINUTE},
+    world::{Cause, Client, Protocol, Reuse, Rhythm, Role, SECOND, Shape, World},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Limit {
-    Unexpected,
+    NotInPorts,
+    LeftToAGuess,
+    Newcomer,
+    LongestPauseYet,
+    SharesAnAddress,
     SilentAndUnreadable,
     SlowDatagram,
     LooksLikeMonitoring,
@@ -17,31 +22,25 @@ pub enum Limit {
 }
 
 impl Limit {
-    pub const ALL: [Self; 6] = [
-        Self::Unexpected,
-        Self::SilentAndUnreadable,
-        Self::SlowDatagram,
-        Self::LooksLikeMonitoring,
-        Self::UnreadableOnAMonitoringPort,
-        Self::NotMovedBySleep,
+    /// Each with the words in which the manual lists it.
+    pub const ALL: [(Self, &str); 10] = [
+        (Self::NotInPorts, "Clients of a port that `ports` leaves out"),
+        (Self::LeftToAGuess, "They are safe only for"),
+        (Self::Newcomer, "A client that has not called twice in the last minute"),
+        (Self::LongestPauseYet, "A client that calls in bursts, after its longest pause yet"),
+        (Self::SharesAnAddress, "A client that shares its address with others"),
+        (Self::SilentAndUnreadable, "An unreadable connection that is silent for `requestTimeout`"),
+        (Self::SlowDatagram, "A datagram whose answer takes longer than `quiet`"),
+        (Self::LooksLikeMonitoring, "A client's request that looks like monitoring"),
+        (
+            Self::UnreadableOnAMonitoringPort,
+            "Unreadable clients on a port that is named for monitoring",
+        ),
+        (
+            Self::NotMovedBySleep,
+            "A request that begins after `sleep`, on a connection that was not moved",
+        ),
     ];
-
-    pub fn in_the_manual(self) -> &'static str {
-        match self {
-            Self::Unexpected => "A request after a silence that nothing foretold",
-            Self::SilentAndUnreadable => {
-                "An unreadable connection that is silent for `requestTimeout`"
-            }
-            Self::SlowDatagram => "A datagram whose answer takes longer than `quiet`",
-            Self::LooksLikeMonitoring => "A client's request that looks like monitoring",
-            Self::UnreadableOnAMonitoringPort => {
-                "Unreadable clients on a port that is named for monitoring"
-            }
-            Self::NotMovedBySleep => {
-                "A request that begins after `sleep`, on a connection that was not moved"
-            }
-        }
-    }
 
     /// The kind that a failed exchange is of, if any.
     pub fn of(
@@ -52,12 +51,41 @@ impl Limit {
     ) -> Option<Self> {
         let (hook, sigterm) = (world.hook, history.played.sigterm);
         let (can_read, has_begun) = (history.can_read(client, exchange), exchange.began <= sigterm);
+        let is_yet_to_come = !has_begun && exchange.lost_connection.is_none();
+        let is_passer_by = |one: &Client| one.rhythm == Rhythm::PasserBy;
+        let is_same =
+            |one: &Client| std::ptr::eq(one, client) || (is_passer_by(one) && is_passer_by(client));
+        let own = history.exchanges().filter(|(one, _)| is_same(one)).map(|(_, one)| one.began);
+        let calls = Vec::from_iter(own.filter(|at| (sigterm - MINUTE + 1..=sigterm).contains(at)));
+        let pauses = || calls.windows(2).map(|pair| pair[1] - pair[0]);
         let applies = |limit: &Self| match limit {
-            Self::Unexpected => {
-                let expected = |address| history.expected_until(client.port, address, MEMORY[0]);
-                !has_begun
-                    && exchange.lost_connection.is_none()
-                    && exchange.began >= expected(None).max(expected(Some(client.address)))
+            Self::NotInPorts => !world.counts(client.port),
+            Self::LeftToAGuess => {
+                let is_short_call =
+                    client.work.shape == Shape::Think && client.work.gap < 10 * SECOND;
+                let is_frequent =
+                    client.schedule.windows(2).all(|pair| pair[1] - pair[0] < hook.quiet);
+                let is_safe = world.cause == Cause::Deletion
+                    && client.reuse == Reuse::Never
+                    && client.connects_early_by == 0
+                    && matches!(client.protocol, Protocol::Http1 | Protocol::Tls)
+                    && if has_begun {
+                        is_short_call
+                    } else {
+                        is_frequent && calls.len() >= 2 && !is_passer_by(client)
+                    };
+                hook.is_until_quiet && !is_safe
+            }
+            Self::Newcomer => is_yet_to_come && calls.len() < 2,
+            Self::LongestPauseYet => {
+                let pause = calls.last().map(|last| exchange.began - last);
+                is_yet_to_come && client.rhythm == Rhythm::Bursts && pause > pauses().max()
+            }
+            Self::SharesAnAddress => {
+                let mut others =
+                    world.clients.iter().filter(|one| !is_same(one) && one.port == client.port);
+                is_yet_to_come
+                    && others.any(|one| one.address == client.address || is_passer_by(client))
             }
             Self::SilentAndUnreadable => {
                 let last_byte = sigterm - (sigterm - exchange.began) % client.work.gap;
@@ -75,13 +103,13 @@ impl Limit {
                 let is_too_young =
                     client.protocol == Protocol::Http2 && exchange.connected > hook.sleep;
                 let stays =
-                    !hook.moves_clients || client.reuse == Reuse::IgnoresClose || is_too_young;
+                    !world.moves(client) || client.reuse == Reuse::IgnoresClose || is_too_young;
                 sigterm > history.sigterm_in_control
                     && exchange.began > history.sigterm_in_control
                     && (stays || !history.can_be_awaited(client, exchange))
             }
         };
         let is_by_sigterm = matches!(exchange.failure, Some(Failure::Cut | Failure::Refused));
-        Self::ALL.into_iter().filter(|_| is_by_sigterm).find(applies)
+        Self::ALL.into_iter().map(|(limit, _)| limit).filter(|_| is_by_sigterm).find(applies)
     }
 }

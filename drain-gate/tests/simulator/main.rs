@@ -4,6 +4,7 @@
 //! `CNI_DRAIN_WORLDS=1000000` plays more worlds, and `CNI_DRAIN_SEED=7` plays one and prints it.
 
 mod client;
+mod examples;
 mod frames;
 mod generate;
 mod history;
@@ -19,6 +20,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     env,
     num::NonZero,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
 };
 
@@ -31,6 +33,9 @@ use crate::{
 };
 
 const WORLDS: u64 = 20_000;
+
+/// The simplest of this many is simple enough to read.
+const ENOUGH_FAILURES: usize = 20;
 
 fn number(variable: &str) -> Option<u64> {
     Some(env::var(variable).ok()?.trim().parse().expect(variable))
@@ -47,11 +52,17 @@ fn findings(world: &World) -> Vec<(Finding, Option<usize>)> {
 /// The seeds of the worlds in which each thing was found.
 fn survey(worlds: u64) -> BTreeMap<Finding, Vec<u64>> {
     let threads = thread::available_parallelism().map_or(1, NonZero::get);
+    let broken = &AtomicUsize::new(0);
     let share = |first: usize| {
         let seeds = (first as u64..worlds).step_by(threads);
-        let of_seed =
-            |seed| findings(&World::generate(seed)).into_iter().map(move |(one, _)| (one, seed));
-        Vec::from_iter(seeds.flat_map(of_seed))
+        let of_seed = |seed| {
+            let found = findings(&World::generate(seed));
+            broken.fetch_add(broken_rules(found.iter().map(|one| one.0)).len(), Relaxed);
+            found.into_iter().map(move |(one, _)| (one, seed))
+        };
+        Vec::from_iter(
+            seeds.take_while(|_| broken.load(Relaxed) < ENOUGH_FAILURES).flat_map(of_seed),
+        )
     };
     let mut all = thread::scope(|scope| {
         let running = Vec::from_iter((0..threads).map(|first| scope.spawn(move || share(first))));
@@ -69,7 +80,7 @@ fn broken_rules(findings: impl Iterator<Item = Finding>) -> Vec<Rule> {
 }
 
 #[test]
-fn no_world_is_worse_off_with_the_gate_than_without_it() {
+fn a_world_is_worse_off_only_by_a_limit_that_the_manual_lists() {
     if let Some(seed) = number("CNI_DRAIN_SEED") {
         let world = World::generate(seed);
         let found = findings(&world);
@@ -91,11 +102,29 @@ fn no_world_is_worse_off_with_the_gate_than_without_it() {
     }
     assert_eq!(broken_rules(found.keys().copied()), []);
 
+    let with = |is_meant: fn(&Finding) -> bool| {
+        BTreeSet::from_iter(
+            found.iter().filter(|(one, _)| is_meant(one)).flat_map(|(_, seeds)| seeds),
+        )
+    };
+    let worse = with(|one| matches!(one, Finding::Excused(_)));
+    let saved = &with(|one| *one == Finding::SavedWhatTheControlLost) - &worse;
+    let sooner = &(&with(|one| *one == Finding::EndedEarly) - &worse) - &saved;
+    let has_defaults = |world: World| {
+        ["", examples::SLEEP_15].contains(&world.query) && !world.hook.is_until_quiet
+    };
+    let by_default = worse.iter().filter(|&&&seed| has_defaults(World::generate(seed))).count();
+    let [worse, saved, sooner] = [worse, saved, sooner].map(|seeds| seeds.len());
+    let better = saved + sooner;
+    println!(
+        "Of {worlds} worlds, {better} are better off: {saved} save a request, and {sooner} more end sooner. {worse} are worse off: they lose a request, {by_default} of them with default parameters."
+    );
+
     // A gate that only slept, or worlds in which nothing is at stake, would pass too.
     let share = |finding| found.get(&finding).map_or(0, Vec::len) as u64 * 100 / worlds;
     assert!(share(Finding::EndedEarly) >= 15 && share(Finding::SavedWhatTheControlLost) >= 5);
     assert!(found.contains_key(&Finding::ShortenedALabelledSleep));
-    for limit in Limit::ALL {
+    for (limit, _) in Limit::ALL {
         assert!(found.contains_key(&Finding::Excused(limit)), "no world needs {limit:?}");
     }
 }
@@ -103,7 +132,7 @@ fn no_world_is_worse_off_with_the_gate_than_without_it() {
 #[test]
 fn the_manual_lists_each_limit() {
     let manual = include_str!("../../../docs/gate.md");
-    for limit in Limit::ALL {
-        assert!(manual.contains(limit.in_the_manual()), "{}", limit.in_the_manual());
+    for (_, words) in Limit::ALL {
+        assert!(manual.contains(words), "{words}");
     }
 }

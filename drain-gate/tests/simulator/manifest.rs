@@ -1,13 +1,23 @@
 //! A world's pod as the API server stores it, and the hooks that kubelet then finds in it.
 
-use drain_gate::{
-    label::{self, Policy},
-    parameters::{Parameters, query_of},
+use drain_api::{
+    record::{Outcome, PodName},
+    termination::{Cost, PreStop, Protocol, SleepUse, Termination},
 };
-use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use serde_json::json;
+use drain_pod::{
+    advice::{Evidence, Labelling},
+    label::{self, LabelRules},
+    parameters::{Parameters, query_of},
+    spec::{grace_seconds, pre_stop},
+};
+use k8s_openapi::{
+    api::core::v1::{
+        Container, ExecAction, Lifecycle, LifecycleHandler, Pod, PodSpec, SleepAction,
+    },
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+};
 
-use crate::world::{Hook, Label, Ms, OwnHook, SECOND, SLEEP, World};
+use crate::world::{Label, Ms, Origin, OwnHook, SECOND, SLEEP, World};
 
 #[derive(Clone, Debug)]
 pub struct Stored {
@@ -22,51 +32,100 @@ impl Stored {
     }
 
     pub fn with_gate(world: &World) -> Self {
-        let Hook { sleep, quiet, timeout, request_timeout, moves_clients } = world.hook;
-        let keep_alive = if moves_clients { "close" } else { "leave" };
-        let query =
-            format!("quiet={quiet}ms&requestTimeout={request_timeout}ms&keepAlive={keep_alive}");
-        let Some(label) = world.label else {
-            let gate = parameters(&format!("sleep={sleep}ms&timeout={timeout}ms&{query}"));
-            return Self { grace: world.grace, gates: vec![Some(gate)] };
-        };
-        // A default `sleep` would grow with `quiet`.
-        assert!(quiet <= SLEEP);
-        let (pod, namespace) = objects(world, label, &query);
+        match world.origin {
+            Origin::Label(label) => Self::labelled(world, label),
+            Origin::Advice => Self::advised(world),
+            // The manual says to raise the grace period by as much as `timeout` is above `sleep`.
+            Origin::Manual => Self {
+                grace: world.grace + world.hook.timeout - world.hook.sleep,
+                gates: vec![Some(parameters(world.query))],
+            },
+        }
+    }
+
+    fn labelled(world: &World, label: Label) -> Self {
+        let (pod, namespace) = objects(world, label);
         let (runtime_classes, node_selector) = Default::default();
-        let policy = Policy {
-            gate_port: 9755,
-            sleep_seconds: SLEEP / SECOND,
-            runtime_classes,
-            node_selector,
-        };
-        let spec = policy.admit(&pod, &namespace).spec.unwrap();
+        let sleep_seconds = (SLEEP / SECOND).cast_unsigned();
+        let rules = LabelRules { gate_port: 9755, sleep_seconds, runtime_classes, node_selector };
+        let spec = rules.admit(&pod, &namespace).spec.unwrap();
         let gates = spec.containers.iter().map(|container| {
-            let action = container.lifecycle.as_ref()?.pre_stop.as_ref()?.http_get.as_ref()?;
-            Some(parameters(query_of(action.path.as_ref()?)?))
+            Some(parameters(query_of(pre_stop(container)?.http_get.as_ref()?.path.as_ref()?)?))
         });
-        Self { grace: label::grace_seconds(&spec) * SECOND, gates: gates.collect() }
+        Self { grace: grace_seconds(&spec).cast_signed() * SECOND, gates: gates.collect() }
+    }
+
+    /// It reads the words of the advice on an earlier pod, whose clients stayed to the end.
+    fn advised(world: &World) -> Self {
+        let sleep_ms = world.containers[0].hook.duration().cast_unsigned();
+        let is_tls = world.hook.is_until_quiet;
+        let cost = Cost {
+            pre_stop: if sleep_ms > 0 { PreStop::Sleep } else { PreStop::None },
+            sleep: (sleep_ms > 0).then(|| SleepUse::new(sleep_ms, sleep_ms)),
+            grace_seconds: Some((world.grace / SECOND).cast_unsigned()),
+            protocols: vec![if is_tls { Protocol::Tls } else { Protocol::Http1 }],
+            cut_protocols: Vec::from_iter((!is_tls).then_some(Protocol::Http1)),
+            requests_cut: Some((!is_tls).into()),
+            connections_cut: Some(0),
+            ..Cost::default()
+        };
+        let (name, outcome, mut evidence) =
+            (PodName::default(), Outcome::Idle, Evidence::default());
+        let (bytes_lost, bytes_saved, are_bytes_unknown, ended_at_ms) = Default::default();
+        evidence.add(&Termination {
+            name,
+            outcome,
+            bytes_lost,
+            bytes_saved,
+            are_bytes_unknown,
+            ended_at_ms,
+            cost,
+        });
+        let advice = evidence.advice(Labelling::default()).unwrap().to_string();
+        let word_after = |start| advice.split_once(start)?.1.split(' ').next();
+        let raised = word_after("terminationGracePeriodSeconds to ");
+        Self {
+            grace: raised.map_or(world.grace, |seconds| seconds.parse::<Ms>().unwrap() * SECOND),
+            gates: vec![word_after("httpGet of ").and_then(query_of).map(parameters)],
+        }
     }
 }
 
-fn objects(world: &World, label: Label, query: &str) -> (Pod, ObjectMeta) {
+fn objects(world: &World, label: Label) -> (Pod, ObjectMeta) {
     let containers = world.containers.iter().enumerate().map(|(index, container)| {
-        let hook = match container.hook {
-            OwnHook::None => json!(null),
-            OwnHook::Sleep(duration) => json!({"sleep": {"seconds": duration / SECOND}}),
-            OwnHook::Script(_) => json!({"exec": {"command": ["sh", "-c", "deregister; sleep 1"]}}),
-        };
-        json!({"name": format!("c{index}"), "lifecycle": {"preStop": hook}})
+        let mut handler = LifecycleHandler::default();
+        match container.hook {
+            OwnHook::None => {}
+            OwnHook::Sleep(duration) => {
+                handler.sleep = Some(SleepAction { seconds: duration / SECOND })
+            }
+            OwnHook::Script(_) => {
+                handler.exec = Some(ExecAction { command: Some(vec!["deregister".to_owned()]) })
+            }
+        }
+        let pre_stop = Some(handler).filter(|_| container.hook != OwnHook::None);
+        let lifecycle = Some(Lifecycle { pre_stop, ..Lifecycle::default() });
+        Container { name: format!("c{index}"), lifecycle, ..Container::default() }
     });
-    let labels = |has_it: bool| json!(has_it.then(|| json!({drain_api::label::KEY: label.value})));
-    let metadata = json!({
-        "labels": labels(label.is_the_pods),
-        "annotations": {label::PARAMETERS: query, label::CONTAINERS: if label.names_the_server { "c0" } else { "" }},
-        "ownerReferences": [{"apiVersion": "v1", "kind": label.owner, "name": "owner", "uid": "1"}],
-    });
-    let spec = json!({"containers": Vec::from_iter(containers), "terminationGracePeriodSeconds": world.grace / SECOND});
-    let pod = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
-    (pod, serde_json::from_value(json!({"labels": labels(!label.is_the_pods)})).unwrap())
+    let entry = |key: &str, value: &str| (key.to_owned(), value.to_owned());
+    let labels = |has_it: bool| has_it.then(|| [entry(label::KEY, label.value)].into());
+    let named = if label.names_the_server { "c0" } else { "" };
+    let owner = OwnerReference { kind: label.owner.to_owned(), ..OwnerReference::default() };
+    let metadata = ObjectMeta {
+        labels: labels(label.is_the_pods),
+        annotations: Some(
+            [entry(label::PARAMETERS, world.query), entry(label::CONTAINERS, named)].into(),
+        ),
+        owner_references: Some(vec![owner]),
+        ..ObjectMeta::default()
+    };
+    let spec = PodSpec {
+        containers: containers.collect(),
+        termination_grace_period_seconds: Some(world.grace / SECOND),
+        ..PodSpec::default()
+    };
+    let namespace = ObjectMeta { labels: labels(!label.is_the_pods), ..ObjectMeta::default() };
+    (Pod { metadata, spec: Some(spec), status: None }, namespace)
 }
 
 fn parameters(query: &str) -> Parameters {

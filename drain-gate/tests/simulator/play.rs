@@ -3,17 +3,21 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use drain_api::{gate::GateRun, time::millis};
-use drain_gate::{Call, Failures, HookFacts, Moves, Next, PortHints, Scope, Wait};
+use drain_gate::{Failures, HookCall, HookFacts, Moves, Next, Scope, Wait};
+use drain_pod::{parameters::Parameters, ports::PortHints};
 
 use crate::{
     client::{Caller, Exchange},
     kernel::{KUBELET_CGROUP, Kernel},
     manifest::Stored,
-    world::{Cause, Filters, Ms, NEVER, SECOND, World},
+    world::{Cause, Filters, Ms, SECOND, World},
 };
 
 /// The agent looks at least this often.
 pub const TICK: Ms = 250;
+
+/// All has ended by then.
+const DAY: Ms = 86_400 * SECOND;
 
 /// How one container ended.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +37,8 @@ pub struct Played {
     pub exchanges: Vec<Vec<Exchange>>,
     pub dials: Vec<Vec<Ms>>,
     pub run: GateRun,
+    pub has_changed_http1: bool,
+    pub has_changed_http2: bool,
     pub failures: Failures,
 }
 
@@ -44,7 +50,7 @@ struct Stage<'a> {
 }
 
 pub fn play(world: &World, pod: &Stored) -> Played {
-    let callers = world.clients.iter().enumerate().map(|(id, client)| Caller::new(client, id));
+    let callers = world.clients.iter().map(Caller::new);
     let mut stage =
         Stage { kernel: Kernel::new(world), callers: callers.collect(), agenda: BinaryHeap::new() };
     stage.kernel.now = -world.uptime;
@@ -75,13 +81,15 @@ pub fn play(world: &World, pod: &Stored) -> Played {
         false,
     );
     stage.hang_up(false);
-    stage.run_until(NEVER, false);
+    stage.run_until(DAY, false);
 
     let scope = Scope { hints: hints(world), kubelet_cgroup: KUBELET_CGROUP, ..Scope::default() };
     let failures = Failures::of(stage.kernel.tables(), &stage.kernel.endings, &scope);
+    let has_changed_http1 = stage.callers.iter().any(|caller| caller.was_told_to_close);
+    let has_changed_http2 = stage.kernel.goaways.get() > 0;
     let (exchanges, dials) =
         stage.callers.into_iter().map(|one| (one.exchanges, one.dials)).unzip();
-    Played { sigterm, stops, exchanges, dials, run, failures }
+    Played { sigterm, stops, exchanges, dials, run, has_changed_http1, has_changed_http2, failures }
 }
 
 impl Stage<'_> {
@@ -97,16 +105,16 @@ impl Stage<'_> {
             probe_grace_seconds: world.own_grace.filter(|_| !is_terminating).map(seconds),
             ..HookFacts::default()
         };
-        let call = Call {
+        let call = HookCall {
             started,
             kubelet_cgroup: KUBELET_CGROUP,
             hints: hints(world),
             was_seen_by_filters: world.filters.see_packets_at(0),
-            ..Call::default()
+            ..HookCall::default()
         };
         // Each with the time of its next look.
         let mut waits = Vec::from_iter(gates.iter().enumerate().filter_map(|(index, gate)| {
-            Some((0, index, Wait::new(Call { parameters: gate.clone()?, ..call.clone() })))
+            Some((0, index, Wait::new(HookCall { parameters: gate.clone()?, ..call.clone() })))
         }));
         let (mut answers, mut first) = (vec![None; gates.len()], None);
         let grace = world.own_grace.unwrap_or(pod.grace);
@@ -115,6 +123,13 @@ impl Stage<'_> {
             // The server's clients are played on only for as long as it runs.
             if answers[0].is_none() {
                 self.run_until(now.min(grace), true);
+            }
+            // The agent does not begin such a wait.
+            if !is_terminating
+                && gates[index].as_ref().is_some_and(Parameters::is_for_deletions_only)
+            {
+                answers[index] = Some(0);
+                continue;
             }
             let uptime = self.kernel.uptime(now);
             match self.kernel.read(|reading| wait.look(reading, &facts, uptime)) {
@@ -146,17 +161,17 @@ impl Stage<'_> {
     fn run_until(&mut self, end: Ms, is_listening: bool) {
         while let Some(&Reverse((at, id))) = self.agenda.peek().filter(|next| next.0.0 <= end) {
             self.agenda.pop();
-            self.kernel.now = self.kernel.now.max(at);
+            self.kernel.advance_to(self.kernel.now.max(at));
             self.callers[id].step(&mut self.kernel, is_listening);
             self.agenda.extend(self.callers[id].next_step().map(|at| Reverse((at, id))));
         }
-        self.kernel.now = end;
+        self.kernel.advance_to(end);
     }
 
     fn move_clients(&mut self, moves: &Moves) {
         self.kernel.moves = moves.clone();
-        if !moves.pokes.is_empty() {
-            self.kernel.poke();
+        self.kernel.poke();
+        if self.kernel.goaways.get() > 0 {
             self.callers.iter_mut().for_each(|caller| caller.heed_goaway(&mut self.kernel, true));
             self.plan_all();
         }

@@ -20,7 +20,9 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
         grace,
         own_grace,
         hook,
-        label,
+        origin,
+        query,
+        has_proxy,
         containers,
         server,
         ports,
@@ -40,9 +42,9 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
     let mut lines = vec![
         format!("CNI_DRAIN_SEED={seed}: {findings:?}"),
         format!("{cause:?} with a grace period of {grace} ms, or {own_grace:?}; {hook:?}"),
-        format!("label {label:?}; {containers:?}"),
+        format!("{origin:?} with {query:?}; {containers:?}"),
         format!(
-            "{server:?}; ports {}; filters {filters:?}",
+            "{server:?}; ports {}; proxy {has_proxy}; filters {filters:?}",
             Vec::from_iter(ports.iter().map(port)).join(", ")
         ),
     ];
@@ -55,10 +57,21 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
     ];
     for id in shown.into_iter().take(MOST_CLIENTS) {
         let Client {
-            address, port, role, protocol, reuse, hears_at, connects_early_by, work, ..
+            address,
+            port,
+            role,
+            protocol,
+            reuse,
+            hears_at,
+            connects_early_by,
+            work,
+            delay,
+            channel,
+            rhythm,
+            ..
         } = &world.clients[id];
         lines.push(format!(
-            "client {id}: {role:?} from address {address} to {}, {protocol:?}, reuse {reuse:?}, connects {connects_early_by} ms early, {work:?}",
+            "client {id}: {role:?} from address {address} to {}, {protocol:?}, reuse {reuse:?}, connects {connects_early_by} ms early, delay {delay} ms, channel {channel:?}, {rhythm:?}, {work:?}",
             port.number
         ));
         events.extend(

@@ -9,6 +9,8 @@ pub const NEVER: Ms = Ms::MAX / 2;
 /// The default `sleep`.
 pub const SLEEP: Ms = 15 * SECOND;
 
+pub const APP_PORT: u16 = 8080;
+
 /// What the pod's `prometheus.io/path` says.
 pub const SCRAPE_PATH: &str = "/stats/all";
 
@@ -22,14 +24,19 @@ pub struct World {
     pub grace: Ms,
     /// What the deletion or the liveness probe allows instead.
     pub own_grace: Option<Ms>,
-    /// With the label, what the manual promises of the hook that it gives.
-    pub hook: Hook,
-    /// `None` if the hook was written by hand, in place of a sleep.
-    pub label: Option<Label>,
+    pub origin: Origin,
+    /// The parameters that the pod's owner has copied from the manual.
+    pub query: &'static str,
+    /// What the manual promises of the hook that comes of those two.
+    pub hook: Promise,
     /// The first is the server's.
     pub containers: Vec<Container>,
     pub server: Server,
     pub ports: Vec<Port>,
+    /// A proxy in the pod accepts the first port's clients, and passes them on to [`APP_PORT`].
+    pub has_proxy: bool,
+    /// The pod keeps a connection to a database busy.
+    pub calls_out: bool,
     pub filters: Filters,
     pub clients: Vec<Client>,
 }
@@ -41,14 +48,27 @@ pub enum Cause {
     Eviction,
 }
 
+/// How the pod has got the gate.
 #[derive(Clone, Copy, Debug)]
-pub struct Hook {
+pub enum Origin {
+    Label(Label),
+    /// Its owner has done by hand what the report advised.
+    Advice,
+    /// Its owner has replaced a sleep by one of the manual's examples.
+    Manual,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Promise {
+    pub min: Ms,
     pub sleep: Ms,
     pub quiet: Ms,
-    /// It leaves the server its time to stop, as the manual tells its owner to.
     pub timeout: Ms,
     pub request_timeout: Ms,
-    pub moves_clients: bool,
+    pub moves_http1: bool,
+    pub moves_http2: bool,
+    pub only_port: Option<u16>,
+    pub is_until_quiet: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -98,7 +118,7 @@ pub enum Filters {
     Missing,
 }
 
-/// It has one connection and one request at a time. A pool is several with one address.
+/// It has one request at a time. A pool is several with one address.
 #[derive(Clone, Debug)]
 pub struct Client {
     pub address: u32,
@@ -108,6 +128,13 @@ pub struct Client {
     pub reuse: Reuse,
     /// Until then its balancer sends its new connections to this pod.
     pub hears_at: Ms,
+    /// How long it takes to acknowledge what the pod sends, or to act on it.
+    pub delay: Ms,
+    /// Clients of HTTP/2 that have the same channel share one connection.
+    pub channel: Option<usize>,
+    /// It resets its HTTP/2 stream when the answer would have come.
+    pub gives_up: bool,
+    pub rhythm: Rhythm,
     /// How long before a request it connects.
     pub connects_early_by: Ms,
     /// Its first line and headers.
@@ -115,6 +142,15 @@ pub struct Client {
     pub work: Work,
     /// When it makes its requests, whichever pod serves them.
     pub schedule: Vec<Ms>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rhythm {
+    /// No pause is more than twice as long as another.
+    Steady,
+    Bursts,
+    /// It calls once, and such clients come at a steady rate.
+    PasserBy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,8 +207,26 @@ pub enum Shape {
 }
 
 impl World {
+    /// The advice gives the hook that the label would.
+    pub fn has_the_labels_hook(&self) -> bool {
+        !matches!(self.origin, Origin::Manual)
+    }
+
     pub fn has_a_sleep_under_the_label(&self) -> bool {
-        self.label.is_some() && matches!(self.containers[0].hook, OwnHook::Sleep(_))
+        self.has_the_labels_hook() && matches!(self.containers[0].hook, OwnHook::Sleep(_))
+    }
+
+    /// Whether the hook's `ports` leave this one in.
+    pub fn counts(&self, port: Port) -> bool {
+        self.has_proxy || self.hook.only_port.is_none_or(|only| only == port.number)
+    }
+
+    pub fn moves(&self, client: &Client) -> bool {
+        match client.protocol {
+            Protocol::Http1 => self.hook.moves_http1,
+            Protocol::Http2 => self.hook.moves_http2 && self.cause == Cause::Deletion,
+            Protocol::Tls | Protocol::Udp => false,
+        }
     }
 
     /// Whether the table of clients may be full.

@@ -2,8 +2,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::line::Line;
-use super::line::WINDOW;
+use super::line::{Line, WINDOW};
 
 const METHOD: &[u8] = b"GET ";
 

@@ -56,7 +56,7 @@ pub struct Reader {
     left: Shared<u64>,
     /// The sequence number of the connection's first byte in this direction.
     pub first: Shared<u32>,
-    /// That of the first byte that has not been read.
+    /// The sequence number of the first byte that has not been read.
     pub next: Shared<u32>,
     pub lock: TryLock,
     phase: Shared<u8>,

@@ -100,7 +100,7 @@ impl Http2State {
         self.client.begin(first, Phase::PREFACE);
     }
 
-    /// The same for the server, which may speak first.
+    /// Notes where the server's bytes begin. The server may speak first.
     #[inline(always)]
     pub fn begin_server(&self, first: u32) {
         self.server.begin(first, Phase::SETTINGS);

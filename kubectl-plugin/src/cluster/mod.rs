@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 pub use self::http::Refusal;
 use self::{kubectl::Kubectl, socket::Socket};
-use crate::args::Access;
+use crate::args::ClusterOptions;
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
 const PAGE: &str = "200";
@@ -44,7 +44,7 @@ struct Page<T> {
 }
 
 impl Cluster {
-    pub async fn connect(access: &Access) -> anyhow::Result<Self> {
+    pub async fn connect(access: &ClusterOptions) -> anyhow::Result<Self> {
         let kubectl = Kubectl::new(&access.kubectl);
         let (config, socket) =
             tokio::join!(kubectl.config(&access.kubectl), Socket::open(&kubectl));

@@ -15,7 +15,7 @@ spec:
 const GATE: &str = "/cni-drain?sleep=15&replaces=sleep";
 
 fn run(mode: Option<Mode>, input: impl Into<Vec<u8>>) -> Result<String, String> {
-    let policy = Policy {
+    let policy = LabelRules {
         gate_port: 9755,
         sleep_seconds: 15,
         runtime_classes: Vec::new(),

@@ -5,17 +5,17 @@ mod row;
 use std::collections::BTreeMap;
 
 use anyhow::Context;
-use drain_api::{
-    label::{Label, Mode},
-    termination::Workload,
+use drain_api::termination::Workload;
+use drain_pod::{
+    label::{Label, LabelRules, Mode},
+    owner::controller,
 };
-use drain_gate::label::{Policy, label_of};
 use k8s_openapi::{
     api::{
         batch::v1::JobTemplateSpec,
         core::v1::{Pod, PodTemplateSpec, Service},
     },
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::Deserialize;
 
@@ -47,7 +47,7 @@ pub async fn rows(
     cluster: &Cluster,
     namespace: Option<&str>,
     mode: Option<Mode>,
-    policy: &Policy,
+    policy: &LabelRules,
 ) -> anyhow::Result<Vec<Row>> {
     let namespaces = namespaces(cluster, namespace).await?;
     let mut services = Vec::new();
@@ -70,7 +70,7 @@ pub async fn rows(
                    replacement: &Replacement| {
         let name = object.namespace.clone().unwrap_or_default();
         let own = namespaces.get(&name).cloned().unwrap_or_default();
-        let own_mode = label_of(&ObjectMeta::default(), &own)
+        let own_mode = Label::on(&ObjectMeta::default(), &own)
             .filter(Label::is_on)
             .and_then(|label| label.mode());
         let namespace = labelled(
@@ -109,8 +109,8 @@ pub async fn rows(
     }
     let take = |pod: Pod| {
         if !has_listed_owner(&pod.metadata) {
-            let of_owner =
-                owner(&pod.metadata).map(|owner| workload(&owner.kind, &Some(owner.name.clone())));
+            let of_owner = controller(&pod.metadata)
+                .map(|owner| workload(&owner.kind, &Some(owner.name.clone())));
             let workload = of_owner.unwrap_or_else(|| workload("Pod", &pod.metadata.name));
             add(&pod.metadata, workload, &pod, &Replacement::default());
         }
@@ -160,16 +160,7 @@ fn workload(kind: &str, name: &Option<String>) -> Workload {
     Workload { kind: kind.to_owned(), name: name.clone().unwrap_or_default() }
 }
 
-/// A node owns the mirror of each static pod.
-fn owner(object: &ObjectMeta) -> Option<&OwnerReference> {
-    object
-        .owner_references
-        .iter()
-        .flatten()
-        .find(|owner| owner.controller == Some(true) && owner.kind != "Node")
-}
-
 /// Then its owner has the row.
 fn has_listed_owner(object: &ObjectMeta) -> bool {
-    owner(object).is_some_and(|owner| Kind::find(&owner.api_version, &owner.kind).is_some())
+    controller(object).is_some_and(|owner| Kind::find(&owner.api_version, &owner.kind).is_some())
 }

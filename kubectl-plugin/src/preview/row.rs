@@ -1,9 +1,12 @@
 //! What the label would do to one workload, and what its owner must weigh. Pure.
 
 use drain_api::{tables::table, termination::Workload, text::Plain};
-use drain_gate::{
-    label::{self, CHANGES, OwnHook, Policy},
+use drain_pod::{
+    label::{self, CHANGES, LabelRules},
+    network::has_sidecar,
     parameters::query_of,
+    pre_stop::OwnHook,
+    spec::{self, grace_seconds},
 };
 use k8s_openapi::{
     api::{
@@ -31,13 +34,13 @@ pub struct Row {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Stop {
-    hooks: Vec<Hook>,
-    grace_seconds: i64,
+    hooks: Vec<ContainerHook>,
+    grace_seconds: u64,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Hook {
+struct ContainerHook {
     container: String,
     /// `none`, `sleep 15`, `script`, or the gate's path.
     pre_stop: String,
@@ -51,7 +54,7 @@ pub struct Replacement {
 }
 
 pub struct Surroundings<'a> {
-    pub policy: &'a Policy,
+    pub policy: &'a LabelRules,
     /// With the label.
     pub namespace: &'a ObjectMeta,
     pub sticky_services: &'a [Service],
@@ -86,8 +89,8 @@ impl Stop {
         let sidecars =
             spec.init_containers.iter().flatten().filter(|one| OwnHook::of(one) != OwnHook::None);
         Self {
-            hooks: spec.containers.iter().chain(sidecars).map(Hook::of).collect(),
-            grace_seconds: label::grace_seconds(&spec),
+            hooks: spec.containers.iter().chain(sidecars).map(ContainerHook::of).collect(),
+            grace_seconds: grace_seconds(&spec),
         }
     }
 
@@ -104,13 +107,12 @@ impl Stop {
     }
 }
 
-impl Hook {
+impl ContainerHook {
     fn of(container: &Container) -> Self {
-        let path =
-            || container.lifecycle.as_ref()?.pre_stop.as_ref()?.http_get.as_ref()?.path.clone();
+        let path = || spec::pre_stop(container)?.http_get.as_ref()?.path.clone();
         let pre_stop = match OwnHook::of(container) {
             OwnHook::None => "none".to_owned(),
-            OwnHook::Sleep { seconds, .. } => format!("sleep {seconds}"),
+            OwnHook::Sleep(sleep) => format!("sleep {}", sleep.time),
             OwnHook::Other => path()
                 .filter(|path| query_of(path).is_some())
                 .unwrap_or_else(|| "script".to_owned()),
@@ -176,7 +178,7 @@ fn warnings(
             "it has one replica and no surge, so its clients have nowhere to go while the gate waits; add a replica, or surge with maxUnavailable: 0",
         ),
         (
-            label::has_sidecar(metadata, spec, namespace),
+            has_sidecar(metadata, spec, namespace),
             "it has a mesh sidecar, behind which a gate is only a sleep; keep its own hook, and the mesh's drain",
         ),
         (
@@ -184,7 +186,7 @@ fn warnings(
             "it is in an ambient mesh, where the gate moves HTTP/1 clients and not those of gRPC",
         ),
         (
-            label::grace_seconds(spec) <= 0,
+            grace_seconds(spec) == 0,
             "its grace period is 0, so it is killed at once and no hook runs; raise terminationGracePeriodSeconds to protect its clients",
         ),
     ];

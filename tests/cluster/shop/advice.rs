@@ -41,6 +41,9 @@ fn as_written(stall: Stall, advice: &str) -> Stall {
                 pod = pod.set(&["metadata", place, key], value.into());
             }
         }
+        if let Some(seconds) = word_after("terminationGracePeriodSeconds to ") {
+            pod = grace(pod, seconds.parse().unwrap());
+        }
         let Some((path, port)) = word_after("httpGet of ").zip(word_after("on port ")) else {
             return pod;
         };

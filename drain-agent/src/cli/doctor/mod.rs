@@ -9,7 +9,7 @@ use drain_api::status::{Info, SandboxStatus, SelectError, Status};
 use drain_core::protocol::Request;
 
 use super::{
-    args::{Cni, Kernel, Policy},
+    args::{Cni, Injection, Kernel},
     ask::{ask, installer},
     say,
 };
@@ -37,11 +37,15 @@ impl Finding {
     }
 }
 
-pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni, policy: Policy) -> anyhow::Result<()> {
+pub fn doctor(
+    pod: Option<&str>,
+    kernel: &Kernel,
+    cni: &Cni,
+    chart: Injection,
+) -> anyhow::Result<()> {
     let shown = |path: PathBuf| path.display().to_string();
     let (installer, run_dir) = (installer(cni), cni.run_dir.get());
     let status = ask::<Status>(&run_dir, &Request::Status).map_err(|error| format!("{error:#}"));
-    // An agent of the first release does not know this request.
     let info = status.as_ref().ok().and_then(|_| ask::<Info>(&run_dir, &Request::Info).ok());
     let (chain, entry) = match installer.check_entry() {
         Ok(chain) => (Some(chain.clone()), Ok(shown(chain.entry_path().clone()))),
@@ -85,18 +89,22 @@ pub fn doctor(pod: Option<&str>, kernel: &Kernel, cni: &Cni, policy: Policy) -> 
             Ok(sandboxes) => {
                 checks.push(("DEL", del(&sandboxes, chain.as_ref(), &info, Finding::Fail)));
                 checks.extend(
-                    sandboxes.first().and_then(|one| pod::hook(&one.name.to_string(), policy)),
+                    sandboxes.first().and_then(|one| pod::hook(&one.name.to_string(), chart)),
                 );
                 checks.push(("gate", pod::gate(&sandboxes, &info)));
-                // An earlier agent does not know these requests.
+                let unknown = |error: anyhow::Error| Finding::Warn(format!("{error:#}"));
                 let check = ask(&run_dir, &Request::CheckFilters { pod: pod.to_owned() });
-                checks.extend(check.ok().flatten().map(|check| ("filters", pod::filters(check))));
-                let check = ask(&run_dir, &Request::CheckNetwork { pod: pod.to_owned() });
-                checks.extend(check.into_iter().flat_map(pod::network));
+                let finding =
+                    check.transpose().map(|check| check.map_or_else(unknown, pod::filters));
+                checks.extend(finding.map(|finding| ("filters", finding)));
+                match ask(&run_dir, &Request::CheckNetwork { pod: pod.to_owned() }) {
+                    Ok(check) => checks.extend(pod::network(check)),
+                    Err(error) => checks.push(("network", unknown(error))),
+                }
             }
             Err(problem) => {
                 checks.push(("pod", Finding::Fail(problem)));
-                checks.extend(pod::hook(pod.trim(), policy));
+                checks.extend(pod::hook(pod.trim(), chart));
             }
         },
     }

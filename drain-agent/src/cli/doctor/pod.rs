@@ -7,26 +7,18 @@ use drain_api::{
     mesh::Mesh,
     status::{FilterCheck, GateState, Info, NetworkCheck, Reach, SandboxStatus},
 };
-use drain_gate::label;
 
 use super::Finding;
 use crate::{
     app,
-    cli::args::Policy,
+    cli::args,
     kube::injection::{self, Explanation, Injection},
 };
 
 /// Why the pod has the hook or not. `None` if the cluster knows no such pod.
-pub fn hook(pod: &str, policy: Policy) -> Option<(&'static str, Finding)> {
-    let (node_name, is_on) = (policy.node_name?, policy.gate_inject);
-    let policy = label::Policy {
-        gate_port: policy.gate_port,
-        // It changes how much is added, and not whether.
-        sleep_seconds: 0,
-        runtime_classes: policy.gate_runtime_classes,
-        node_selector: policy.node_selector.unwrap_or_default(),
-    };
-    let settings = Injection { is_on, policy };
+pub fn hook(pod: &str, chart: args::Injection) -> Option<(&'static str, Finding)> {
+    let node_name = chart.node_name?;
+    let settings = Injection { is_on: chart.gate_inject, rules: chart.rules.into() };
     let explained = app::block_on(async {
         let answer = tokio::time::timeout(
             Duration::from_secs(5),

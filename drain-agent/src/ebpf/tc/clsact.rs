@@ -105,7 +105,7 @@ fn dump(
     let index = if_nametoindex(ifname)?.cast_signed();
     (message.header.index, message.header.parent) = (index, parent);
     Netlink::open(NETLINK_ROUTE)?.dump(request(message), |payload| {
-        // One that the crate cannot read is of a kind that is not ours.
+        // A message that the crate cannot read is of a kind that is not ours.
         found.extend(TcMessage::parse(payload));
         Ok(())
     })?;

@@ -7,7 +7,7 @@ mod mirror;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use drain_core::record::PodName;
+use drain_api::record::PodName;
 use futures_util::StreamExt;
 use k8s_openapi::{
     api::core::v1::{Node, Pod, Taint, Toleration},

@@ -38,7 +38,7 @@ fn a_hook_of_a_pod_that_lives_on_leaves_nothing_behind() {
         effects.iter().any(|effect| matches!(effect, Effect::HooksEnded(runs) if runs.len() == 1))
     );
 
-    bench.apply(Input::PodSeen(Pod { is_terminating: true, ..pod(1) }));
+    bench.apply(Input::PodSeen(Pod { is_terminating: true, ..pod(1) }.into()));
     bench.apply(Input::HookBegan { id: HookId(2), cookie: 1 });
     assert_eq!(bench.plan().hooks[&HookId(2)].release, None);
     bench.apply(Input::HookEnded {
@@ -63,12 +63,12 @@ fn only_a_deletion_that_was_seen_arms_the_shield() {
         assert!(bench.plan().parts.contains(&Part::Listener), "the pod has lost its gate");
         bench.plan().is_shielded
     };
-    let terminating = || Input::PodSeen(Pod { is_terminating: true, ..pod(1) });
+    let terminating = || Input::PodSeen(Pod { is_terminating: true, ..pod(1) }.into());
     assert!(is_shielded_after(vec![deleted()]));
-    assert!(is_shielded_after(vec![terminating(), Input::PodSeen(pod(1))]));
+    assert!(is_shielded_after(vec![terminating(), Input::PodSeen(pod(1).into())]));
     assert!(!is_shielded_after(vec![Input::PodsListed { uids: HashSet::new() }]));
 
-    let mirror = || Input::PodSeen(Pod { is_static: true, ..pod(1) });
+    let mirror = || Input::PodSeen(Pod { is_static: true, ..pod(1) }.into());
     assert!(!is_shielded_after(vec![mirror(), deleted()]));
     // As an earlier agent may have stored it.
     assert!(!is_shielded_after(vec![terminating(), mirror()]));
@@ -150,7 +150,7 @@ fn a_retried_del_keeps_the_first_ones_start_release_shield_and_lost_bytes() {
 #[test]
 fn an_older_pod_is_adopted_once_and_takes_the_runtimes_id_at_del() {
     let mut bench = Bench::new();
-    bench.apply(Input::PodSeen(pod(1)));
+    bench.apply(Input::PodSeen(pod(1).into()));
     let found = || {
         let address =
             InterfaceAddress { ifname: "eth0".into(), ip: pod(1).addresses[0], is_up: true };

@@ -41,13 +41,13 @@ fn a_hook_is_missed_once_if_kubelet_had_to_call_it_and_no_agent_answered() {
         let mut bench = Bench::with_pod();
         bench.apply(Input::Added { record: record(1, "net1"), was_held: false });
         let ending = Pod { is_terminating: true, grace_seconds: 30, ..pod(1) };
-        bench.apply(Input::PodSeen(Pod { expects_hook, ..ending.clone() }));
+        bench.apply(Input::PodSeen(Pod { expects_hook, ..ending.clone() }.into()));
         if let Some(seconds) = answered_before {
             run_hook(&mut bench);
             bench.now = bench.now + Duration::from_secs(seconds);
         }
         // Its containers have stopped by now.
-        bench.apply(Input::PodSeen(ending));
+        bench.apply(Input::PodSeen(ending.into()));
         for ifname in ["net1", "eth0"] {
             bench.apply(Input::DelFinished(bench.result(&record(1, ifname), Outcome::Idle)));
         }
@@ -60,7 +60,7 @@ fn a_hook_is_missed_once_if_kubelet_had_to_call_it_and_no_agent_answered() {
 fn the_fallback_sleep_is_most_of_the_sleep_unless_the_port_may_be_the_pods_own() {
     let mut bench = Bench::with_pod();
     for (grace_seconds, millis) in [(30, 10_000), (10, 2500)] {
-        bench.apply(Input::PodSeen(Pod { grace_seconds, ..pod(1) }));
+        bench.apply(Input::PodSeen(Pod { grace_seconds, ..pod(1) }.into()));
         assert_eq!(bench.plan().fallback_sleep, Some(Duration::from_millis(millis)));
     }
     bench.tried(Part::Listener, Err("in use"));
@@ -73,7 +73,7 @@ fn a_proxied_call_is_recorded_only_as_the_one_hook_of_a_pod_that_ends() {
         [(false, false, 0), (true, true, 0), (true, false, 1)]
     {
         let mut bench = Bench::with_pod();
-        bench.apply(Input::PodSeen(Pod { is_terminating, ..pod(1) }));
+        bench.apply(Input::PodSeen(Pod { is_terminating, ..pod(1) }.into()));
         has_direct_hook.then(|| bench.apply(Input::HookBegan { id: HookId(1), cookie: 1 }));
         for id in [HookId(2), HookId(3)] {
             bench.apply(Input::ProxiedCallBegan { id, cookie: 1 });

@@ -6,9 +6,14 @@ mod property;
 
 use std::time::Duration;
 
-use drain_api::{gate::GateOutcome, status::SandboxStatus};
-use drain_core::record::{Drain, PodName, Sandbox};
+use drain_api::{
+    drain::Drain,
+    gate::GateOutcome,
+    record::{PodName, Sandbox},
+    status::SandboxStatus,
+};
 use drain_gate::Answered;
+use drain_pod::hooks::GateHook;
 
 use super::*;
 
@@ -32,7 +37,7 @@ impl Bench {
     /// With pod 1 running, which has a hook.
     fn with_pod() -> Self {
         let mut bench = Self::new();
-        bench.apply(Input::PodSeen(pod(1)));
+        bench.apply(Input::PodSeen(pod(1).into()));
         bench.apply(Input::Added { record: record(1, "eth0"), was_held: false });
         bench
     }
@@ -75,7 +80,7 @@ fn name(number: u64) -> PodName {
 }
 
 fn pod(number: u64) -> Pod {
-    let hooks = vec![Hook { query: String::new(), user_agent: None }];
+    let hooks = vec![GateHook { query: String::new(), user_agent: None }];
     let addresses = vec![[10, 0, 0, number as u8].into()];
     Pod { name: name(number), hooks, addresses, ..Pod::default() }
 }

@@ -67,9 +67,9 @@ impl World {
                 }
                 Input::NetnsGone { cookie, at: 0 }
             }
-            8 | 9 => {
-                Input::PodSeen(Pod { is_terminating: flag, is_static: cookie == 3, ..pod(cookie) })
-            }
+            8 | 9 => Input::PodSeen(
+                Pod { is_terminating: flag, is_static: cookie == 3, ..pod(cookie) }.into(),
+            ),
             10 if flag => Input::PodDeleted { uid },
             10 => Input::PodsListed { uids: [uid].into() },
             11 => Input::PodDue { uid, reason: flag.then(|| "taint".into()) },

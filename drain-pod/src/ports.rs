@@ -1,9 +1,17 @@
 //! Finds the ports that a pod's spec suggests are only for metrics or health checks.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
-use drain_gate::{PortHints, label::containers};
-use k8s_openapi::api::core::v1::{ContainerPort, PodSpec};
+use k8s_openapi::{
+    api::core::v1::{ContainerPort, PodSpec},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    network::is_ambient,
+    spec::{containers, entry},
+};
 
 const SCRAPE_ANNOTATION: &str = "prometheus.io/port";
 
@@ -12,9 +20,38 @@ const PURPOSES: &str = "health healthcheck healthz liveness metric metrics monit
 /// Words of a port's name that say nothing of its purpose.
 const FILLERS: &str = "check envoy http https port tcp";
 
-/// Those that are named so, and the one that Prometheus is told to scrape, unless that has a name
+/// What a pod's spec suggests of its ports.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PortHints {
+    /// The ports that are named for metrics or health checks.
+    pub side_ports: Vec<u16>,
+    /// The port that Prometheus is told to scrape.
+    pub scraped_port: Option<u16>,
+    /// Whether it declares any port that is not in `side_ports`.
+    pub has_other_port: bool,
+    /// Istio has enrolled it in ambient mode.
+    pub is_ambient: bool,
+}
+
+impl PortHints {
+    /// Names are hints, and traffic is evidence. So a port is left out only if no client's request
+    /// was ever read there, and the pod serves another.
+    pub fn left_out(
+        &self,
+        mut served: impl Iterator<Item = u16>,
+        with_requests: Option<&BTreeSet<u16>>,
+    ) -> Vec<u16> {
+        let hinted = self.side_ports.iter().copied().chain(self.scraped_port);
+        let serves_another = served.any(|port| hinted.clone().all(|other| other != port));
+        let with_requests = with_requests.filter(|_| serves_another);
+        hinted.filter(|port| with_requests.is_some_and(|ports| !ports.contains(port))).collect()
+    }
+}
+
+/// The ports that are named so, and the one that Prometheus is told to scrape, unless that has a name
 /// of another kind or is the only one declared.
-pub fn hints(spec: &PodSpec, annotations: &BTreeMap<String, String>) -> PortHints {
+pub fn hints(pod: &ObjectMeta, spec: &PodSpec) -> PortHints {
     let declared: Vec<&ContainerPort> =
         containers(spec).flat_map(|container| container.ports.iter().flatten()).collect();
     let names_of = |number| {
@@ -24,7 +61,8 @@ pub fn hints(spec: &PodSpec, annotations: &BTreeMap<String, String>) -> PortHint
     let numbers = declared.iter().filter_map(|port| u16::try_from(port.container_port).ok());
     let named =
         numbers.filter(|&number| names_of(number).all(|name| name.is_some_and(is_for_monitoring)));
-    let scraped = annotations.get(SCRAPE_ANNOTATION).and_then(|text| text.trim().parse().ok());
+    let scraped =
+        entry(&pod.annotations, SCRAPE_ANNOTATION).and_then(|text| text.trim().parse().ok());
     let scraped = scraped.filter(|&number| {
         let is_only_one = !declared.is_empty() && names_of(number).count() == declared.len();
         !is_only_one && names_of(number).flatten().all(is_for_monitoring)
@@ -34,7 +72,7 @@ pub fn hints(spec: &PodSpec, annotations: &BTreeMap<String, String>) -> PortHint
         has_other_port: declared.len() > side_ports.len(),
         side_ports,
         scraped_port: scraped,
-        ..PortHints::default()
+        is_ambient: is_ambient(pod),
     }
 }
 
@@ -64,7 +102,8 @@ mod tests {
             let port = |&(name, number): &(&str, u16)| json!({"name": (!name.is_empty()).then_some(name), "containerPort": number});
             let spec = json!({"containers": [{"name": "web", "ports": Vec::from_iter(ports.iter().map(port))}]});
             let annotations = [(SCRAPE_ANNOTATION.to_owned(), annotation.to_owned())].into();
-            let found = hints(&serde_json::from_value(spec).unwrap(), &annotations);
+            let pod = ObjectMeta { annotations: Some(annotations), ..ObjectMeta::default() };
+            let found = hints(&pod, &serde_json::from_value(spec).unwrap());
             assert_eq!((found.side_ports, found.scraped_port), expected, "{ports:?}");
             assert_eq!(found.has_other_port, !ports.is_empty());
         }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use drain_api::value::{self, Warning};
 
+use crate::control::Control;
+
 pub const PATH: &str = "/cni-drain";
 
 /// Taken at its word, a timeout of 0 would turn the gate off.
@@ -23,18 +25,9 @@ pub enum Until {
 pub enum KeepAlive {
     /// While the gate runs, HTTP/1.1 responses tell their clients to close, and HTTP/2 gets a GOAWAY.
     Close,
-    /// Only the first of those.
+    /// HTTP/1.1 responses tell their clients to close, and HTTP/2 is left alone.
     Http1,
     Leave,
-}
-
-/// What the pod had before the label gave it the hook. It must never be worse off than with that.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Replaces {
-    /// No hook. The gate is for a deletion only, and takes only the time that was added for it.
-    Nothing,
-    /// A sleep of `sleep`, which may have a purpose that no traffic shows.
-    Sleep,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +35,7 @@ pub struct Parameters {
     /// The sleep that the gate replaces.
     pub sleep: Duration,
     pub quiet: Duration,
-    /// `None` derives it from the pod's grace period.
+    /// `None` means `sleep`.
     pub timeout: Option<Duration>,
     /// The parameter `requestTimeout` sets both. Their defaults differ.
     pub request_timeout: Duration,
@@ -52,8 +45,8 @@ pub struct Parameters {
     pub ports: Vec<u16>,
     pub until: Until,
     pub keep_alive: KeepAlive,
-    /// `None` for a hook that was written by hand.
-    pub replaces: Option<Replaces>,
+    /// From the parameter `replaces`.
+    pub control: Control,
     /// The part of the grace period that a default timeout leaves to the app.
     pub reserve: Option<Duration>,
     /// The first `sleep` in the hook's own query. The label puts the pod's there.
@@ -72,7 +65,7 @@ impl Default for Parameters {
             ports: Vec::new(),
             until: Until::Safe,
             keep_alive: KeepAlive::Close,
-            replaces: None,
+            control: Control::OwnHook,
             reserve: None,
             stated_sleep: None,
         }
@@ -88,7 +81,8 @@ impl Parameters {
         for (key, text) in form_urlencoded::parse(query.trim().as_bytes()) {
             let duration = value::duration(&text);
             let read = match key.trim().to_lowercase().as_str() {
-                "sleep" => duration.map(|limit| {
+                // A `sleep` command takes days too.
+                "sleep" => value::age(&text).or(duration).map(|limit| {
                     new.stated_sleep.get_or_insert(limit);
                     sleep = Some(limit);
                 }),
@@ -102,7 +96,7 @@ impl Parameters {
                 "requesttimeout" => duration
                     .map(|limit| (new.request_timeout, new.safe_request_timeout) = (limit, limit)),
                 "min" => duration.map(|limit| min = Some(limit)),
-                "replaces" => replaces(&text).map(|before| new.replaces = Some(before)),
+                "replaces" => replaces(&text).map(|control| new.control = control),
                 "reserve" => duration.map(|limit| new.reserve = Some(limit)),
                 "ports" => ports(&text).map(|ports| new.ports = ports),
                 "until" => until(&text).map(|until| new.until = until),
@@ -125,8 +119,8 @@ impl Parameters {
         if zero_timeout.take_if(|_| new.sleep.is_zero()).is_some() {
             timeout = Some(Duration::ZERO);
         }
-        // Only the pod's owner may have the label's hook wait for longer than its sleep.
-        if new.replaces != self.replaces {
+        // The chart's defaults must not have the label's hook wait for longer than its sleep.
+        if new.control != self.control {
             (new.timeout, new.min) = (None, new.min.min(new.sleep));
         }
         (new.timeout, new.min) = (timeout.or(new.timeout), min.unwrap_or(new.min));
@@ -134,64 +128,14 @@ impl Parameters {
         (new, warnings)
     }
 
-    pub fn timeout_within(&self, grace: Duration) -> Duration {
-        let unreserved = grace.saturating_sub(self.reserve.unwrap_or_default());
-        if self.timeout.is_none() && self.replaces.is_some() {
-            return self.sleep.max(self.min).min(unreserved);
-        }
-        // The default leaves the server 5 s to stop, but takes at least half of a short grace period.
-        let default = grace.saturating_sub(Duration::from_secs(5)).max(grace / 2).min(unreserved);
-        let asked = self.timeout.unwrap_or(default).max(self.min);
-        // kubelet would stop waiting, and leave the server no time at all.
-        if asked < grace { asked } else { default }
-    }
-
-    /// The grace period of a pod that nobody deleted. Its stop may be a restart, for which a probe
-    /// can set another.
-    pub fn grace_while_running(&self, grace: Duration, of_probe: Option<Duration>) -> Duration {
-        match self.replaces {
-            // kubelet knows which of the two it is, and ends the hook as it did the sleep.
-            Some(Replaces::Sleep) => Duration::MAX,
-            Some(Replaces::Nothing) | None => of_probe.map_or(grace, |own| own.min(grace)),
-        }
-    }
-
-    pub fn sleep_within(&self, grace: Duration) -> Duration {
-        self.sleep.max(self.min).min(self.timeout_within(grace))
-    }
-
-    /// How long kubelet is kept from hearing that no agent answers. It hears with TCP's next
-    /// retransmission, which can take as long again.
-    pub fn fallback_sleep_within(&self, grace: Duration) -> Duration {
-        // Half of a replaced sleep would often be too little for what that sleep was for.
-        let longest = match self.replaces {
-            Some(Replaces::Sleep) => grace,
-            Some(Replaces::Nothing) | None => self.timeout_within(grace),
-        };
-        (self.sleep_within(grace) / 3 * 2).min(longest / 2)
-    }
-
-    #[deprecated = "it is now called `fallback_sleep_within`"]
-    pub fn stand_in_within(&self, grace: Duration) -> Duration {
-        self.fallback_sleep_within(grace)
-    }
-
     /// The sleep that the pod had before it had the gate, if the hook says.
     pub fn sleep_before(&self) -> Option<Duration> {
-        if self.replaces == Some(Replaces::Nothing) {
-            Some(Duration::ZERO)
-        } else {
-            self.stated_sleep
-        }
+        if self.control == Control::NoHook { Some(Duration::ZERO) } else { self.stated_sleep }
     }
 
     /// Whether the hook is answered at once for a pod that nobody deleted.
     pub fn is_for_deletions_only(&self) -> bool {
-        self.until != Until::Safe || self.replaces == Some(Replaces::Nothing)
-    }
-
-    pub fn covers(&self, port: u16) -> bool {
-        self.ports.is_empty() || self.ports.contains(&port)
+        self.until != Until::Safe || self.control == Control::NoHook
     }
 }
 
@@ -216,10 +160,10 @@ fn until(text: &str) -> Result<Until, &'static str> {
     }
 }
 
-fn replaces(text: &str) -> Result<Replaces, &'static str> {
+fn replaces(text: &str) -> Result<Control, &'static str> {
     match text.trim().to_lowercase().as_str() {
-        "nothing" => Ok(Replaces::Nothing),
-        "sleep" => Ok(Replaces::Sleep),
+        "nothing" => Ok(Control::NoHook),
+        "sleep" => Ok(Control::Sleep),
         _ => Err("expected nothing or sleep"),
     }
 }

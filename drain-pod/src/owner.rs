@@ -1,8 +1,9 @@
 //! Names a pod's workload from the pod alone, by the names that the controllers give.
 
 use drain_api::termination::Workload;
-use k8s_openapi::api::core::v1::Pod as PodObject;
-use kube::ResourceExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+
+use crate::spec::entry;
 
 /// What manages a ReplicaSet, by the label in which it keeps the end of that one's name.
 const TEMPLATE_HASHES: [(&str, &str); 2] =
@@ -11,24 +12,25 @@ const TEMPLATE_HASHES: [(&str, &str); 2] =
 /// A CronJob's Job is named after its minute since 1970, and starts less than this long after it.
 const LATEST_START_MINUTES: u64 = 31 * 24 * 60;
 
-pub fn of(object: &PodObject) -> Workload {
+/// A node owns the mirror of each static pod, but does not count.
+pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
+    let mut owners = object.owner_references.iter().flatten();
+    owners.find(|owner| owner.controller == Some(true) && owner.kind != "Node")
+}
+
+pub fn workload(pod: &ObjectMeta) -> Workload {
     let named = |kind: &str, name: &str| Workload { kind: kind.to_owned(), name: name.to_owned() };
-    let owner = object.owner_references().iter().find(|owner| owner.controller == Some(true));
-    // A node owns the mirror of each static pod.
-    let Some(owner) = owner.filter(|owner| owner.kind != "Node") else {
-        return named("Pod", &object.name_any());
+    let Some(owner) = controller(pod) else {
+        return named("Pod", pod.name.as_deref().unwrap_or_default());
     };
     let parent = owner.name.rsplit_once('-').and_then(|(name, suffix)| match owner.kind.as_str() {
         "ReplicaSet" => {
-            let has_hash =
-                |label: &str| object.labels().get(label).is_some_and(|hash| hash == suffix);
-            TEMPLATE_HASHES
-                .iter()
-                .find(|(label, _)| has_hash(label))
-                .map(|(_, kind)| named(kind, name))
+            let found =
+                TEMPLATE_HASHES.iter().find(|(key, _)| entry(&pod.labels, key) == Some(suffix));
+            found.map(|(_, kind)| named(kind, name))
         }
         "Job" => {
-            let created = object.creation_timestamp()?.0.as_second() / 60;
+            let created = pod.creation_timestamp.as_ref()?.0.as_second() / 60;
             (created.abs_diff(suffix.parse().ok()?) < LATEST_START_MINUTES)
                 .then(|| named("CronJob", name))
         }
@@ -58,7 +60,7 @@ mod tests {
                 "name": "solo", "creationTimestamp": "2026-12-25T09:00:00Z",
                 "labels": {"pod-template-hash": "5d4f"}, "ownerReferences": [owner],
             });
-            let workload = of(&serde_json::from_value(json!({"metadata": metadata})).unwrap());
+            let workload = workload(&serde_json::from_value(metadata).unwrap());
             assert_eq!(format!("{} {}", workload.kind, workload.name), expected);
         }
     }

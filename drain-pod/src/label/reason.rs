@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use drain_api::label::{self, Label};
-
-use super::CONTAINERS;
+use super::{
+    mode::{KEY, Label},
+    settings::CONTAINERS,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -35,12 +36,11 @@ pub enum Reason {
 
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let key = label::KEY;
         f.write_str(match self {
-            Self::NoLabel => return write!(f, "neither it nor its namespace has the label {key}"),
+            Self::NoLabel => return write!(f, "neither it nor its namespace has the label {KEY}"),
             Self::NotOn(label) => return f.write_str(&label.mistake(true).unwrap_or_else(|| format!("{label} is off"))),
             Self::NoSuchContainer(name) => return write!(f, "{CONTAINERS} names {name:?}, which is not one of its containers"),
-            Self::ReplacementWaits(kind) => return write!(f, "a {kind} starts the next pod only when this one has gone; to add a wait all the same, give the pod itself the label {key}"),
+            Self::ReplacementWaits(kind) => return write!(f, "a {kind} starts the next pod only when this one has gone; to add a wait all the same, give the pod itself the label {KEY}"),
             Self::HooksDiffer => return write!(f, "its containers' hooks differ, which sets the order in which they stop; if that does not matter, name those to gate in {CONTAINERS}"),
             Self::HostNetwork => "it is on the host's network",
             Self::Windows => "it is a Windows pod",
@@ -49,7 +49,7 @@ impl fmt::Display for Reason {
             Self::DeclaresGatePort => "it declares the gate's port",
             Self::RuntimeClass => "its runtime class is not in gate.runtimeClasses",
             Self::Mesh => "it has or asks for a mesh sidecar",
-            Self::ConfiguresItsNetwork => "an init container has NET_ADMIN, and may redirect the hook",
+            Self::ConfiguresItsNetwork => "an init container has NET_ADMIN or is privileged, and may redirect the hook",
             Self::VirtualNode => "it may run on Fargate or a virtual node, which has no agent",
             Self::SecurityGroup => "it has a security group, which may drop the hook",
             Self::OurOwn => "it is one of cni-drain's own",

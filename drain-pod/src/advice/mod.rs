@@ -1,15 +1,20 @@
-//! What to change in a workload, from what was seen of its terminations. Pure.
+//! What to change in a workload, from what was seen of its terminations.
 //!
 //! Where the evidence is thin, or no change is known to help, there is no advice.
 
-use std::fmt;
+mod change;
 
-use crate::{
-    gate::{DEFAULT_PORT, GateOutcome, HeldOn, Unproved},
-    label::{self, Label},
+use drain_api::{
+    gate::{DEFAULT_PORT, GateOutcome, Unproved},
     record::Outcome,
     termination::{Cost, PreStop, Protocol, Termination},
-    time::seconds,
+};
+
+use self::change::may_be_a_monitor;
+pub use self::change::{Advice, NewGate};
+use crate::{
+    label::{Label, Mode, Reason},
+    spec::DEFAULT_GRACE_SECONDS,
 };
 
 /// What is kept of one workload's terminations: the newest of each kind.
@@ -31,47 +36,6 @@ pub struct Labelling<'a> {
     /// `None` if that is not known.
     pub has_policy: Option<bool>,
     pub of_namespace: Option<&'a String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Advice {
-    MendLabel(String),
-    AskWhyNoGate,
-    AskWhyMissed,
-    ReadEvents,
-    FailedBeforeGate,
-    AddGate(Hook),
-    CallGate,
-    ReplaceOutlastedSleep(Hook),
-    ReplaceLongSleep {
-        hook: Hook,
-        sleep_ms: u64,
-        needed_seconds: u64,
-    },
-    RaiseSleep,
-    RaiseMin,
-    RaiseTimeout,
-    EndStreams,
-    CloseGracefully,
-    Follow,
-    /// `None` if it has the gate already.
-    UntilQuiet(Option<Hook>),
-    GateSlept(HeldOn),
-    GiveGraceBack {
-        seconds: u64,
-    },
-    ExitAtSigterm,
-    Enforce,
-    RaiseDeadline,
-    AskWhyBytesWereLost,
-}
-
-/// How a workload can get the gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hook {
-    is_by_label: bool,
-    sleep_ms: Option<u64>,
-    port: u16,
 }
 
 impl Evidence {
@@ -103,20 +67,20 @@ impl Evidence {
             cost.filter(|cost| cost.pre_stop == newest.pre_stop && !cost.was_forced)
         };
         let (failed, cut) = (current(&self.failed), current(&self.cut));
-        let hook = Hook::for_pod(newest, labelling);
+        let new_gate = new_gate(newest, labelling);
         let of_label = on_label(newest, failed.is_some(), labelling);
         if of_label.is_some() {
             return of_label;
         }
         if let Some(failed) = failed {
-            return on_failure(&failed, hook);
+            return on_failure(&failed, new_gate);
         }
         let of_harm = (current(&self.killed).as_ref().map(on_sigkill))
             .or_else(|| self.lossy.as_ref().map(on_loss));
         match (of_harm, cut) {
             (Some(advice), _) => Some(advice),
             (None, Some(cut)) => on_cut(&cut, newest),
-            (None, None) => self.on_time(newest, hook).or_else(|| {
+            (None, None) => self.on_time(newest, new_gate.ok()).or_else(|| {
                 let had_no_gate = |one: &Termination| one.cost.pre_stop != PreStop::Gate;
                 (newest.pre_stop == PreStop::Gate && self.failed.as_ref().is_some_and(had_no_gate))
                     .then_some(Advice::FailedBeforeGate)
@@ -125,7 +89,7 @@ impl Evidence {
     }
 
     /// For a workload that harms no client.
-    fn on_time(&self, cost: &Cost, hook: Hook) -> Option<Advice> {
+    fn on_time(&self, cost: &Cost, new_gate: Option<NewGate>) -> Option<Advice> {
         use Protocol::{Http1, Http2, Tls};
 
         let has_only = |these: &[Protocol]| {
@@ -143,18 +107,28 @@ impl Evidence {
                 Advice::GateSlept(held_on)
             });
         }
-        // Hooks that differ are an order, whose reason no traffic shows.
-        let sleep =
-            cost.sleep.filter(|_| !cost.do_hooks_differ && cost.connections_cut.is_some())?;
+        let (sleep, gate) = (cost.sleep.filter(|_| cost.connections_cut.is_some())?, new_gate?);
         if sleep.outlasted {
-            let of_tls = is_tls.then_some(Advice::UntilQuiet(Some(hook)));
+            let of_tls = is_tls.then_some(Advice::UntilQuiet(Some(gate)));
             return of_tls
-                .or(has_only(&[Http1, Http2]).then_some(Advice::ReplaceOutlastedSleep(hook)));
+                .or(has_only(&[Http1, Http2]).then_some(Advice::ReplaceOutlastedSleep(gate)));
         }
         let (sleep_ms, needed_seconds) = (sleep.sleep_ms, self.needed_ms.div_ceil(1000));
         (needed_seconds > 0 && needed_seconds.saturating_mul(2000) <= sleep_ms)
-            .then_some(Advice::ReplaceLongSleep { hook, sleep_ms, needed_seconds })
+            .then_some(Advice::ReplaceLongSleep { gate, sleep_ms, needed_seconds })
     }
+}
+
+/// How the pod could get the gate, or why the label would refuse that.
+fn new_gate(cost: &Cost, labelling: Labelling<'_>) -> Result<NewGate, String> {
+    let of_hooks = cost.do_hooks_differ.then(|| Reason::HooksDiffer.to_string());
+    cost.left_alone_because.clone().or(of_hooks).map_or(Ok(()), Err)?;
+    Ok(NewGate {
+        is_by_label: labelling.has_policy == Some(true),
+        sleep_ms: cost.sleep.map(|sleep| sleep.sleep_ms),
+        grace_seconds: cost.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS),
+        port: cost.gate_port.unwrap_or(DEFAULT_PORT),
+    })
 }
 
 /// For a pod that has the label and no gate.
@@ -163,14 +137,14 @@ fn on_label(cost: &Cost, has_failed: bool, labelling: Labelling<'_>) -> Option<A
         .filter(|_| cost.pre_stop != PreStop::Gate)?;
     // A script can call the gate with no policy.
     let is_script = cost.pre_stop == PreStop::Script;
-    let keeps_sleep = cost.pre_stop == PreStop::Sleep && label.mode() == Some(label::Mode::Enabled);
+    let keeps_sleep = cost.pre_stop == PreStop::Sleep && label.mode() == Some(Mode::Enabled);
     let was_passed_over = label.is_on() && has_failed && !is_script && !keeps_sleep;
     let mistake =
         label.mistake(labelling.has_policy != Some(false) || is_script).map(Advice::MendLabel);
     mistake.or(was_passed_over.then_some(Advice::AskWhyNoGate))
 }
 
-fn on_failure(cost: &Cost, hook: Hook) -> Option<Advice> {
+fn on_failure(cost: &Cost, new_gate: Result<NewGate, String>) -> Option<Advice> {
     let has_cut = |protocol| cost.cut_protocols.contains(&protocol);
     let has_cut_requests = has_cut(Protocol::Http1) || has_cut(Protocol::Http2);
     let has_refused = cost.connections_refused > Some(0);
@@ -182,11 +156,16 @@ fn on_failure(cost: &Cost, hook: Hook) -> Option<Advice> {
             return None;
         }
         _ if has_cut(Protocol::Stream) && !has_cut_requests && !has_refused => Advice::EndStreams,
-        PreStop::None => Advice::AddGate(hook),
-        PreStop::Script => Advice::CallGate,
+        PreStop::None => new_gate.map_or_else(Advice::NoGateFits, Advice::AddGate),
+        PreStop::Script => {
+            cost.left_alone_because.clone().map_or(Advice::CallGate, Advice::NoGateFits)
+        }
         // While new connections still come, moving a client may only bring it back.
         PreStop::Sleep if has_refused => Advice::RaiseSleep,
-        PreStop::Sleep => return has_cut_requests.then_some(Advice::ReplaceOutlastedSleep(hook)),
+        PreStop::Sleep if has_cut_requests => {
+            new_gate.map_or_else(Advice::NoGateFits, Advice::ReplaceOutlastedSleep)
+        }
+        PreStop::Sleep => return None,
         // What never stopped coming may be a monitor, which no wait would help.
         PreStop::Gate if has_refused => {
             let held_on = cost.gate.and_then(|gate| gate.held_on);
@@ -200,10 +179,6 @@ fn on_failure(cost: &Cost, hook: Hook) -> Option<Advice> {
         }
         PreStop::Gate => Advice::ReadEvents,
     })
-}
-
-fn may_be_a_monitor(held_on: &HeldOn) -> bool {
-    held_on.has_other_port && matches!(held_on.why, Unproved::Arrivals | Unproved::SparseArrivals)
 }
 
 fn on_cut(cost: &Cost, newest: &Cost) -> Option<Advice> {
@@ -230,104 +205,6 @@ fn on_loss(termination: &Termination) -> Advice {
         Outcome::Observed => Advice::Enforce,
         Outcome::Deadline => Advice::RaiseDeadline,
         _ => Advice::AskWhyBytesWereLost,
-    }
-}
-
-impl Hook {
-    fn for_pod(cost: &Cost, labelling: Labelling<'_>) -> Self {
-        Self {
-            is_by_label: labelling.has_policy == Some(true) && !cost.do_hooks_differ,
-            sleep_ms: cost.sleep.map(|sleep| sleep.sleep_ms),
-            port: cost.gate_port.unwrap_or(DEFAULT_PORT),
-        }
-    }
-
-    /// `more` is a parameter for the gate.
-    fn change(self, more: Option<&str>) -> String {
-        let Self { is_by_label, sleep_ms, port } = self;
-        if is_by_label {
-            let mode = if sleep_ms.is_some() { "replace-sleep" } else { "enabled" };
-            let annotation =
-                more.map(|more| format!(", and annotate them {}={more}", label::PARAMETERS));
-            return format!(
-                "label its pods {}={mode}{}",
-                label::KEY,
-                annotation.unwrap_or_default()
-            );
-        }
-        let sleep = sleep_ms.map(|millis| format!("sleep={}", seconds(millis)));
-        let query = Vec::from_iter(sleep.as_deref().into_iter().chain(more)).join("&");
-        let mark = if query.is_empty() { "" } else { "?" };
-        format!("set its preStop to an httpGet of /cni-drain{mark}{query} on port {port}")
-    }
-}
-
-impl fmt::Display for Advice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const QUIET: &str = "its TLS connections close gracefully, so it need not wait for them";
-
-        let text = match self {
-            Self::MendLabel(mistake) => mistake,
-            Self::AskWhyNoGate => {
-                "failed with no gate, despite the label: `drain-agent doctor POD` says why"
-            }
-            Self::AskWhyMissed => "its hook got no gate: run doctor",
-            Self::ReadEvents => {
-                "fails despite the gate: its gate's Event says what it could not wait for"
-            }
-            Self::FailedBeforeGate => "failed only before it had the gate",
-            Self::AddGate(hook) => &format!("add the gate: {}", hook.change(None)),
-            Self::CallGate => {
-                &format!("call the gate from its hook, and label its pods {}=enabled", label::KEY)
-            }
-            Self::ReplaceOutlastedSleep(hook) => &format!(
-                "HTTP clients outlast its sleep, and the gate moves them: {}",
-                hook.change(None)
-            ),
-            Self::ReplaceLongSleep { hook, sleep_ms, needed_seconds } => &format!(
-                "sleeps {} s, needs {needed_seconds} s: {}",
-                seconds(*sleep_ms),
-                hook.change(None)
-            ),
-            Self::RaiseSleep => {
-                "refuses clients after its sleep: lengthen the sleep, and keep another replica ready"
-            }
-            Self::RaiseMin => {
-                "refuses clients after its gate: set the gate's min to the time that balancers take to hear, and keep another replica ready"
-            }
-            Self::RaiseTimeout => {
-                "requests outlast its gate: raise the gate's timeout, and terminationGracePeriodSeconds by as much"
-            }
-            Self::EndStreams => "cuts streams: have the server finish or end them at SIGTERM",
-            Self::CloseGracefully => {
-                "drops connections that no gate can move: have the server close them gracefully at SIGTERM"
-            }
-            Self::Follow => &format!(
-                "drops connections that may be in use: to count their requests, annotate its pods {}=true",
-                label::FOLLOW
-            ),
-            Self::UntilQuiet(Some(hook)) => {
-                &format!("{QUIET}: {}", hook.change(Some("until=quiet")))
-            }
-            Self::UntilQuiet(None) => &format!("{QUIET}: give its gate until=quiet"),
-            Self::GateSlept(held_on) => {
-                let remedy = "; if that is no client, name the clients' ports in the gate's ports";
-                let remedy = if may_be_a_monitor(held_on) { remedy } else { "" };
-                &format!("its gate slept, as {} {held_on}{remedy}", held_on.why)
-            }
-            Self::GiveGraceBack { seconds } => &format!(
-                "was killed after the gate took {seconds} s of its time to stop: add {seconds} to terminationGracePeriodSeconds"
-            ),
-            Self::ExitAtSigterm => {
-                "ignores SIGTERM, or needs longer: have it exit then, or raise terminationGracePeriodSeconds"
-            }
-            Self::Enforce => "loses bytes: set the chart's plugin.mode to enforce",
-            Self::RaiseDeadline => {
-                "loses bytes: raise its deadline, with the annotation cni-drain/deadline"
-            }
-            Self::AskWhyBytesWereLost => "loses bytes: read its Events",
-        };
-        f.write_str(text)
     }
 }
 

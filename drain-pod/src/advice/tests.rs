@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::termination::SleepUse;
+use drain_api::termination::SleepUse;
 
 fn with(mut fields: Value, more: Value) -> Value {
     fields.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
@@ -56,11 +56,11 @@ fn a_failure_gets_the_change_that_helps_its_protocol() {
         (vec![json!({})], ""),
         (
             vec![refusing(json!({})), json!({})],
-            "add the gate: set its preStop to an httpGet of /cni-drain on port 9755",
+            "add the gate: set its preStop to an httpGet of /cni-drain?replaces=nothing&reserve=30 on port 9755, and terminationGracePeriodSeconds to 45",
         ),
         (
-            vec![refusing(json!({"gatePort": 1}))],
-            "add the gate: set its preStop to an httpGet of /cni-drain on port 1",
+            vec![refusing(json!({"gatePort": 1, "graceSeconds": 9}))],
+            "add the gate: set its preStop to an httpGet of /cni-drain?replaces=nothing&reserve=9 on port 1, and terminationGracePeriodSeconds to 24",
         ),
         (vec![refusing(json!({"forced": true}))], ""),
         (vec![refusing(json!({"protocols": ["udp"], "cutProtocols": ["udp"]}))], ""),
@@ -108,7 +108,7 @@ fn a_wait_is_called_too_long_only_on_evidence() {
     assert_each([
         (
             vec![slept(2100, &[]), slept(0, &[])],
-            "sleeps 15 s, needs 3 s: set its preStop to an httpGet of /cni-drain?sleep=15 on",
+            "sleeps 15 s, needs 3 s: set its preStop to an httpGet of /cni-drain?sleep=15&replaces=sleep on",
         ),
         (vec![slept(0, &[])], ""),
         (vec![slept(9000, &["udp"])], ""),
@@ -177,4 +177,18 @@ fn the_label_is_advised_where_it_works_and_named_where_it_does_not() {
         let found = advice_on(&[fields], labelling);
         assert!(found.contains(expected) && found.is_empty() == expected.is_empty(), "{found:?}");
     }
+}
+
+#[test]
+fn no_gate_is_advised_that_the_label_would_refuse() {
+    let unfit = |hook| with(hook, json!({"leftAloneBecause": "it is a static pod"}));
+    let refusal = "fails its clients, and the gate does not suit it, as it";
+    assert_each([
+        (vec![cutting(unfit(json!({})), "http1")], refusal),
+        (vec![cutting(unfit(json!({"preStop": "script"})), "http1")], refusal),
+        (vec![cutting(unfit(slept(14_900, &[])), "http1")], refusal),
+        (vec![cutting(with(slept(14_900, &[]), json!({"hooksDiffer": true})), "http1")], refusal),
+        (vec![unfit(slept(900, &["http1"]))], ""),
+        (vec![unfit(slept(14_900, &["tls"]))], ""),
+    ]);
 }

@@ -1,16 +1,11 @@
-//! The label by which a namespace or a pod asks for the gate.
+//! The label's values, and which label counts for a pod.
 
 use std::fmt;
 
-use crate::value::is_word;
+use drain_api::value::is_word;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 pub const KEY: &str = "cni-drain/gate";
-
-/// The annotation that gives the label's gate its parameters.
-pub const PARAMETERS: &str = "cni-drain/gate-parameters";
-
-/// The annotation that gives a pod the filters, and so exact counts, with no gate.
-pub const FOLLOW: &str = "cni-drain/follow";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -36,18 +31,23 @@ impl Mode {
     }
 }
 
-/// The one that counts for a pod.
+/// The label that counts for a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
     pub value: String,
-    /// Otherwise it is the namespace's.
+    /// Whether the label is on the pod, and not on its namespace.
     pub is_the_pods: bool,
 }
 
 impl Label {
-    /// The pod's own wins.
+    /// The pod's own label wins.
     pub fn of(pods: Option<&String>, namespaces: Option<&String>) -> Option<Self> {
         Some(Self { value: pods.or(namespaces)?.clone(), is_the_pods: pods.is_some() })
+    }
+
+    pub fn on(pod: &ObjectMeta, namespace: &ObjectMeta) -> Option<Self> {
+        let [pods, namespaces] = [pod, namespace].map(|one| one.labels.as_ref()?.get(KEY));
+        Self::of(pods, namespaces)
     }
 
     /// `None` if it is mistyped.

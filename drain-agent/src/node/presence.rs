@@ -7,7 +7,7 @@ use drain_core::netns::{self, Netns};
 use crate::model::Target;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Access {
+pub enum Presence {
     Open,
     Gone,
     /// With the cause and the remedy.
@@ -15,7 +15,7 @@ pub enum Access {
 }
 
 /// `was_opened` says that this agent has opened the netns by the same path before.
-pub fn probe(target: &Target, was_opened: bool) -> Access {
+pub fn probe(target: &Target, was_opened: bool) -> Presence {
     let found = Netns::open(&target.path).map(|netns| netns.cookie());
     judge(target, found, was_opened, || shows_a_netns(target.path.parent()))
 }
@@ -26,18 +26,20 @@ fn judge(
     found: Result<u64, netns::Error>,
     was_opened: bool,
     sees_directory: impl FnOnce() -> bool,
-) -> Access {
+) -> Presence {
     let path = target.path.display();
     match found {
-        Ok(cookie) if cookie == target.cookie => Access::Open,
-        Ok(_) => Access::Gone,
-        Err(netns::Error::Io(error)) => Access::Unreachable(format!("cannot open {path}: {error}")),
-        Err(_) if was_opened => Access::Gone,
-        Err(netns::Error::Gone) if sees_directory() => Access::Gone,
-        Err(netns::Error::Gone) => Access::Unreachable(format!(
+        Ok(cookie) if cookie == target.cookie => Presence::Open,
+        Ok(_) => Presence::Gone,
+        Err(netns::Error::Io(error)) => {
+            Presence::Unreachable(format!("cannot open {path}: {error}"))
+        }
+        Err(_) if was_opened => Presence::Gone,
+        Err(netns::Error::Gone) if sees_directory() => Presence::Gone,
+        Err(netns::Error::Gone) => Presence::Unreachable(format!(
             "the agent does not see {path}: set cni.netnsDir to that directory"
         )),
-        Err(netns::Error::NotNetns | netns::Error::Host) => Access::Unreachable(format!(
+        Err(netns::Error::NotNetns | netns::Error::Host) => Presence::Unreachable(format!(
             "the agent sees {path}, but not the netns that is mounted on it: the host must mount \
              that directory as shared, so that new mounts reach the agent"
         )),
@@ -57,7 +59,7 @@ mod tests {
     fn only_evidence_makes_a_netns_gone() {
         let target = Target { path: "/run/netns/web".into(), cookie: 7 };
         let is_gone = |found, was_opened, sees_directory| {
-            judge(&target, found, was_opened, || sees_directory) == Access::Gone
+            judge(&target, found, was_opened, || sees_directory) == Presence::Gone
         };
         let io = || netns::Error::Io(std::io::ErrorKind::PermissionDenied.into());
         assert!(is_gone(Ok(8), false, false));

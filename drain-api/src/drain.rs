@@ -1,0 +1,105 @@
+//! The record of one DEL, for history.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    flow::{Connection, Verdict},
+    record::{Key, Outcome, PodName, Sandbox},
+    termination::{Cost, Termination},
+    time::Uptime,
+};
+
+/// How one sandbox ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Drain {
+    #[serde(flatten)]
+    pub key: Key,
+    #[serde(flatten)]
+    pub name: PodName,
+    pub netns_cookie: u64,
+    pub outcome: Outcome,
+    /// Why it was released, or why the outcome is unknown.
+    pub reason: Option<String>,
+    pub waited_ms: u64,
+    pub bytes_queued: u64,
+    /// Bytes that were never acknowledged, or `None` if that is not known.
+    pub bytes_lost: Option<u64>,
+    /// Bytes that closed sockets dropped just before DEL. Only the agent sees these.
+    pub bytes_lost_before_hold: Option<u64>,
+    pub flows: usize,
+    /// Flows for which an RST was seen to leave the pod.
+    pub flows_reset: usize,
+    /// Flows that were due a reset and got none, so that their peers may hang.
+    #[serde(default)]
+    pub flows_not_reset: usize,
+    /// The first few flows that got no reset.
+    #[serde(default)]
+    pub not_reset: Vec<Connection>,
+    /// Why DEL waited last, and for which flow.
+    pub held_by: Option<Verdict>,
+    pub held_by_flow: Option<Connection>,
+    pub flows_shielded: u64,
+    #[serde(flatten)]
+    pub cost: Box<Cost>,
+    pub ended_at_ms: u64,
+    /// Orders history, whatever the wall clock does.
+    pub ended: Uptime,
+}
+
+impl Drain {
+    /// A drain that ends now, having waited for nothing.
+    #[cfg(target_os = "linux")]
+    pub fn new(sandbox: &Sandbox, outcome: Outcome) -> Self {
+        Self::at(sandbox, outcome, Uptime::now(), crate::time::unix_millis())
+    }
+
+    /// A drain that ended at this time, having waited for nothing.
+    pub fn at(sandbox: &Sandbox, outcome: Outcome, ended: Uptime, ended_at_ms: u64) -> Self {
+        Self {
+            key: sandbox.key.clone(),
+            name: sandbox.name.clone(),
+            netns_cookie: sandbox.netns_cookie,
+            outcome,
+            reason: None,
+            waited_ms: 0,
+            bytes_queued: 0,
+            bytes_lost: None,
+            bytes_lost_before_hold: None,
+            flows: 0,
+            flows_reset: 0,
+            flows_not_reset: 0,
+            not_reset: Vec::new(),
+            held_by: None,
+            held_by_flow: None,
+            flows_shielded: 0,
+            cost: Box::default(),
+            ended_at_ms,
+            ended,
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn unknown(sandbox: &Sandbox, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..Self::new(sandbox, Outcome::Unknown) }
+    }
+
+    pub fn file_stem(&self) -> String {
+        format!("{}-{}", self.ended, self.key.file_stem())
+    }
+}
+
+impl From<&Drain> for Termination {
+    fn from(drain: &Drain) -> Self {
+        let lost_before = drain.bytes_lost_before_hold.unwrap_or(0);
+        Self {
+            name: drain.name.clone(),
+            outcome: drain.outcome,
+            bytes_lost: drain.bytes_lost.unwrap_or(0).saturating_add(lost_before),
+            bytes_saved: drain.bytes_lost.map_or(0, |lost| drain.bytes_queued.saturating_sub(lost)),
+            are_bytes_unknown: drain.bytes_lost.is_none(),
+            ended_at_ms: drain.ended_at_ms,
+            cost: Cost::clone(&drain.cost),
+        }
+    }
+}
