@@ -12,7 +12,7 @@ use drain_tests::{
     traffic::BODY_BYTES,
 };
 
-use crate::Release;
+use crate::release;
 
 const LIST: &str =
     r#"{"cniVersion": "0.3.1", "name": "cilium", "plugins": [{"type": "cilium-cni"}]}"#;
@@ -27,7 +27,7 @@ fn cilium_starts_and_the_entry_moves_out_of_its_way() {
         let entries = || sh(format!("grep -rl cni-drain {CONF_DIR} || true"));
         let await_ready =
             || eventually("readiness", || agent::get("/readyz").unwrap().status == 200);
-        let old = Agent::spawn(Release::V0_3.command(&["run"]).args(flags));
+        let old = Agent::spawn(release::command(&["run"]).args(flags));
         await_ready();
         cilium::start_datapath().unwrap_err();
         old.stop();
@@ -43,7 +43,7 @@ fn cilium_starts_and_the_entry_moves_out_of_its_way() {
 #[test]
 fn a_shield_that_has_a_pinned_link_serves_to_the_end_and_its_pin_then_goes() {
     isolated(|| {
-        let (lab, old) = (Lab::start(), Release::V0_3.agent());
+        let (lab, old) = (Lab::start(), release::agent());
         let pod = lab.pod("web");
         let (download, del) = (pod.download(Family::V4), pod.del());
         agent::await_status("web", "shielded", true);
@@ -66,14 +66,14 @@ fn a_shield_that_has_a_pinned_link_serves_to_the_end_and_its_pin_then_goes() {
 fn the_manual_has_the_way_out_of_a_rollback_to_a_revision_whose_api_has_gone() {
     isolated(|| {
         let cluster = Cluster::start();
-        cluster.daemons.import(&Release::V0_3.path("image.tar"));
+        cluster.daemons.import(&release::path("image.tar"));
         cluster.daemons.serve_policies_as("v1alpha1");
         let helm = |words: &str| {
             let mut helm = cluster::tool("helm");
             helm.args(words.split(' ')).arg("--namespace=kube-system");
             helm
         };
-        let chart = Release::V0_3.path("deploy/chart");
+        let chart = release::path("deploy/chart");
         succeed(helm("install cni-drain --set=image.tag=released,gate.inject=true").arg(chart));
         cluster.daemons.serve_policies_as("v1beta1");
         let policies = || kubectl("get mutatingadmissionpolicies --output=name");

@@ -4,6 +4,7 @@
 mod guest;
 mod maps;
 mod mixed;
+mod stored;
 mod surface;
 mod upgrade;
 
@@ -15,50 +16,24 @@ use drain_tests::{
 };
 use serde_json::Value;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Release {
-    V0_1,
-    V0_2,
-    V0_3,
-}
+/// Version 0.3.0, as it was built from its commit.
+mod release {
+    use super::*;
 
-impl Release {
-    fn version(self) -> &'static str {
-        ["0.1.0", "0.2.0", "0.3.0"][self as usize]
+    pub fn path(path: &str) -> PathBuf {
+        provided("CNI_DRAIN_RELEASE").join(path)
     }
 
-    fn path(self, path: &str) -> PathBuf {
-        provided("CNI_DRAIN_RELEASES").join(self.version()).join(path)
-    }
-
-    fn command(self, args: &[&str]) -> Command {
-        let mut command = agent::with_test_paths(Command::new(self.path("bin/drain-agent")));
+    pub fn command(args: &[&str]) -> Command {
+        let mut command = agent::with_test_paths(Command::new(path("bin/drain-agent")));
         command.args(args);
         command
     }
 
-    fn agent(self) -> Agent {
-        Agent::spawn(&mut self.command(&["run"]))
+    pub fn agent() -> Agent {
+        Agent::spawn(&mut command(&["run"]))
     }
 }
-
-/// Makes two tests of each function that takes a [`Release`].
-macro_rules! for_each_release {
-    ($($scenario:ident),* $(,)?) => {$(
-        mod $scenario {
-            #[test]
-            fn v0_1() {
-                super::$scenario(crate::Release::V0_1);
-            }
-
-            #[test]
-            fn v0_2() {
-                super::$scenario(crate::Release::V0_2);
-            }
-        }
-    )*};
-}
-use for_each_release;
 
 fn json_from(command: &mut Command) -> Value {
     serde_json::from_str(&succeed(command.arg("--json"))).unwrap()

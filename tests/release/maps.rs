@@ -1,4 +1,4 @@
-//! The maps and the pods' filters that version 0.2.0 left, through an upgrade and a rollback.
+//! The maps and the pods' filters that version 0.3.0 left, through an upgrade and a rollback.
 
 use std::{
     io::Write,
@@ -7,26 +7,22 @@ use std::{
 };
 
 use drain_tests::{
-    agent::{self, Agent, PIN_DIR},
+    agent::{self, Agent},
     exchanges::DECOY,
     filters::{self, DIRECTIONS, Direction},
     gate::{self, ENDLESS, Hook},
     http,
     http2::{Connection, DATA, END_STREAM, frame},
     isolated,
-    lab::{self, FAMILIES, Family, Lab, Pod},
-    shell::{eventually, sh},
+    lab::{FAMILIES, Family, Lab, Pod},
+    shell::eventually,
     traffic::{BODY, Received},
 };
 use serde_json::json;
 
-use crate::Release;
+use crate::release;
 
-fn agent_0_2() -> Agent {
-    Release::V0_2.agent()
-}
-
-fn is_told(server: &mut TcpStream, client: &mut TcpStream) -> bool {
+pub fn is_told(server: &mut TcpStream, client: &mut TcpStream) -> bool {
     http::send(client, "/").and_then(|()| http::read_head(server)).unwrap();
     server.write_all(DECOY.as_bytes()).and_then(|()| http::receive(client)).unwrap().closes
 }
@@ -43,46 +39,30 @@ pub fn replace(old: Agent, pod: &Pod, start: fn() -> Agent) -> Agent {
 }
 
 /// With two filters in one direction, each packet would be seen twice.
-fn counts_of_filters(pod: &Pod) -> [usize; 2] {
+pub fn counts_of_filters(pod: &Pod) -> [usize; 2] {
     DIRECTIONS.map(|direction| filters::ids(&pod.netns, "eth0", direction).len())
 }
 
 #[test]
-fn connections_stay_known_and_tails_are_migrated() {
+fn connections_stay_known() {
     isolated(|| {
         let lab = Lab::start();
         gate::declare("web", ENDLESS);
-        let old = agent_0_2();
-        let (pod, closing) = (lab.gated_pod("web"), lab.pod("closing"));
+        let old = release::agent();
+        let pod = lab.gated_pod("web");
         let (mut server, mut client) = pod.connect(Family::V4);
         assert!(!is_told(&mut server, &mut client.stream));
-        // One peer may still be reading, and the other, the control, was sent too little for that.
-        let [reading, _idle] = [BODY.len(), 1].map(|bytes| {
-            let (listener, address) = closing.listen(Family::V4);
-            let download =
-                closing.download_on(lab::dial_with_buffer(&lab.client, address, 8 << 20));
-            listener.accept().unwrap().0.write_all(&BODY[..bytes]).map(|()| download).unwrap()
-        });
-        eventually("FIN_WAIT2", || closing.netns.sh("ss -tanH").matches("FIN-WAIT-2").count() == 2);
 
         let new = replace(old, &pod, Agent::start);
         assert_eq!(counts_of_filters(&pod), [1, 1]);
-        let pins = sh(format!("ls {PIN_DIR}"));
-        assert!(
-            !["drain_notes", "drain_stand_ins", "drain_tails\n"]
-                .iter()
-                .any(|old| pins.contains(old))
-        );
         assert_eq!(agent::sandbox("web").unwrap()["correction"], 0);
-        assert_eq!(closing.del().finish().number("flowsReset"), 1);
-        assert_eq!(reading.read(), Received::WHOLE);
         let hook = Hook::start(&pod);
         eventually("the old connection to be told", || is_told(&mut server, &mut client.stream));
         assert_eq!(hook.release()["notMoved"]["ignored"], 1);
         assert!(!new.log().contains("WARN"), "{}", new.log());
 
         let mut running = new;
-        for start in [agent_0_2, Agent::start] {
+        for start in [release::agent, Agent::start] {
             running = replace(running, &pod, start);
             assert_eq!(agent::sandbox("web").unwrap()["correction"], 0);
             let (mut server, mut client) = pod.connect(Family::V4);
@@ -98,7 +78,7 @@ fn http2_connections_keep_their_streams_through_the_conversion_of_their_state() 
     isolated(|| {
         let lab = Lab::start();
         gate::declare("web", "sleep=50m&quiet=200ms&requestTimeout=50m");
-        let old = Release::V0_3.agent();
+        let old = release::agent();
         let pod = lab.gated_pod("web");
         let [mut idle, mut busy] = FAMILIES.map(|family| Connection::open(&pod, family));
         (1..200).step_by(2).for_each(|stream| busy.ask(stream));
@@ -124,35 +104,13 @@ fn a_pod_that_started_after_the_upgrade_keeps_its_gate_through_a_rollback() {
         gate::declare("web", ENDLESS);
         let mut running = Agent::start();
         let pod = lab.gated_pod("web");
-        // 0.2.0 knows nothing of tcx, and adds filters of its own.
-        let beside_ours = 1 + usize::from(filters::has_tcx());
-        for (start, count) in [(agent_0_2 as fn() -> Agent, beside_ours), (Agent::start, 1)] {
+        for start in [release::agent, Agent::start] {
             running = replace(running, &pod, start);
-            eventually("the filters", || counts_of_filters(&pod) == [count; 2]);
+            eventually("the filters", || counts_of_filters(&pod) == [1, 1]);
             let (mut server, mut client) = pod.connect(Family::V4);
             let hook = Hook::start(&pod);
             eventually("a connection to be told", || is_told(&mut server, &mut client.stream));
             hook.release();
-        }
-    });
-}
-
-#[test]
-fn filters_that_both_landed_on_an_ingress_qdisc_are_taken_off_it() {
-    isolated(|| {
-        let lab = Lab::start();
-        gate::declare("web", ENDLESS);
-        let pod = lab.pod("web");
-        pod.netns.sh("tc qdisc add dev eth0 ingress");
-        let on_qdisc =
-            || pod.netns.sh("tc filter show dev eth0 ingress").matches("name drain_gate").count();
-        let old = agent_0_2();
-        eventually("the old filters", || on_qdisc() == 2);
-        let _new = replace(old, &pod, Agent::start);
-        if filters::has_tcx() {
-            eventually("the new ones", || on_qdisc() == 0 && counts_of_filters(&pod) == [1, 1]);
-        } else {
-            eventually("the report", || agent::finding(&["web"], "gate").contains("ingress qdisc"));
         }
     });
 }
@@ -167,15 +125,15 @@ fn a_shifted_stream_arrives_whole_after_a_rollback_and_after_the_next_upgrade() 
         let connections = FAMILIES.map(|family| Connection::shifted(&pod, family));
         let last = Connection::shifted(&pod, Family::V4);
         let shifter = filters::shifter(&pod.netns);
-        for (start, connection) in [agent_0_2, Agent::start].into_iter().zip(connections) {
+        for (start, connection) in [release::agent, Agent::start].into_iter().zip(connections) {
             running = replace(running, &pod, start);
             let Connection { mut server, client } = connection;
             server.write_all(&BODY).and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
             assert_eq!(client.read(), Received::WHOLE);
         }
-        let _old = replace(running, &pod, agent_0_2);
+        let _old = replace(running, &pod, release::agent);
         assert!(shifter.len() == 2 && filters::shifter(&pod.netns) == shifter);
-        // The client talks, so this takes 0.2.0's shield too.
+        // The client talks, so this takes the release's shield too.
         let Connection { mut server, client } = last;
         server.write_all(&BODY).unwrap();
         drop(server);

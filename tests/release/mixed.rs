@@ -10,13 +10,7 @@ use drain_tests::{
     traffic::{BODY_BYTES, End, Received},
 };
 
-use crate::{Release, assert_whole, for_each_release, json_from};
-
-for_each_release!(
-    the_released_plugin_works_with_this_agent,
-    this_plugin_works_with_the_released_agent,
-    the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works
-);
+use crate::{assert_whole, json_from, release};
 
 fn assert_works(lab: &Lab, plugin: &Path) {
     let [rescued, let_go, idle] = ["rescued", "let-go", "idle"].map(|name| {
@@ -52,24 +46,27 @@ fn assert_works(lab: &Lab, plugin: &Path) {
     assert_eq!(agent::metric(r#"faults_total{fault="bad-request"}"#), Some(0.0));
 }
 
-fn the_released_plugin_works_with_this_agent(release: Release) {
+#[test]
+fn the_released_plugin_works_with_this_agent() {
     isolated(|| {
         let (lab, _agent) = (Lab::start(), Agent::start());
-        assert_works(&lab, &release.path("bin/cni-drain"));
+        assert_works(&lab, &release::path("bin/cni-drain"));
     });
 }
 
-fn this_plugin_works_with_the_released_agent(release: Release) {
+#[test]
+fn this_plugin_works_with_the_released_agent() {
     isolated(|| {
-        let (lab, _agent) = (Lab::start(), release.agent());
+        let (lab, _agent) = (Lab::start(), release::agent());
         assert_works(&lab, &product("cni-drain"));
     });
 }
 
-fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works(release: Release) {
+#[test]
+fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works() {
     isolated(|| {
-        let (lab, old) = (Lab::start(), release.agent());
-        let call = |pod: &Pod, verb| pod.call(verb).through(release.path("bin/cni-drain"));
+        let (lab, old) = (Lab::start(), release::agent());
+        let call = |pod: &Pod, verb| pod.call(verb).through(release::path("bin/cni-drain"));
         let [past, unread, steady, held] = ["past", "unread", "steady", "held"].map(|name| {
             let pod = lab.pod_from(name, Spec { gets_add: false, ..Spec::default() });
             call(&pod, "ADD").result();
@@ -83,7 +80,7 @@ fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works(release:
         eventually("the shield", || !filters::shield(&held.netns).is_empty());
         // From here on, a moment without the shield would cut the download.
         download.chatter(b"ping".to_vec(), std::time::Duration::from_millis(2));
-        let history = json_from(&mut release.command(&["history"]));
+        let history = json_from(&mut release::command(&["history"]));
         let map_id = || sh(format!("bpftool map show pinned {PIN_DIR}/drain_flows | cut -d: -f1"));
         let flow_map = map_id();
         old.stop();
@@ -106,8 +103,8 @@ fn the_released_agents_run_dir_and_pins_open_whole_and_a_rollback_works(release:
 
         let history = json_from(&mut agent::command(&["history"]));
         new.stop();
-        let _old = release.agent();
-        assert_whole(&json_from(&mut release.command(&["history"])), &history);
+        let _old = release::agent();
+        assert_whole(&json_from(&mut release::command(&["history"])), &history);
         assert_eq!(agent::sandbox("steady").unwrap()["correction"], 0);
         assert_eq!(agent::sandbox("steady").unwrap()["flows"], 3);
     });

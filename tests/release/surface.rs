@@ -10,14 +10,7 @@ use drain_tests::{
 };
 use serde_json::Value;
 
-use crate::{Release, for_each_release, json_from};
-
-for_each_release!(
-    the_release_is_not_todays_build,
-    subcommands_flags_and_their_variables,
-    json_fields_routes_and_metrics,
-    chart_values
-);
+use crate::{json_from, release};
 
 #[track_caller]
 fn assert_none_gone(old: BTreeSet<String>, new: BTreeSet<String>, at_least: usize) {
@@ -25,13 +18,15 @@ fn assert_none_gone(old: BTreeSet<String>, new: BTreeSet<String>, at_least: usiz
     assert_eq!(old.difference(&new).collect::<Vec<_>>(), Vec::<&String>::new());
 }
 
-fn the_release_is_not_todays_build(release: Release) {
-    let version = succeed(&mut release.command(&["--version"]));
-    assert_eq!(version, format!("drain-agent {}-released\n", release.version()));
-    assert!(!succeed(&mut release.command(&["--help"])).contains("remove-policy"));
+#[test]
+fn the_release_is_not_todays_build() {
+    let version = succeed(&mut release::command(&["--version"]));
+    assert_eq!(version, "drain-agent 0.3.0-released\n");
+    assert!(!succeed(&mut release::command(&["--help"])).contains("apply-policy"));
 }
 
-fn subcommands_flags_and_their_variables(release: Release) {
+#[test]
+fn subcommands_flags_and_their_variables() {
     let words_in_help = |command: &dyn Fn(&[&str]) -> Command| {
         let help = succeed(&mut command(&["--help"]));
         let listed = help.lines().skip_while(|&line| line != "Commands:").skip(1);
@@ -46,7 +41,7 @@ fn subcommands_flags_and_their_variables(release: Release) {
         words
     };
     assert_none_gone(
-        words_in_help(&|args| release.command(args)),
+        words_in_help(&|args| release::command(args)),
         words_in_help(&agent::command),
         60,
     );
@@ -65,7 +60,8 @@ fn fields(json: &Value, path: &str) -> BTreeSet<String> {
     }
 }
 
-fn json_fields_routes_and_metrics(release: Release) {
+#[test]
+fn json_fields_routes_and_metrics() {
     isolated(|| {
         let lab = Lab::start();
         let shown = |running: Agent, command: &dyn Fn(&[&str]) -> Command| {
@@ -91,15 +87,16 @@ fn json_fields_routes_and_metrics(release: Release) {
             names
         };
         assert_none_gone(
-            shown(release.agent(), &|args| release.command(args)),
+            shown(release::agent(), &|args| release::command(args)),
             shown(Agent::start(), &agent::command),
             100,
         );
     });
 }
 
-fn chart_values(release: Release) {
-    let (old, new) = (release.path("deploy/chart"), project("deploy").join("chart"));
+#[test]
+fn chart_values() {
+    let (old, new) = (release::path("deploy/chart"), project("deploy").join("chart"));
     let schema = |chart: &std::path::Path| {
         let schema = std::fs::read(chart.join("values.schema.json")).unwrap();
         let paths = fields(&serde_json::from_slice(&schema).unwrap(), "");

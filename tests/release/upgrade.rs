@@ -11,21 +11,20 @@ use drain_tests::{
 };
 use nix::unistd::Pid;
 
-use crate::{Release, assert_whole, for_each_release, json_from};
+use crate::{assert_whole, json_from, release};
 
-for_each_release!(helm_upgrade_with_reused_values_and_rollback_during_holds);
-
-fn helm_upgrade_with_reused_values_and_rollback_during_holds(release: Release) {
+#[test]
+fn helm_upgrade_with_reused_values_and_rollback_during_holds() {
     isolated(|| {
         let cluster = Cluster::start();
-        cluster.daemons.import(&release.path("image.tar"));
+        cluster.daemons.import(&release::path("image.tar"));
         let install = [
             "install",
             "cni-drain",
             "--namespace=kube-system",
             "--set=image.tag=released,plugin.deadline=50s",
         ];
-        succeed(cluster::tool("helm").args(install).arg(release.path("deploy/chart")));
+        succeed(cluster::tool("helm").args(install).arg(release::path("deploy/chart")));
         cluster::await_agent();
         let gated = |name| PodSpec::new(name, "workload").gate("");
         let [past, later, last, held, held_again] = cluster.start_pods([
@@ -39,16 +38,11 @@ fn helm_upgrade_with_reused_values_and_rollback_during_holds(release: Release) {
         past.delete();
         past.await_gone();
         let (history, conflist) =
-            (json_from(&mut release.command(&["history"])), fs::read(CONFLIST).unwrap());
+            (json_from(&mut release::command(&["history"])), fs::read(CONFLIST).unwrap());
         assert_eq!(history["gates"][0]["outcome"], "drained");
 
         let report = cluster::plugin("report").output().unwrap();
-        let expected = match release {
-            Release::V0_1 => "node1 is left out: its agent has just gone, or is older than",
-            Release::V0_2 | Release::V0_3 => "pod/past",
-        };
-        assert!(printed(&report).contains(expected), "{}", printed(&report));
-        assert_eq!(report.status.success(), release != Release::V0_1);
+        assert!(report.status.success() && printed(&report).contains("pod/past"), "{report:?}");
 
         let download = cluster.download(&held);
         held.delete();
@@ -87,7 +81,7 @@ fn helm_upgrade_with_reused_values_and_rollback_during_holds(release: Release) {
             "--namespace=kube-system",
         ]));
         await_agent_other_than(new);
-        assert_whole(&json_from(&mut release.command(&["history"])), &history);
+        assert_whole(&json_from(&mut release::command(&["history"])), &history);
         assert_eq!(download.read(), Received::WHOLE);
         assert_eq!(agent::drain("held-again")["outcome"], "drained");
 
@@ -95,7 +89,7 @@ fn helm_upgrade_with_reused_values_and_rollback_during_holds(release: Release) {
         assert_eq!(fs::read(CONFLIST).unwrap(), conflist);
         assert!(
             fs::read("/opt/cni/bin/cni-drain").unwrap()
-                == fs::read(release.path("bin/cni-drain")).unwrap()
+                == fs::read(release::path("bin/cni-drain")).unwrap()
         );
         agent::await_status("last", "gate", "listening");
         last.delete();

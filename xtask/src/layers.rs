@@ -37,7 +37,7 @@ pub enum Layer {
     Core,
     /// All tests that take a real Kubernetes, those of `core` too.
     Cluster,
-    /// Earlier releases beside today's build: mixed versions, their stored data, and an upgrade.
+    /// The last release beside today's build: mixed versions, each release's stored data, and an upgrade.
     Release,
     /// The core scenarios on Debian's kernels, under QEMU.
     Kernels,
@@ -113,7 +113,7 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
         }
         Layer::Release => {
             let mut lab = Lab::cluster(sh)?;
-            lab.provide("CNI_DRAIN_RELEASES", release::build_all(sh)?);
+            lab.provide("CNI_DRAIN_RELEASE", release::built(sh, release::LATEST)?);
             lab.run_tests("release", filter)?;
         }
         Layer::Kernels => kernels::test(sh, filter)?,

@@ -154,7 +154,7 @@ fn bench(sh: &Shell, names: &[String]) -> anyhow::Result<()> {
         lab.use_released_kubectl_plugin()?;
     }
     if wants_any(&["ebpf"]) {
-        lab.provide("CNI_DRAIN_RELEASES", release::build_all(sh)?);
+        lab.provide("CNI_DRAIN_RELEASE", release::built(sh, release::COUNTER_BASELINE)?);
     }
     lab.run(&binaries::benchmarks(sh)?, names)
 }

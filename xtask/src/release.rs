@@ -12,19 +12,23 @@ use crate::{
     tools::{self, unavailable},
 };
 
-/// Each version, and its commit.
-const RELEASES: [(&str, &str); 3] =
-    [("0.1.0", "61b6587"), ("0.2.0", "c1fb04a"), ("0.3.0", "cf43ee4")];
+pub struct Release {
+    version: &'static str,
+    commit: &'static str,
+}
 
-/// A directory with a folder for each version, which has its tree, its `bin/` and its `image.tar`.
-pub fn build_all(sh: &Shell) -> anyhow::Result<PathBuf> {
-    let contents = RELEASES.map(|(_, commit)| format!("the build of commit {commit}"));
-    tools::once(sh, "releases", &contents.each_ref().map(String::as_str), |root| {
+pub const LATEST: Release = Release { version: "0.3.0", commit: "cf43ee4" };
+
+/// The benchmark of the counter has a target against this one.
+pub const COUNTER_BASELINE: Release = Release { version: "0.2.0", commit: "c1fb04a" };
+
+/// A directory with the release's tree, its `bin/` and its `image.tar`.
+pub fn built(sh: &Shell, Release { version, commit }: Release) -> anyhow::Result<PathBuf> {
+    let contents = format!("the build of commit {commit}");
+    tools::once(sh, &format!("release-{version}"), &[&contents], |root| {
         let spare = binaries::spare_target(sh)?;
         let _target = sh.push_env("CARGO_TARGET_DIR", spare.path());
-        RELEASES
-            .iter()
-            .try_for_each(|(version, commit)| build(sh, version, commit, &root.join(version)))
+        build(sh, version, commit, root)
     })
 }
 

@@ -76,7 +76,7 @@ impl Timed {
 
 /// Beside today's, with a run dir, pins and a port of its own.
 fn start_agent_0_2(cgroup: &Path) -> Agent {
-    let mut command = Command::new(provided("CNI_DRAIN_RELEASES").join("0.2.0/bin/drain-agent"));
+    let mut command = Command::new(provided("CNI_DRAIN_RELEASE").join("bin/drain-agent"));
     command.args([
         "run",
         "--run-dir",
