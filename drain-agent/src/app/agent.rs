@@ -43,11 +43,8 @@ pub struct Options {
     pub rules: LabelRules,
     pub gate_defaults: String,
     pub follow_namespaces: Vec<String>,
-    pub cluster: Option<Cluster>,
-}
-
-pub struct Cluster {
-    pub node_name: String,
+    /// With none, the API server is not used, and neither are the two fields below.
+    pub node_name: Option<String>,
     pub evacuate_after: Option<EvacuateAfter>,
     pub daemon_set: Option<ObjectName>,
 }
@@ -85,7 +82,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
 }
 
 async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyhow::Result<Running> {
-    let Options { installer, cluster, rules, .. } = options;
+    let Options { installer, rules, evacuate_after, daemon_set, .. } = options;
     let (gate_defaults, gate_warnings) = Parameters::default().with_query(&options.gate_defaults);
     let key_warnings = installer.entry.iter().flat_map(|entry| entry.settings().1);
     gate_warnings.into_iter().chain(key_warnings).for_each(|warning| warn!("{warning}"));
@@ -97,8 +94,8 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     let setup = ebpf::Setup { pins, max_flows, gate_port: rules.gate_port, has_loop, allowance };
     let Loaded { programs, events, logger, attachable, filter_problem } =
         ebpf::load(setup, &cgroup)?;
-    let cluster = match cluster {
-        Some(cluster) => Some((kube::client().await?, cluster)),
+    let cluster = match &options.node_name {
+        Some(node_name) => Some((kube::client().await?, node_name)),
         None => None,
     };
     let info = Info {
@@ -142,7 +139,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
 
     let (set_runtime, runtime) = watch::channel(options.runtime.clone().unwrap_or_default());
     let (mut readiness, mut installation) = (Vec::new(), None);
-    if let Some((client, Cluster { node_name, evacuate_after, daemon_set })) = cluster {
+    if let Some((client, node_name)) = cluster {
         let (set_access, access) = watch::channel(Err("waiting for the API server".to_owned()));
         readiness.push(access);
         let pods = PodWatch {

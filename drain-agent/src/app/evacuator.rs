@@ -4,6 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use super::service::{Stop, Tasks, block_on};
 use crate::{
+    journal::metrics,
     kube::{
         self,
         evacuator::{Health, Options},
@@ -25,7 +26,7 @@ pub fn run(options: Options, listen: SocketAddr) -> anyhow::Result<()> {
 
 impl Probes for Health {
     async fn metrics(&self) -> String {
-        Self::metrics(self)
+        metrics::encode(&self.registry)
     }
 
     /// Its one loop runs on the thread that answers this, and gives each pass a time limit.
@@ -34,6 +35,6 @@ impl Probes for Health {
     }
 
     async fn readiness(&self) -> Result<(), String> {
-        Self::readiness(self)
+        if self.is_ready() { Ok(()) } else { Err("still listing nodes and pods".to_owned()) }
     }
 }

@@ -5,4 +5,4 @@ pub mod evacuator;
 mod probes;
 mod service;
 
-pub use service::{LogFormat, block_on, start_logging};
+pub use service::{block_on, start_logging};

@@ -10,17 +10,12 @@ use tokio::{
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-#[derive(Clone, Copy)]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
-pub fn start_logging(format: LogFormat, level: LevelFilter) {
+pub fn start_logging(is_json: bool, level: LevelFilter) {
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-    let lines = match format {
-        LogFormat::Text => lines.with_target(false).boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    let lines = if is_json {
+        lines.json().flatten_event(true).boxed()
+    } else {
+        lines.with_target(false).boxed()
     };
     // `drain` is the eBPF object. The client's own errors come to us as results.
     let levels = Targets::new()

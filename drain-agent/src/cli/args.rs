@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum, builder::PossibleValue};
 use drain_api::{
     settings::{DEFAULT_RUN_DIR, Entry},
     value,
@@ -15,7 +15,7 @@ use tracing::level_filters::LevelFilter;
 use crate::{
     app,
     install::{Installer, Runtime},
-    kube::{self, ObjectName},
+    kube::{EvacuateAfter, ObjectName},
 };
 
 /// Counts each pod's TCP flows, so that CNI DEL can wait for them.
@@ -309,27 +309,20 @@ pub enum LogFormat {
 
 impl Log {
     pub fn start(&self) {
-        let format = match self.log_format {
-            LogFormat::Text => app::LogFormat::Text,
-            LogFormat::Json => app::LogFormat::Json,
-        };
-        app::start_logging(format, self.log_level);
+        app::start_logging(matches!(self.log_format, LogFormat::Json), self.log_level);
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-#[value(rename_all = "camelCase")]
-pub enum EvacuateAfter {
-    HalfToleration,
-    Immediately,
-}
+impl ValueEnum for EvacuateAfter {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::HalfToleration, Self::Immediately]
+    }
 
-impl From<EvacuateAfter> for kube::EvacuateAfter {
-    fn from(after: EvacuateAfter) -> Self {
-        match after {
-            EvacuateAfter::HalfToleration => Self::HalfToleration,
-            EvacuateAfter::Immediately => Self::Immediately,
-        }
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(match self {
+            Self::HalfToleration => "halfToleration",
+            Self::Immediately => "immediately",
+        }))
     }
 }
 

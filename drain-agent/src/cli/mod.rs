@@ -61,11 +61,6 @@ pub fn run() -> anyhow::Result<()> {
 
 fn run_agent(args: Run) -> anyhow::Result<()> {
     args.log.start();
-    let cluster = args.cluster.node_name.map(|node_name| app::agent::Cluster {
-        node_name,
-        evacuate_after: args.cluster.evacuate_after.map(Into::into),
-        daemon_set: args.cluster.daemon_set,
-    });
     app::agent::run(app::agent::Options {
         installer: args.cni.installer(),
         installs: args.install,
@@ -81,15 +76,16 @@ fn run_agent(args: Run) -> anyhow::Result<()> {
         runtime: args.cni.runtime,
         netns_dir: args.cluster.netns_dir,
         gate_defaults: args.cluster.gate_defaults,
-        cluster,
+        node_name: args.cluster.node_name,
+        evacuate_after: args.cluster.evacuate_after,
+        daemon_set: args.cluster.daemon_set,
     })
 }
 
 fn run_evacuator(args: Evacuator) -> anyhow::Result<()> {
     args.log.start();
     let Evacuator { after, state, deletions_per_minute, dry_run, listen, .. } = args;
-    let options =
-        kube::evacuator::Options { after: after.into(), state, deletions_per_minute, dry_run };
+    let options = kube::evacuator::Options { after, state, deletions_per_minute, dry_run };
     app::evacuator::run(options, listen)
 }
 

@@ -16,7 +16,7 @@ use super::{
 /// Chained plugins whose DEL takes away something that a pod's open connections need.
 const CUT_THE_PATH: [&str; 5] = ["calico", "cilium-cni", "egress-cni", "firewall", "portmap"];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Chain {
     pub path: PathBuf,
     /// Set if the chain is inlined in Multus's file, and not all of `path`.
@@ -95,15 +95,8 @@ impl Chain {
     }
 
     fn read(configs: &Configs, path: &Path, inlined: Option<Span>) -> anyhow::Result<Self> {
-        let mut chain = Self {
-            path: path.to_owned(),
-            inlined,
-            is_single: !is_list(path),
-            types: Vec::new(),
-            multus: None,
-            drop_in_dir: None,
-            drop_ins: Vec::new(),
-        };
+        let mut chain =
+            Self { path: path.to_owned(), inlined, is_single: !is_list(path), ..Self::default() };
         let text = chain.text(configs)?;
         let own_type = Object::parse(text)?.plugin_key("type");
         if chain.inlined.is_some() {

@@ -20,9 +20,7 @@ pub fn read_configs(dir: &Path) -> anyhow::Result<Configs> {
     let mut configs = Configs { dir: dir.to_owned(), ..Configs::default() };
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(configs),
-        result => result
-            .map_err(|error| explain(error, dir))
-            .with_context(|| format!("cannot read {}", dir.display()))?,
+        result => result.map_err(cannot("read", dir))?,
     };
     let readable = |path: PathBuf| read(&path).ok().map(|text| (path, text));
     for path in entries.flatten().map(|entry| entry.path()) {
@@ -53,10 +51,8 @@ pub fn apply(edit: &Edit, dir: &Path) -> anyhow::Result<()> {
     let Some(subdirectory) = edit.path.parent().filter(|&parent| parent != dir) else {
         return change(edit);
     };
-    let changed = fs::create_dir_all(subdirectory)
-        .map_err(|error| explain(error, subdirectory))
-        .with_context(|| format!("cannot make {}", subdirectory.display()))
-        .and_then(|()| change(edit));
+    let made = fs::create_dir_all(subdirectory).map_err(cannot("make", subdirectory));
+    let changed = made.and_then(|()| change(edit));
     // This fails, as it should, for one that still has a file.
     let _ = fs::remove_dir(subdirectory);
     changed?;
@@ -69,7 +65,6 @@ pub fn apply(edit: &Edit, dir: &Path) -> anyhow::Result<()> {
 }
 
 fn change(edit: &Edit) -> anyhow::Result<()> {
-    let path = edit.path.display();
     let write =
         |text: &String| Draft::write(&edit.path, text.as_bytes(), Owner::of(&edit.replaces)?);
     let draft = edit.text.as_ref().map(write).transpose()?;
@@ -79,21 +74,22 @@ fn change(edit: &Edit) -> anyhow::Result<()> {
         // A symlink to a file that was edited before it.
         return Ok(());
     }
-    ensure!(found == edit.was, "{path} changed while it was being edited");
+    ensure!(found == edit.was, "{} changed while it was being edited", edit.path.display());
     match draft {
         Some(draft) => draft.publish(),
-        None => fs::remove_file(&edit.path)
-            .map_err(|error| explain(error, &edit.path))
-            .with_context(|| format!("cannot remove {path}")),
+        None => fs::remove_file(&edit.path).map_err(cannot("remove", &edit.path)),
     }
 }
 
 /// Keeps the agent and a `drain-agent install` from sharing a draft.
 pub fn lock(dir: &Path) -> anyhow::Result<File> {
     let file = fs::create_dir_all(dir).and_then(|()| File::open(dir));
-    file.and_then(|file| file.lock().map(|()| file))
-        .map_err(|error| explain(error, dir))
-        .with_context(|| format!("cannot use {}", dir.display()))
+    file.and_then(|file| file.lock().map(|()| file)).map_err(cannot("use", dir))
+}
+
+/// Words an error as "cannot VERB PATH", followed by its cause and any remedy.
+fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> anyhow::Error {
+    move |error| explain(error, path).context(format!("cannot {verb} {}", path.display()))
 }
 
 /// Adds the remedy to a "Permission denied" that comes of who owns `path`, or its directory.
@@ -133,14 +129,12 @@ pub fn is_executable(path: &Path) -> bool {
 }
 
 #[derive(Clone, Copy)]
-pub struct Owner {
+struct Owner {
     mode: u32,
     ids: Option<(u32, u32)>,
 }
 
 impl Owner {
-    pub const EXECUTABLE: Self = Self { mode: 0o755, ids: None };
-
     fn of(path: &Path) -> anyhow::Result<Self> {
         let metadata =
             fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -148,8 +142,8 @@ impl Owner {
     }
 }
 
-pub fn replace(path: &Path, bytes: &[u8], owner: Owner) -> anyhow::Result<()> {
-    Draft::write(path, bytes, owner)?.publish()
+pub fn replace_executable(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
+    Draft::write(path, bytes, Owner { mode: 0o755, ids: None })?.publish()
 }
 
 /// A whole new file beside the one that it will replace. It is removed unless it is published.
@@ -193,9 +187,7 @@ impl Draft {
             }
             io::Result::Ok(())
         };
-        publish()
-            .map_err(|error| explain(error, &self.path))
-            .with_context(|| format!("cannot replace {}", self.path.display()))
+        publish().map_err(cannot("replace", &self.path))
     }
 }
 

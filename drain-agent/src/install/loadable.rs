@@ -13,8 +13,7 @@ pub fn check_list(text: &str) -> anyhow::Result<()> {
     let plugins = top.items("plugins").context("it has no `plugins` list")?;
     check_name(top.get("name"))?;
     for key in SWITCHES.into_iter().filter(|key| top.has(key)) {
-        let word = top.get::<String>(key).unwrap_or_default().to_lowercase();
-        let is_switch = top.get::<bool>(key).is_some() || word == "true" || word == "false";
+        let is_switch = switch(&top, key).is_some();
         ensure!(is_switch, "its `{key}` is not true or false, so the runtime refuses it");
     }
     for (index, span) in plugins.iter().enumerate() {
@@ -36,12 +35,13 @@ pub fn check_single(text: &str) -> anyhow::Result<()> {
 
 /// The name of the directory in which libcni looks for more of a checked list's plugins.
 pub fn drop_in_dir(list: &str) -> Option<String> {
-    const SWITCH: &str = "loadOnlyInlinedPlugins";
-
     let top = Object::parse(list).ok()?;
-    let is_on = top.get(SWITCH) == Some(true)
-        || top.get::<String>(SWITCH).is_some_and(|word| word.eq_ignore_ascii_case("true"));
-    top.get("name").filter(|_| !is_on)
+    top.get("name").filter(|_| switch(&top, "loadOnlyInlinedPlugins") != Some(true))
+}
+
+/// libcni takes a boolean, or its word in any letter case.
+fn switch(top: &Object<'_>, key: &str) -> Option<bool> {
+    top.get(key).or_else(|| top.get::<String>(key)?.to_lowercase().parse().ok())
 }
 
 /// The list's version is forced on every plugin, and libcni picks the newest that is offered.

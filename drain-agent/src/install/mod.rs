@@ -120,13 +120,14 @@ impl Installer {
         if binary.is_ok() && !is_bin_dir_wrong() {
             binary = self.place_binary(patience);
         }
+        let went = || bail!("{} is not there: run the install again", self.binary().display());
         let mut pass = self.edit(patience, |configs| {
             let Plan { configs: after, chain, .. } = self.plan(configs);
             // An older binary still serves an entry that is there, but gets no new one.
             match (files::is_executable(&self.binary()), &binary) {
                 (true, Ok(())) => (after, chain),
                 (true, Err(_)) => (configs.clone(), chain),
-                (false, _) => (plan::uninstall(configs), chain.and_then(|_| self.binary_went())),
+                (false, _) => (plan::uninstall(configs), chain.and_then(|_| went())),
             }
         });
         pass.result = binary.and(pass.result);
@@ -233,16 +234,12 @@ impl Installer {
         self.bin_dir.join(PLUGIN_NAME)
     }
 
-    fn binary_went<T>(&self) -> anyhow::Result<T> {
-        bail!("{} is not there: run the install again", self.binary().display())
-    }
-
     fn place_binary(&self, patience: Uptime) -> anyhow::Result<()> {
         let Some(binary) = self.missing_binary()? else { return Ok(()) };
         // CRI-O reloads on a change in this directory too.
         self.await_holds(patience);
         let _lock = files::lock(&self.bin_dir)?;
-        files::replace(&self.binary(), &binary, files::Owner::EXECUTABLE)
+        files::replace_executable(&self.binary(), &binary)
     }
 
     /// The plugin's bytes, unless they are in place already.

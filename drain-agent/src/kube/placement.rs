@@ -5,12 +5,10 @@ use kube::ResourceExt;
 
 pub fn allows(spec: &PodSpec, node: &Node) -> bool {
     let fits = |term: &NodeSelectorTerm| {
-        term.match_expressions.iter().flatten().all(|one| is_met(one, node.labels().get(&one.key)))
-            && term
-                .match_fields
-                .iter()
-                .flatten()
-                .all(|one| is_met(one, node.metadata.name.as_ref()))
+        let mut on_labels = term.match_expressions.iter().flatten();
+        let mut on_fields = term.match_fields.iter().flatten();
+        on_labels.all(|one| is_met(one, node.labels().get(&one.key)))
+            && on_fields.all(|one| is_met(one, node.metadata.name.as_ref()))
     };
     let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let required =

@@ -172,11 +172,9 @@ impl Follower {
     }
 
     fn publish_due(&self) {
-        self.config
-            .due
-            .iter()
-            .flat_map(DuePods::inputs)
-            .for_each(|input| self.config.node.send(input));
+        for input in self.config.due.iter().flat_map(DuePods::inputs) {
+            self.config.node.send(input);
+        }
     }
 }
 

@@ -22,6 +22,9 @@ const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
+const TEXT: &str = "text/plain; charset=utf-8";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
 /// An `Err` gives the reason.
 pub trait Probes: Send + Sync + 'static {
     /// Hears of each request before it is answered.
@@ -81,43 +84,37 @@ pub async fn serve(listener: TcpListener, probes: Arc<impl Probes>) {
 
 async fn respond(method: &Method, target: &Uri, probes: &impl Probes) -> Response<String> {
     let verdict = |result: Result<(), String>| match result {
-        Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
-        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason + "\n"),
+        Ok(()) => response(StatusCode::OK, TEXT, "ok\n"),
+        Err(reason) => response(StatusCode::SERVICE_UNAVAILABLE, TEXT, reason + "\n"),
     };
-    let mut content_type = "text/plain; charset=utf-8";
-    let (status, body) = match target.path() {
+    match target.path() {
         _ if !matches!(*method, Method::GET | Method::HEAD) => {
-            (StatusCode::METHOD_NOT_ALLOWED, "read-only\n".to_owned())
+            response(StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n")
         }
-        "/metrics" => {
-            content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-            (StatusCode::OK, probes.metrics().await)
-        }
+        "/metrics" => response(StatusCode::OK, OPEN_METRICS, probes.metrics().await),
         "/healthz" => verdict(probes.liveness().await),
         "/readyz" => verdict(probes.liveness().await.and(probes.readiness().await)),
-        NodeStatus::ROUTE => json(probes.node().await, &mut content_type),
+        NodeStatus::ROUTE => json(probes.node().await),
         Selection::ROUTE => match Selection::from_query(target.query().unwrap_or_default()) {
-            Ok(selection) => json(probes.terminations(selection).await, &mut content_type),
-            Err(problem) => (StatusCode::BAD_REQUEST, format!("{problem}\n")),
+            Ok(selection) => json(probes.terminations(selection).await),
+            Err(problem) => response(StatusCode::BAD_REQUEST, TEXT, format!("{problem}\n")),
         },
         _ => not_found(),
-    };
-    let mut response = Response::new(body);
+    }
+}
+
+fn response(status: StatusCode, kind: &'static str, body: impl Into<String>) -> Response<String> {
+    let mut response = Response::new(body.into());
     *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
     response
 }
 
-fn json(answer: Option<impl Serialize>, content_type: &mut &str) -> (StatusCode, String) {
-    let Some(text) = answer.and_then(|answer| serde_json::to_string(&answer).ok()) else {
-        return not_found();
-    };
-    *content_type = "application/json";
-    (StatusCode::OK, text)
+fn json(answer: Option<impl Serialize>) -> Response<String> {
+    let text = answer.and_then(|answer| serde_json::to_string(&answer).ok());
+    text.map_or_else(not_found, |text| response(StatusCode::OK, "application/json", text))
 }
 
-fn not_found() -> (StatusCode, String) {
-    (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".to_owned())
+fn not_found() -> Response<String> {
+    response(StatusCode::NOT_FOUND, TEXT, "try /metrics, /healthz or /readyz\n")
 }

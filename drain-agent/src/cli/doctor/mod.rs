@@ -47,10 +47,9 @@ pub fn doctor(
     let (installer, run_dir) = (installer(cni), cni.run_dir.get());
     let status = ask::<Status>(&run_dir, &Request::Status).map_err(|error| format!("{error:#}"));
     let info = status.as_ref().ok().and_then(|_| ask::<Info>(&run_dir, &Request::Info).ok());
-    let (chain, entry) = match installer.check_entry() {
-        Ok(chain) => (Some(chain.clone()), Ok(shown(chain.entry_path().clone()))),
-        Err(problem) => (None, Err(problem)),
-    };
+    let checked = installer.check_entry();
+    let chain = checked.as_ref().ok().cloned();
+    let entry = checked.map(|chain| shown(chain.entry_path().clone()));
     let agent = match &status {
         Ok(status) => reach(&status.sandboxes),
         Err(problem) => Finding::Fail(problem.clone()),
@@ -126,20 +125,16 @@ fn programs(pin_dir: &Path, info: Option<&Info>) -> Finding {
         Some(info) if !info.is_pinned => Ok(info.has_shield),
         _ => Pins::new(pin_dir).check(),
     };
-    if let (Ok(_), Some(problem)) =
-        (&has_shield, info.and_then(|info| info.filter_problem.as_ref()))
-    {
-        return Finding::Warn(format!(
+    match (has_shield, info.and_then(|info| info.filter_problem.as_ref())) {
+        (Err(problem), _) => Finding::Fail(format!("{problem:#}")),
+        (Ok(_), Some(problem)) => Finding::Warn(format!(
             "the counter is attached; gates sleep for each connection in use, and move no client: {problem}"
-        ));
-    }
-    match has_shield {
-        Ok(true) => Finding::Ok("the counter is attached, and the shield is loaded".to_owned()),
-        Ok(false) => Finding::Warn(match ebpf::kernel_offsets() {
+        )),
+        (Ok(true), None) => Finding::Ok("the counter is attached, and the shield is loaded".into()),
+        (Ok(false), None) => Finding::Warn(match ebpf::kernel_offsets() {
             Err(error) => format!("the counter is attached; there is no shield: {error:#}"),
             Ok(_) => "the counter is attached; the agent's log says why there is no shield".into(),
         }),
-        Err(problem) => Finding::Fail(format!("{problem:#}")),
     }
 }
 

@@ -7,6 +7,7 @@ use drain_api::{
     mesh::Mesh,
     status::{FilterCheck, GateState, Info, NetworkCheck, Reach, SandboxStatus},
 };
+use tokio::time::timeout;
 
 use super::Finding;
 use crate::{
@@ -19,12 +20,9 @@ use crate::{
 pub fn hook(pod: &str, chart: args::Injection) -> Option<(&'static str, Finding)> {
     let node_name = chart.node_name?;
     let settings = Injection { is_on: chart.gate_inject, rules: chart.rules.into() };
+    let answer = injection::explain_pod(&node_name, pod, &settings);
     let explained = app::block_on(async {
-        let answer = tokio::time::timeout(
-            Duration::from_secs(5),
-            injection::explain_pod(&node_name, pod, &settings),
-        );
-        answer.await.context("the API server does not answer")?
+        timeout(Duration::from_secs(5), answer).await.context("the API server does not answer")?
     });
     let finding = match explained.transpose()? {
         Ok(Explanation::AsAsked(text)) => Finding::Ok(text),

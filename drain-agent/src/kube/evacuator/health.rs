@@ -7,7 +7,7 @@ use prometheus_client::{metrics::counter::Counter, registry::Registry};
 use crate::journal::metrics::{self, Labelled};
 
 pub struct Health {
-    registry: Registry,
+    pub registry: Registry,
     evacuations: Labelled<Counter, 1>,
     has_listed: AtomicBool,
 }
@@ -33,14 +33,7 @@ impl Health {
         self.evacuations.get_or_create(&[("result", result.to_owned())]).inc_by(times);
     }
 
-    pub fn metrics(&self) -> String {
-        metrics::encode(&self.registry)
-    }
-
-    pub fn readiness(&self) -> Result<(), String> {
-        self.has_listed
-            .load(Ordering::Relaxed)
-            .then_some(())
-            .ok_or_else(|| "still listing nodes and pods".to_owned())
+    pub fn is_ready(&self) -> bool {
+        self.has_listed.load(Ordering::Relaxed)
     }
 }

@@ -56,9 +56,7 @@ struct Stranded {
 
 impl Stranded {
     fn of(object: &Pod) -> Option<Self> {
-        let status = object.status.as_ref();
-        let mut conditions =
-            status.and_then(|status| status.conditions.as_ref()).into_iter().flatten();
+        let mut conditions = object.status.iter().flat_map(|status| &status.conditions).flatten();
         if conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True") {
             return None;
         }
@@ -143,12 +141,9 @@ impl Evacuator {
         self.done.retain(|uid| self.stranded.items.contains_key(uid));
 
         let is_due = |pod: &&Stranded| {
+            let taints = self.tainted.items.get(&pod.node);
             !self.done.contains(&pod.name.uid)
-                && self
-                    .tainted
-                    .items
-                    .get(&pod.node)
-                    .is_some_and(|taints| self.due(taints, pod).is_some())
+                && taints.is_some_and(|taints| self.due(taints, pod).is_some())
         };
         let mut due: Vec<_> = self.stranded.items.values().filter(is_due).cloned().collect();
         // One pod that cannot be deleted must not use up every token.
