@@ -40,29 +40,23 @@ pub enum Place {
     Elsewhere,
 }
 
-impl Caller {
+impl Place {
     /// `origin` gives eBPF's note of who on the node has dialled the connection.
-    pub fn new(
-        site: Site,
+    pub fn of(
         local: SocketAddr,
         peer: SocketAddr,
         origin: impl FnOnce() -> Option<Origin>,
     ) -> Self {
         if [local, peer].iter().all(|end| end.ip().to_canonical().is_loopback()) {
-            return Self { site, local, peer, place: Place::Pod };
+            return Self::Pod;
         }
         if are_in_one_pod(local.ip(), peer.ip()) {
-            return Self { site, local, peer, place: Place::Sidecar };
+            return Self::Sidecar;
         }
         let noted = origin()
             .filter(|origin| Uptime::from_nanos(origin.dialled_ns).elapsed() < DIAL_LIFETIME);
         // eBPF has no note of a dial that is older than its maps.
         let cgroup = noted.map(|origin| origin.cgroup).or_else(|| kubelet::dialler(local, peer));
-        Self {
-            site,
-            local,
-            peer,
-            place: cgroup.map_or(Place::Elsewhere, |cgroup| Place::Node { cgroup }),
-        }
+        cgroup.map_or(Self::Elsewhere, |cgroup| Self::Node { cgroup })
     }
 }

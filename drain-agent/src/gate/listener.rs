@@ -110,8 +110,8 @@ async fn accept(
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let caller = Caller::new(site, local, peer, || context.maps().origin(local, peer));
-        let (backlog, slots) = match caller.place {
+        let place = Place::of(local, peer, || context.maps().origin(local, peer));
+        let (backlog, slots) = match place {
             Place::Node { .. } => &mut from_node,
             Place::Pod => &mut from_pod,
             Place::Sidecar => &mut from_sidecar,
@@ -123,8 +123,8 @@ async fn accept(
             let Some((request, _slot)) = request.zip(slots.try_acquire().ok()) else {
                 return context.maps().forget_call(local, peer);
             };
-            answer(stream, request, caller, &context).await;
-            if !matches!(caller.place, Place::Node { .. }) {
+            answer(stream, request, Caller { site, local, peer, place }, &context).await;
+            if !matches!(place, Place::Node { .. }) {
                 tokio::time::sleep(PAUSE_AFTER_CALL).await;
             }
         });

@@ -20,36 +20,62 @@ use prometheus_client::{
 
 pub type Labelled<M, const N: usize> = Family<[(&'static str, String); N], M>;
 
-pub struct Metrics {
-    registry: Registry,
-    flows: Labelled<Gauge, 2>,
-    sandboxes: Gauge,
-    sandboxes_unreachable: Gauge,
-    holds_running: Gauge,
-    holds: Labelled<Counter, 1>,
-    hold_duration: Histogram,
-    bytes_saved: Counter,
-    bytes_lost: Counter,
-    bytes_lost_before_hold: Counter,
-    flows_reset: Counter,
-    flows_not_reset: Counter,
-    flows_shielded: Counter,
-    gates_listening: Gauge,
-    gates_failed: Gauge,
-    gates: Labelled<Counter, 2>,
-    gate_duration: Histogram,
-    gate_busy_connections: Counter,
-    pub gate_late_connections: Counter,
-    pub gate_connections_moved: Counter,
-    pub gate_connections_not_moved: Counter,
-    pub wakeups: Counter,
-    pub corrections: Counter,
-    pub reaped: Counter,
-    pub installed: Gauge,
-    pub config_writes: Counter,
-    faults: Labelled<Counter, 1>,
-    /// In the order of `BY_WORKLOAD`.
-    by_workload: [Labelled<Counter<f64, AtomicU64>, 3>; 11],
+const WAIT_BUCKETS: [f64; 9] = [0.01, 0.1, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0];
+
+/// Declares [`Metrics`] from rows of `name: Type => "help"`. A field's name is its metric's name.
+/// A type that has no default is followed by `= value`.
+macro_rules! metrics {
+    (@initial) => { Default::default() };
+    (@initial $value:expr) => { $value };
+    ($($visibility:vis $name:ident: $kind:ty $(= $value:expr)? => $help:literal,)*) => {
+        pub struct Metrics {
+            registry: Registry,
+            $($visibility $name: $kind,)*
+            /// In the order of `BY_WORKLOAD`.
+            by_workload: [Labelled<Counter<f64, AtomicU64>, 3>; 11],
+        }
+
+        fn register_all(mut registry: Registry) -> Metrics {
+            $(
+                let $name: $kind = metrics!(@initial $($value)?);
+                registry.register(stringify!($name), $help, $name.clone());
+            )*
+            let by_workload = BY_WORKLOAD
+                .map(|(name, help, _)| register(&mut registry, &format!("workload_{name}"), help));
+            Metrics { registry, $($name,)* by_workload }
+        }
+    };
+}
+
+metrics! {
+    flows: Labelled<Gauge, 2> => "Live TCP flows of a pod",
+    sandboxes: Gauge => "Sandboxes that the agent knows",
+    sandboxes_unreachable: Gauge => "Sandboxes whose netns the agent cannot open",
+    holds_running: Gauge => "Sandboxes whose DEL is waiting",
+    holds: Labelled<Counter, 1> => "Finished sandboxes, by outcome",
+    hold_duration_seconds: Histogram = Histogram::new(WAIT_BUCKETS) => "How long DEL waited",
+    bytes_saved: Counter => "Bytes queued at DEL and acknowledged during the hold",
+    bytes_lost: Counter => "Bytes queued at DEL and never acknowledged",
+    bytes_lost_before_hold: Counter => "Bytes dropped by resets just before DEL",
+    flows_reset: Counter => "Flows whose peer was sent an RST at the end of a hold",
+    flows_not_reset: Counter => "Flows that were due an RST and got none",
+    flows_shielded: Counter => "Flows from which the shield withheld data",
+    gates_listening: Gauge => "Sandboxes with a preStop gate",
+    gates_failed: Gauge => "Sandboxes whose hook finds no gate",
+    gates: Labelled<Counter, 2> => "Answered hooks, by outcome and by what held them last",
+    gate_duration_seconds: Histogram = Histogram::new(WAIT_BUCKETS) => "How long a hook waited",
+    gate_busy_connections: Counter => "Connections that were busy when a gate opened",
+    pub gate_late_connections: Counter => "Connections that arrived after a gate opened",
+    pub gate_connections_moved: Counter
+        => "Connections whose client a gate told to leave, and which left",
+    pub gate_connections_not_moved: Counter
+        => "Connections that were used during a gate and still open at its end",
+    pub wakeups: Counter => "Times that eBPF's count woke a hold",
+    pub count_corrections: Counter => "Flows by which sock_diag has moved a count",
+    pub reaped: Counter => "Sandboxes that went with no DEL",
+    pub installed: Gauge => "1 while the installer finds its entry in the conflist",
+    pub config_writes: Counter => "Times that the installer wrote the conflist",
+    faults: Labelled<Counter, 1> => "Faults that made an answer slower or less complete",
 }
 
 type Figure = (&'static str, &'static str, fn(&Totals) -> f64);
@@ -105,96 +131,7 @@ pub fn encode(registry: &Registry) -> String {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let mut registry = new_registry();
-        let r = &mut registry;
-        let histogram = |registry: &mut Registry, name: &str, help: &str| {
-            let histogram = Histogram::new([0.01, 0.1, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0]);
-            registry.register(name, help, histogram.clone());
-            histogram
-        };
-        let metrics = Self {
-            flows: register(r, "flows", "Live TCP flows of a pod"),
-            sandboxes: register(r, "sandboxes", "Sandboxes that the agent knows"),
-            sandboxes_unreachable: register(
-                r,
-                "sandboxes_unreachable",
-                "Sandboxes whose netns the agent cannot open",
-            ),
-            holds_running: register(r, "holds_running", "Sandboxes whose DEL is waiting"),
-            holds: register(r, "holds", "Finished sandboxes, by outcome"),
-            hold_duration: histogram(r, "hold_duration_seconds", "How long DEL waited"),
-            bytes_saved: register(
-                r,
-                "bytes_saved",
-                "Bytes queued at DEL and acknowledged during the hold",
-            ),
-            bytes_lost: register(r, "bytes_lost", "Bytes queued at DEL and never acknowledged"),
-            bytes_lost_before_hold: register(
-                r,
-                "bytes_lost_before_hold",
-                "Bytes dropped by resets just before DEL",
-            ),
-            flows_reset: register(
-                r,
-                "flows_reset",
-                "Flows whose peer was sent an RST at the end of a hold",
-            ),
-            flows_not_reset: register(
-                r,
-                "flows_not_reset",
-                "Flows that were due an RST and got none",
-            ),
-            flows_shielded: register(
-                r,
-                "flows_shielded",
-                "Flows from which the shield withheld data",
-            ),
-            gates_listening: register(r, "gates_listening", "Sandboxes with a preStop gate"),
-            gates_failed: register(r, "gates_failed", "Sandboxes whose hook finds no gate"),
-            gates: register(r, "gates", "Answered hooks, by outcome and by what held them last"),
-            gate_duration: histogram(r, "gate_duration_seconds", "How long a hook waited"),
-            gate_busy_connections: register(
-                r,
-                "gate_busy_connections",
-                "Connections that were busy when a gate opened",
-            ),
-            gate_late_connections: register(
-                r,
-                "gate_late_connections",
-                "Connections that arrived after a gate opened",
-            ),
-            gate_connections_moved: register(
-                r,
-                "gate_connections_moved",
-                "Connections whose client a gate told to leave, and which left",
-            ),
-            gate_connections_not_moved: register(
-                r,
-                "gate_connections_not_moved",
-                "Connections that were used during a gate and still open at its end",
-            ),
-            wakeups: register(r, "wakeups", "Times that eBPF's count woke a hold"),
-            corrections: register(
-                r,
-                "count_corrections",
-                "Flows by which sock_diag has moved a count",
-            ),
-            reaped: register(r, "reaped", "Sandboxes that went with no DEL"),
-            installed: register(
-                r,
-                "installed",
-                "1 while the installer finds its entry in the conflist",
-            ),
-            config_writes: register(
-                r,
-                "config_writes",
-                "Times that the installer wrote the conflist",
-            ),
-            faults: register(r, "faults", "Faults that made an answer slower or less complete"),
-            by_workload: BY_WORKLOAD
-                .map(|(name, help, _)| register(r, &format!("workload_{name}"), help)),
-            registry,
-        };
+        let metrics = register_all(new_registry());
         // `increase` misses the first step of a series that did not start at zero.
         for outcome in Outcome::ALL {
             metrics.holds.get_or_create(&[("outcome", label(outcome))]).inc_by(0);
@@ -236,7 +173,7 @@ impl Metrics {
 
     pub fn count_drain(&self, drain: &Drain) {
         self.holds.get_or_create(&[("outcome", label(drain.outcome))]).inc();
-        self.hold_duration.observe(seconds(drain.waited_ms));
+        self.hold_duration_seconds.observe(seconds(drain.waited_ms));
         if let Some(lost) = drain.bytes_lost {
             self.bytes_lost.inc_by(lost);
             self.bytes_saved.inc_by(drain.bytes_queued.saturating_sub(lost));
@@ -250,7 +187,7 @@ impl Metrics {
     pub fn count_gate(&self, run: &GateRun) {
         self.count_gates(run.outcome, run.held_by, 1);
         if !matches!(run.outcome, GateOutcome::NotDeleting | GateOutcome::Missed) {
-            self.gate_duration.observe(seconds(run.waited_ms));
+            self.gate_duration_seconds.observe(seconds(run.waited_ms));
         }
         self.gate_busy_connections.inc_by(run.busy_connections as u64);
     }

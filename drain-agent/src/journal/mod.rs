@@ -151,10 +151,9 @@ impl Journal {
         self.metrics.gate_connections_moved.inc_by(most(|run| run.connections_moved));
         self.metrics.gate_connections_not_moved.inc_by(most(|run| run.connections_not_moved));
         let weight = |run: &GateRun| (run.is_warning(), run.waited_ms);
-        runs.into_iter()
-            .max_by_key(weight)
-            .into_iter()
-            .for_each(|run| self.notify(Notice::GateOpened(run)));
+        if let Some(run) = runs.into_iter().max_by_key(weight) {
+            self.notify(Notice::GateOpened(run));
+        }
     }
 
     /// Amends the gates of one pod with the connections that came after they had opened.

@@ -12,15 +12,15 @@ use drain_core::{attachment::InterfaceAddress, protocol::Release};
 
 use super::{
     Cookie, Effect, HoldId, Model,
-    netns::{Attachment, HoldState, Phase},
+    netns::{Attachment, HoldState},
     pods::name_of,
 };
 
 impl Model {
     pub(super) fn add(&mut self, record: Sandbox, was_held: bool) {
         let attachment = self.track(record);
-        if was_held && attachment.hold().is_none() {
-            attachment.phase = Phase::Held(HoldState::default());
+        if was_held && attachment.hold.is_none() {
+            (attachment.hold, attachment.bytes_cut) = (Some(HoldState::default()), None);
         }
     }
 
@@ -44,14 +44,8 @@ impl Model {
 
     /// A sandbox that is not known stays so: this may be a repeat of a DEL that has finished.
     pub(super) fn begin_del(&mut self, record: Sandbox, bytes_cut: u64) {
-        if self.attachment(record.netns_cookie, &record.key.ifname).is_none() {
-            return;
-        }
-        let attachment = self.track(record);
-        match &mut attachment.phase {
-            Phase::Running => attachment.phase = Phase::Deleting { bytes_cut },
-            Phase::Deleting { .. } => {}
-            Phase::Held(hold) => drop(hold.bytes_cut.get_or_insert(bytes_cut)),
+        if self.attachment(record.netns_cookie, &record.key.ifname).is_some() {
+            self.track(record).bytes_cut.get_or_insert(bytes_cut);
         }
     }
 
@@ -61,17 +55,9 @@ impl Model {
         if end.is_some_and(|end| end.was_seen && started <= end.at) {
             return;
         }
-        let attachment = self.track(record);
-        let bytes_cut = attachment.bytes_cut();
-        let mut hold = match std::mem::replace(&mut attachment.phase, Phase::Running) {
-            Phase::Held(hold) => hold,
-            Phase::Running | Phase::Deleting { .. } => {
-                HoldState { bytes_cut, ..HoldState::default() }
-            }
-        };
+        let hold = self.track(record).hold.get_or_insert_default();
         hold.since.get_or_insert(started);
         hold.waiting.insert(id);
-        attachment.phase = Phase::Held(hold);
     }
 
     pub(super) fn release_holds(&mut self, only: Option<Cookie>, release: &Release) {
@@ -97,7 +83,7 @@ impl Model {
         self.note_missed(&drain);
         self.complete_cost(&mut drain);
         if let Some(attachment) = self.untrack(cookie, &ifname) {
-            drain.bytes_lost_before_hold = attachment.bytes_cut();
+            drain.bytes_lost_before_hold = attachment.bytes_cut;
             // The plugin removes its own record, and a new ADD may have written that one again.
             if attachment.record.key != drain.key {
                 self.emit(Effect::RemoveRecord(attachment.record.key));
@@ -146,7 +132,7 @@ impl Model {
         self.netns.get(&cookie)?.attachments.get(ifname).map(Box::as_ref)
     }
 
-    /// Makes `record` that of its attachment, which keeps its phase if it is known already.
+    /// Makes `record` that of its attachment. One that is known already keeps the state of its DEL.
     fn track(&mut self, record: Sandbox) -> &mut Attachment {
         let (key, cookie) = (record.key.clone(), record.netns_cookie);
         // The runtime has used the id again, for another netns.
@@ -177,9 +163,9 @@ impl Model {
             self.changes.effects.push(Effect::SavePod(key.clone(), pod.clone()));
         }
         self.changes.netns.insert(cookie);
-        let phase =
-            netns.attachments.remove(&key.ifname).map_or(Phase::Running, |known| known.phase);
-        netns.attachments.entry(key.ifname).or_insert(Box::new(Attachment { record, phase }))
+        let attachment = netns.attachments.entry(key.ifname).or_default();
+        attachment.record = record;
+        attachment
     }
 
     fn untrack(&mut self, cookie: Cookie, ifname: &str) -> Option<Attachment> {

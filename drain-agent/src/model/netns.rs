@@ -41,28 +41,19 @@ pub struct Netns {
     pub parts: BTreeMap<Part, Progress>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Attachment {
     pub record: Sandbox,
-    pub phase: Phase,
-}
-
-#[derive(Debug)]
-pub enum Phase {
-    Running,
-    /// A DEL has begun, and has not had to wait so far.
-    Deleting {
-        bytes_cut: u64,
-    },
-    /// A DEL has waited. It stays so if that DEL is killed, because the runtime will retry.
-    Held(HoldState),
+    /// What closed sockets had dropped when its first DEL began.
+    pub bytes_cut: Option<u64>,
+    /// Set once a DEL has waited. It stays if that DEL is killed, because the runtime will retry.
+    pub hold: Option<HoldState>,
 }
 
 #[derive(Debug, Default)]
 pub struct HoldState {
     /// `None` until a DEL says, if an earlier agent saw it begin.
     pub since: Option<Uptime>,
-    pub bytes_cut: Option<u64>,
     pub waiting: BTreeSet<HoldId>,
     pub release: Option<Release>,
 }
@@ -75,10 +66,7 @@ impl Netns {
     }
 
     pub fn holds_mut(&mut self) -> impl Iterator<Item = &mut HoldState> {
-        self.attachments.values_mut().filter_map(|attachment| match &mut attachment.phase {
-            Phase::Held(hold) => Some(hold),
-            Phase::Running | Phase::Deleting { .. } => None,
-        })
+        self.attachments.values_mut().filter_map(|attachment| attachment.hold.as_mut())
     }
 
     pub fn is_held(&self) -> bool {
@@ -108,24 +96,9 @@ impl Netns {
 }
 
 impl Attachment {
-    pub fn hold(&self) -> Option<&HoldState> {
-        match &self.phase {
-            Phase::Held(hold) => Some(hold),
-            Phase::Running | Phase::Deleting { .. } => None,
-        }
-    }
-
     /// Whether a DEL is waiting at this moment.
     pub fn is_held(&self) -> bool {
-        self.hold().is_some_and(|hold| !hold.waiting.is_empty())
-    }
-
-    pub fn bytes_cut(&self) -> Option<u64> {
-        match &self.phase {
-            Phase::Running => None,
-            Phase::Deleting { bytes_cut } => Some(*bytes_cut),
-            Phase::Held(hold) => hold.bytes_cut,
-        }
+        self.hold.as_ref().is_some_and(|hold| !hold.waiting.is_empty())
     }
 
     /// Whether the agent made the record, with the pod's UID in place of the runtime's id.

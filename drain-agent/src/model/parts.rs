@@ -121,18 +121,16 @@ impl Model {
             effects.push(Effect::Stop(cookie, part));
         }
         for part in wanted {
-            let (progress, starts) = match netns.parts.remove(&part) {
-                None => (Progress::Trying(None), true),
-                Some(Progress::Failed(failure)) if failure.retry_at <= now => {
-                    (Progress::Trying(Some(failure)), true)
+            let failure = match netns.parts.remove(&part) {
+                None => None,
+                Some(Progress::Failed(failure)) if failure.retry_at <= now => Some(failure),
+                Some(unchanged) => {
+                    netns.parts.insert(part, unchanged);
+                    continue;
                 }
-                Some(unchanged) => (unchanged, false),
             };
-            if starts {
-                effects
-                    .push(Effect::Start(Target { path: netns.path.clone(), cookie }, part.clone()));
-            }
-            netns.parts.insert(part, progress);
+            effects.push(Effect::Start(Target { path: netns.path.clone(), cookie }, part.clone()));
+            netns.parts.insert(part, Progress::Trying(failure));
         }
     }
 }

@@ -80,7 +80,7 @@ impl Model {
             if is_metered && netns.has_done(&Part::Shield { ifname: ifname.clone() }) {
                 plan.parts.extend(pod.map(|pod| pod.refusals(ifname)));
             }
-            let Some(hold) = attachment.hold() else { continue };
+            let Some(hold) = &attachment.hold else { continue };
             plan.directives
                 .extend(hold.waiting.iter().map(|&id| (id, self.direct(pod, Some(hold)))));
         }
@@ -121,10 +121,8 @@ impl Model {
         let known =
             self.netns.get(&record.netns_cookie).and_then(|netns| self.pods.get(&netns.pod));
         let attachment = self.attachment(record.netns_cookie, &record.key.ifname);
-        self.direct(
-            known.or_else(|| self.pods.find(&record.name)),
-            attachment.and_then(Attachment::hold),
-        )
+        let hold = attachment.and_then(|attachment| attachment.hold.as_ref());
+        self.direct(known.or_else(|| self.pods.find(&record.name)), hold)
     }
 
     pub(super) fn settings(&self, record: &Sandbox) -> Settings {
@@ -148,7 +146,7 @@ impl Model {
                 && matches!(self.policy(&attachment.record, pod), HoldPolicy::Hold { .. })
         };
         self.setup.has_shield
-            && (attachment.hold().is_some() || will_hold())
+            && (attachment.hold.is_some() || will_hold())
             && self.settings(&attachment.record).shield
     }
 

@@ -17,6 +17,7 @@ impl Model {
         for (&cookie, netns) in &self.netns {
             let is_shielded = self.plan(cookie).is_some_and(|plan| plan.is_shielded);
             let (gate, gate_problems) = self.gate_status(netns);
+            let workload = self.pods.get(&netns.pod).map(|pod| &pod.workload);
             let problem = |part: &Part| Some(netns.parts.get(part)?.problem()?.to_owned());
             for (ifname, attachment) in &netns.attachments {
                 let Sandbox { key, name, netns: path, netns_cookie, .. } =
@@ -30,11 +31,7 @@ impl Model {
                     flows: 0,
                     correction: 0,
                     held: attachment.is_held(),
-                    workload: self
-                        .pods
-                        .get(&netns.pod)
-                        .map(|pod| pod.workload.clone())
-                        .unwrap_or_default(),
+                    workload: workload.cloned().unwrap_or_default(),
                     shielded: is_shielded && netns.parts.get(&shield) == Some(&Progress::Done),
                     gate,
                     gate_problems: gate_problems.clone(),

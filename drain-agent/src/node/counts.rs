@@ -160,7 +160,7 @@ impl Counts {
     pub fn note_reconciled(&mut self, cookie: Cookie, unseen: Option<u32>) {
         let Some(counted) = self.counted.get_mut(&cookie) else { return };
         let unseen = unseen.unwrap_or(counted.unseen);
-        self.metrics.corrections.inc_by(counted.unseen.abs_diff(unseen).into());
+        self.metrics.count_corrections.inc_by(counted.unseen.abs_diff(unseen).into());
         if unseen > 0 {
             counted.last_blind = Some(Uptime::now());
         }
@@ -171,7 +171,7 @@ impl Counts {
     pub fn note_evicted(&mut self, cookie: Cookie, flows: u32) {
         if let Some(counted) = self.counted.get_mut(&cookie) {
             if flows > 0 {
-                self.metrics.corrections.inc_by(flows.into());
+                self.metrics.count_corrections.inc_by(flows.into());
                 counted.watch.evicted = counted.watch.evicted.saturating_add(flows);
                 let _ = self.write(cookie);
             }

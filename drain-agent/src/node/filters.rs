@@ -48,15 +48,11 @@ impl Node {
 
     /// `reply` is dropped if the pod's HTTP/2 connections can get no GOAWAY.
     pub(super) fn attach_shifter(&self, cookie: Cookie, reply: oneshot::Sender<()>) {
-        let work = self.filter_worker.as_ref().zip(self.model.target(cookie));
-        let Some(((worker, target), (_, pod))) = work.zip(self.model.pod_in(cookie)) else {
-            return;
-        };
-        let (pod, interfaces, qdisc_user) = (
-            pod.name.clone(),
-            self.model.filtered_interfaces(cookie),
-            self.model.qdisc_user(cookie),
-        );
+        let Some(worker) = &self.filter_worker else { return };
+        let Some(target) = self.model.target(cookie) else { return };
+        let Some(pod) = self.model.pod_in(cookie).map(|(_, pod)| pod.name.clone()) else { return };
+        let interfaces = self.model.filtered_interfaces(cookie);
+        let qdisc_user = self.model.qdisc_user(cookie);
         // On the filters' thread, so that nothing moves a filter while the shifter goes beside it.
         worker.run(move |_| {
             let attached = open(&target).and_then(|netns| match &interfaces[..] {

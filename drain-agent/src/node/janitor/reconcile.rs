@@ -101,9 +101,6 @@ impl Due {
             + after.opened.wrapping_sub(before.opened).cast_signed();
         let suspects = if entries(after.live) > explained {
             maps.flows_where(|netns| netns == self.cookie)
-                .into_iter()
-                .map(|(socket, _)| socket)
-                .collect()
         } else {
             Vec::new()
         };
@@ -111,10 +108,11 @@ impl Due {
             return Ok(Finding { unseen: 0, evicted: 0 });
         }
         let second = diag.live_cookies()?;
-        Ok(Finding {
-            unseen: unknown.iter().filter(|socket| second.contains(socket)).count() as u32,
-            evicted: maps.evict(suspects.into_iter().filter(|socket| !second.contains(socket)))
-                as u32,
-        })
+        let unseen = unknown.iter().filter(|socket| second.contains(socket)).count() as u32;
+        let stale = suspects
+            .into_iter()
+            .map(|(socket, _)| socket)
+            .filter(|socket| !second.contains(socket));
+        Ok(Finding { unseen, evicted: maps.evict(stale) as u32 })
     }
 }
