@@ -62,42 +62,43 @@ impl Netlink {
         self.await_end(&mut |_| Ok(()))
     }
 
+    /// The payload of the answer to one request. `None` if the kernel answers with an error.
+    pub fn ask(&mut self, request: impl NetlinkSerializable) -> io::Result<Option<Vec<u8>>> {
+        let mut payload = None;
+        self.ask_each([request], |answer| {
+            payload = answer.ok().map(<[u8]>::to_vec);
+            Ok(())
+        })?;
+        Ok(payload)
+    }
+
     /// Sends requests that each get one answer, and passes those to `each` in the same order.
-    /// `wants_ack` is for requests whose only answer is an acknowledgement, which is empty.
     pub fn ask_each<R: NetlinkSerializable>(
         &mut self,
         requests: impl IntoIterator<Item = R>,
-        wants_ack: bool,
         mut each: impl FnMut(io::Result<&[u8]>) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut requests = requests.into_iter().peekable();
         while requests.peek().is_some() {
-            let flags = if wants_ack { NLM_F_ACK } else { 0 };
-            let mut unanswered = self.send(requests.by_ref().take(BATCH), flags)?;
+            let mut unanswered = self.send(requests.by_ref().take(BATCH), 0)?;
             while unanswered > 0 {
                 self.receive(0, &mut |message| {
                     unanswered = unanswered.saturating_sub(1);
-                    match message {
-                        Message::Data(payload) => each(Ok(payload)),
-                        Message::End(result) => each(result.map(|()| &[][..])),
-                    }
+                    each(message.map(Option::unwrap_or_default))
                 })?;
             }
         }
         Ok(())
     }
 
-    /// Passes the multicast messages that are waiting to `each`.
+    /// Passes the multicast messages that are waiting to `each`. It reads on after an overflow.
     pub fn drain(&mut self, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        let mut on_message = |message: Message<'_>| message?.map_or(Ok(()), &mut each);
         loop {
-            let received = self.receive(libc::MSG_DONTWAIT, &mut |message| match message {
-                Message::Data(payload) => each(payload),
-                Message::End(result) => result,
-            });
-            match received {
-                Ok(()) => {}
+            match self.receive(libc::MSG_DONTWAIT, &mut on_message) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-                Err(error) => return Err(error),
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
+                received => received?,
             }
         }
     }
@@ -125,9 +126,9 @@ impl Netlink {
     fn await_end(&mut self, each: &mut impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         let mut has_ended = false;
         while !has_ended {
-            self.receive(0, &mut |message| match message {
-                Message::Data(payload) => each(payload),
-                Message::End(result) => result.map(|()| has_ended = true),
+            self.receive(0, &mut |message| {
+                has_ended |= matches!(message, Ok(None));
+                message?.map_or(Ok(()), &mut *each)
             })?;
         }
         Ok(())
@@ -146,11 +147,9 @@ impl Netlink {
             let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
             let is_end = matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR);
             each(match message.payload().get(..4).map(parse_i32) {
-                _ if !is_end => Message::Data(message.payload()),
-                Some(Ok(code)) if code < 0 => {
-                    Message::End(Err(io::Error::from_raw_os_error(-code)))
-                }
-                _ => Message::End(Ok(())),
+                _ if !is_end => Ok(Some(message.payload())),
+                Some(Ok(code)) if code < 0 => Err(io::Error::from_raw_os_error(-code)),
+                _ => Ok(None),
             })?;
             rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
         }
@@ -158,10 +157,8 @@ impl Netlink {
     }
 }
 
-enum Message<'a> {
-    Data(&'a [u8]),
-    End(io::Result<()>),
-}
+/// A payload, the kernel's error, or `None` for the end of a request that succeeded.
+type Message<'a> = io::Result<Option<&'a [u8]>>;
 
 /// A request for which no crate has a type.
 pub struct RawRequest {

@@ -5,13 +5,13 @@
 
 use std::collections::HashSet;
 
-use drain_api::mesh::Mesh;
-
-use crate::attachment::Attachment;
 use drain_api::{
     flow::{State, Verdict},
+    mesh::Mesh,
     tcp::Flow,
 };
+
+use crate::attachment::Attachment;
 
 pub struct Hops {
     /// By socket cookie.

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use drain_api::{flow::Verdict, tcp::Silence};
+use drain_api::{
+    flow::{State, Verdict},
+    settings::{IdleAfter, Settings},
+    tcp::{Flow, Silence},
+};
 
 use crate::attachment::Attachment;
-use drain_api::{
-    flow::State,
-    settings::{IdleAfter, Settings},
-    tcp::Flow,
-};
 
 /// The eBPF program has the same number.
 pub const LARGE_TAIL: u64 = 16 << 10;

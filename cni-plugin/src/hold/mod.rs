@@ -190,7 +190,7 @@ impl<'a> HoldLoop<'a> {
         }
 
         let began = Uptime::now();
-        let tick = must_act.min(began + self.ledger.patience().unwrap_or(self.tick).min(self.tick));
+        let tick = must_act.min(began + self.ledger.patience.unwrap_or(self.tick).min(self.tick));
         let mut due = tick;
         while Uptime::now() < due && self.await_news(due) {
             self.read_freed();
@@ -220,7 +220,7 @@ impl<'a> HoldLoop<'a> {
         }
         let now = self.agent.directive();
         before.flows = now.flows;
-        before != *now || now.flows.is_some_and(|flows| flows <= self.ledger.bystanders())
+        before != *now || now.flows.is_some_and(|flows| flows <= self.ledger.bystanders)
     }
 
     fn first_snapshot(&mut self) -> io::Result<Vec<Flow>> {
@@ -313,7 +313,7 @@ impl<'a> HoldLoop<'a> {
         let Conclusion { outcome, reason, bytes_lost } =
             end.map_or(unfinished, |end| conclude(end.clone(), &totals, attempts));
         let is_reset_due = self.settings.reset && !matches!(end, Some(End::Exempt(_)));
-        let held_by = self.ledger.held_by().filter(|_| self.has_waited);
+        let held_by = self.ledger.held_by.filter(|_| self.has_waited);
         let drain = Drain {
             reason,
             waited_ms: if attempts.have_waited { millis(waited) } else { 0 },

@@ -35,7 +35,7 @@ impl HoldLoop<'_> {
     /// If they cannot be read, what was last seen of them stands.
     pub(super) fn look_at_hops(&mut self) {
         let Some(relay) = &mut self.ledger.relay else { return };
-        if let Ok(sockets) = self.sockets.with_diag(|diag| diag.refresh(relay.sockets())) {
+        if let Ok(sockets) = self.sockets.with_diag(|diag| diag.refresh(&relay.sockets)) {
             relay.update(sockets, !self.sockets.has_seen_an_abort(), &self.settings, Uptime::now());
         }
     }

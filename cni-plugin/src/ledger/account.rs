@@ -116,14 +116,11 @@ impl Account {
     /// Of many tunnels that only ping, one would always be active.
     fn despite_heartbeats(&mut self, flow: &Flow, verdict: Verdict) -> Verdict {
         let carried = flow.written() + flow.info.bytes_received;
-        match (verdict, self.carried_when_idle) {
-            (Verdict::Active, Some(before)) if carried < before + HEARTBEAT_BYTES => {
-                return Verdict::Idle;
-            }
-            (Verdict::Idle, _) => self.carried_when_idle = Some(carried),
-            _ => {}
+        if verdict == Verdict::Idle {
+            self.carried_when_idle = Some(carried);
         }
-        verdict
+        let is_ping = self.carried_when_idle.is_some_and(|idle| carried < idle + HEARTBEAT_BYTES);
+        if verdict == Verdict::Active && is_ping { Verdict::Idle } else { verdict }
     }
 
     /// A snapshot lacked it. `is_orderly` says that no connection of the netns has been aborted.

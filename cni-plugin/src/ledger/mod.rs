@@ -46,12 +46,13 @@ pub struct Ledger {
     owed_at_start: Option<Owed>,
     /// The accounts that DEL is waiting for. It is asked for at each wake-up, so it is kept count of.
     awaited: usize,
-    bystanders: u64,
-    held_by: Option<(Verdict, Connection)>,
+    /// Live flows that do not hold. When eBPF's count falls to this, the hold may be over.
+    pub bystanders: u64,
+    /// Of the flows that held last, the one that owed most.
+    pub held_by: Option<(Verdict, Connection)>,
     has_seen_an_abort: bool,
-    /// When something is next to be done about a flow.
-    next_step: Option<Uptime>,
-    now: Uptime,
+    /// How long from the last update until a wait for a notice runs out, or a keepalive is repeated.
+    pub patience: Option<Duration>,
 }
 
 impl Ledger {
@@ -62,7 +63,7 @@ impl Ledger {
         settings: &Settings,
         now: Uptime,
     ) {
-        (self.now, self.bystanders) = (now, 0);
+        self.bystanders = 0;
         let for_tunnels = self.relay.as_ref().map(|relay| relay.for_tunnels(settings));
         let settings = for_tunnels.as_ref().unwrap_or(settings);
         flows.retain(|flow| !self.relay.as_ref().is_some_and(|relay| relay.has(flow)));
@@ -90,7 +91,8 @@ impl Ledger {
             Fate::Missing { until } => Some(until),
             _ => account.next_keepalive(settings).filter(|_| account.keepalives_since_ack > 0),
         };
-        self.next_step = accounts().filter_map(next_step).filter(|&at| at > now).min();
+        let soonest = accounts().filter_map(next_step).filter(|&at| at > now).min();
+        self.patience = soonest.map(|at| at.since(now).max(SHORTEST_PATIENCE));
         let holder = accounts()
             .filter(|account| account.holds())
             .max_by_key(|account| account.flow.unacknowledged);
@@ -138,21 +140,6 @@ impl Ledger {
     /// The number of flows whose peers would hang if the link went now.
     pub fn open(&self) -> usize {
         self.accounts.values().filter(|account| account.is_open()).count()
-    }
-
-    /// How long until a wait for a notice runs out, or a keepalive is to be repeated.
-    pub fn patience(&self) -> Option<Duration> {
-        self.next_step.map(|at| at.since(self.now).max(SHORTEST_PATIENCE))
-    }
-
-    /// Live flows that do not hold. When eBPF's count falls to this, the hold may be over.
-    pub fn bystanders(&self) -> u64 {
-        self.bystanders
-    }
-
-    /// Of the flows that held last, the one that owed most.
-    pub fn held_by(&self) -> Option<(Verdict, Connection)> {
-        self.held_by
     }
 
     /// The states past a flow's end that are worth a place in a dump. A busy pod has thousands of

@@ -15,7 +15,7 @@ use super::Owed;
 pub struct Relay {
     hops: Hops,
     /// The hops' sockets, as they were last seen.
-    sockets: Vec<Flow>,
+    pub sockets: Vec<Flow>,
     /// When the relay last had something to read, or was first seen.
     last_fed: Uptime,
     has_had_backlog: bool,
@@ -37,10 +37,6 @@ impl Relay {
             is_stuck: false,
             has_lost_track: false,
         }
-    }
-
-    pub fn sockets(&self) -> &[Flow] {
-        &self.sockets
     }
 
     pub fn has(&self, socket: &Flow) -> bool {
@@ -77,15 +73,8 @@ impl Relay {
         let (socket, why, _) = self.holders().max_by_key(|&(.., bytes)| bytes)?;
         let Connection { local, peer } = socket.connection();
         // The connection is named as the app sees it, whichever end this is.
-        let is_relays = why == Verdict::ZeroWindow;
-        Some((
-            why,
-            if is_relays {
-                Connection { local: peer, peer: local }
-            } else {
-                Connection { local, peer }
-            },
-        ))
+        let (local, peer) = if why == Verdict::ZeroWindow { (peer, local) } else { (local, peer) };
+        Some((why, Connection { local, peer }))
     }
 
     /// The relay's tunnels carry only what its hops do. While those have had nothing, what moves in

@@ -43,20 +43,13 @@ impl Conntrack {
 
     /// It gives the addresses on the wire if there is no NAT, or conntrack cannot say.
     pub fn socket_behind(&mut self, wire: Connection) -> Connection {
-        if let Some(&socket) = self.answers.get(&wire) {
-            return socket;
-        }
-        let mut socket = wire;
-        self.netlink.take_if(|netlink| {
-            let asked = netlink.ask_each([request(wire)], false, |answer| {
-                socket =
-                    answer.ok().and_then(|entry| outgoing_before_nat(entry, wire)).unwrap_or(wire);
-                Ok(())
-            });
-            asked.is_err()
-        });
-        self.answers.insert(wire, socket);
-        socket
+        *self.answers.entry(wire).or_insert_with(|| {
+            let Some(Ok(entry)) = self.netlink.as_mut().map(|link| link.ask(request(wire))) else {
+                self.netlink = None;
+                return wire;
+            };
+            entry.and_then(|entry| outgoing_before_nat(&entry, wire)).unwrap_or(wire)
+        })
     }
 }
 

@@ -129,10 +129,8 @@ pub fn reset(
             for flow in flows {
                 let _ = sockets.with_diag(|diag| Ok(diag.destroy(flow)));
             }
-            return (
-                tally(&peers),
-                Some(anyhow::Error::new(error).context("cannot open raw sockets")),
-            );
+            let problem = anyhow::Error::new(error).context("cannot open raw sockets");
+            return (tally(&peers), Some(problem));
         }
     };
     let index = peers.iter().enumerate().map(|(at, peer)| (peer.flow.connection(), at)).collect();

@@ -59,9 +59,8 @@ impl Seen {
         let mut guesses = vec![self.next];
         let oldest = self.next.wrapping_sub(in_flight);
         let arrived = (0..=boundaries).map(|count| count.saturating_mul(segment_size));
-        for guess in
-            arrived.take_while(|&bytes| bytes < in_flight).map(|bytes| oldest.wrapping_add(bytes))
-        {
+        for bytes in arrived.take_while(|&bytes| bytes < in_flight) {
+            let guess = oldest.wrapping_add(bytes);
             if !guesses.contains(&guess) {
                 guesses.push(guess);
             }

@@ -5,8 +5,6 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
 };
 
-use nix::libc;
-
 use super::messages::parse_flow;
 use crate::netlink::{NETLINK_SOCK_DIAG, Netlink};
 use drain_api::tcp::Flow;
@@ -29,12 +27,8 @@ impl FreedSockets {
     /// What has arrived since the last call. An overflow shows as notices that never come.
     pub fn read(&mut self) -> io::Result<Vec<Flow>> {
         let mut flows = Vec::new();
-        loop {
-            match self.0.drain(|payload| parse_flow(payload).map(|flow| flows.extend(flow))) {
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
-                result => return result.map(|()| flows),
-            }
-        }
+        self.0.drain(|payload| parse_flow(payload).map(|flow| flows.extend(flow)))?;
+        Ok(flows)
     }
 }
 

@@ -30,28 +30,25 @@ const MPTCP_TOKEN: [u16; 3] = [19, 3, 2];
 
 /// `struct inet_diag_req`. Each dump walks the whole node's socket table, and this older request
 /// is the only one that covers IPv4 and IPv6 in one walk.
-pub fn dump_both_families(states: impl Iterator<Item = State>) -> RawRequest {
+pub fn dump_both_families(states: &[State]) -> RawRequest {
     const TCPDIAG_GETSOCK: u16 = 18;
 
-    let mask: u32 = states.fold(0, |mask, state| mask | 1 << state as u8);
+    let mask: u32 = states.iter().fold(0, |mask, &state| mask | 1 << state as u8);
     let mut payload = vec![0; 60];
     payload[3] = ExtensionFlags::INFO.bits();
     payload[52..56].copy_from_slice(&mask.to_ne_bytes());
     RawRequest { kind: TCPDIAG_GETSOCK, payload }
 }
 
-/// A dump of the sockets whose peer has this port.
-pub fn dump_to_port(states: impl Iterator<Item = State>, port: u16) -> RawRequest {
-    let mut request = dump_both_families(states);
+/// A dump of the live sockets whose peer has this port.
+pub fn dump_to_port(port: u16) -> RawRequest {
+    let mut request = dump_both_families(&State::LIVE);
     request.payload[6..8].copy_from_slice(&port.to_be_bytes());
     request
 }
 
 /// A dump with each socket's values in these eBPF maps of socket storage.
-pub fn dump_with_storage(
-    states: impl Iterator<Item = State>,
-    maps: &[BorrowedFd<'_>],
-) -> RawRequest {
+pub fn dump_with_storage(states: &[State], maps: &[BorrowedFd<'_>]) -> RawRequest {
     const INET_DIAG_REQ_SK_BPF_STORAGES: u16 = 2;
     const SK_DIAG_BPF_STORAGE_REQ_MAP_FD: u16 = 1;
 

@@ -15,7 +15,7 @@ use self::{
     messages::parse_flow,
 };
 pub use self::{freed::FreedSockets, tracker::Tracker};
-use crate::netlink::{NETLINK_SOCK_DIAG, Netlink};
+use crate::netlink::{NETLINK_SOCK_DIAG, Netlink, RawRequest};
 use drain_api::{flow::State, tcp::Flow};
 
 /// With more sockets than this, some are surely connections.
@@ -52,14 +52,10 @@ impl Diag {
     pub fn live_cookies(&mut self) -> io::Result<HashSet<u64>> {
         let mut cookies = HashSet::new();
         if self.snapshot_without_walk(&[])?.is_none() {
-            self.netlink.dump(
-                messages::dump_both_families(State::LIVE.into_iter()),
-                |payload| {
-                    cookies
-                        .extend(parse_flow(payload)?.filter(Flow::is_live).map(|flow| flow.cookie));
-                    Ok(())
-                },
-            )?;
+            self.netlink.dump(messages::dump_both_families(&State::LIVE), |payload| {
+                cookies.extend(parse_flow(payload)?.filter(Flow::is_live).map(|flow| flow.cookie));
+                Ok(())
+            })?;
         }
         Ok(cookies)
     }
@@ -74,8 +70,8 @@ impl Diag {
         most: usize,
         mut stored: impl FnMut(&Flow, &[u8]),
     ) -> io::Result<Vec<Flow>> {
-        let (states, mut flows) = (State::LIVE.iter().copied().chain([State::Listen]), Vec::new());
-        self.netlink.dump(messages::dump_with_storage(states, maps), |payload| {
+        let (states, mut flows) = ([&State::LIVE[..], &[State::Listen]].concat(), Vec::new());
+        self.netlink.dump(messages::dump_with_storage(&states, maps), |payload| {
             let Some(flow) = parse_flow(payload)? else { return Ok(()) };
             if flows.len() == most {
                 let problem = format!("the agent's memory limit leaves room for only {most}");
@@ -99,7 +95,7 @@ impl Diag {
             Some(Sockets { open: open @ ..=FEW_LISTENERS, .. })
                 if also.contains(&State::Listen) =>
             {
-                let listeners = self.dump([State::Listen].into_iter())?;
+                let listeners = self.dump(&[State::Listen])?;
                 Ok((listeners.len() as u64 == open).then_some(listeners))
             }
             _ => Ok(None),
@@ -107,23 +103,18 @@ impl Diag {
     }
 
     fn walk(&mut self, also: &[State]) -> io::Result<Vec<Flow>> {
-        self.dump(State::LIVE.iter().chain(also).copied())
+        self.dump(&[&State::LIVE, also].concat())
     }
 
     /// The connections that a listener has answered, and whose last ACK has not come. Their clients
     /// may already take them for open. No counter shows them, so this always walks the table.
     pub fn handshakes(&mut self) -> io::Result<Vec<Flow>> {
-        self.dump([State::SynRecv].into_iter())
+        self.dump(&[State::SynRecv])
     }
 
     /// The live sockets whose peer has this port.
     pub fn to_port(&mut self, port: u16) -> io::Result<Vec<Flow>> {
-        let mut flows = Vec::new();
-        self.netlink.dump(messages::dump_to_port(State::LIVE.into_iter(), port), |payload| {
-            flows.extend(parse_flow(payload)?);
-            Ok(())
-        })?;
-        Ok(flows)
+        self.list(messages::dump_to_port(port))
     }
 
     /// The same sockets as they are now, in any state, less those that have gone. Its cost does
@@ -134,7 +125,7 @@ impl Diag {
     ) -> io::Result<Vec<Flow>> {
         let request = |flow| SockDiagMessage::InetRequest(messages::one_socket(flow));
         let mut found = Vec::new();
-        self.netlink.ask_each(flows.into_iter().map(request), false, |answer| {
+        self.netlink.ask_each(flows.into_iter().map(request), |answer| {
             match answer {
                 Err(error) if is_gone(&error) => {}
                 answer => found.extend(parse_flow(answer?)?),
@@ -154,15 +145,11 @@ impl Diag {
             [local, peer].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
         let request =
             messages::one_socket(&Flow { local, peer, cookie: ANY_COOKIE, ..Flow::example() });
-        let mut cgroup = None;
-        self.netlink.ask_each([SockDiagMessage::InetRequest(request)], false, |answer| {
-            let Ok(payload) = answer else { return Ok(()) };
-            // With no such connection, the kernel answers with a listener on that port.
-            let is_connection = parse_flow(payload)?.is_some_and(|flow| flow.state.is_live());
-            cgroup = is_connection.then(|| messages::parse_cgroup(payload).unwrap_or(0));
-            Ok(())
-        })?;
-        Ok(cgroup)
+        let answer = self.netlink.ask(SockDiagMessage::InetRequest(request))?;
+        let Some(payload) = answer else { return Ok(None) };
+        // With no such connection, the kernel answers with a listener on that port.
+        let is_connection = parse_flow(&payload)?.is_some_and(|flow| flow.state.is_live());
+        Ok(is_connection.then(|| messages::parse_cgroup(&payload).unwrap_or(0)))
     }
 
     /// Whether the kernel has `SOCK_DESTROY`. This asks for a socket that cannot exist.
@@ -181,13 +168,15 @@ impl Diag {
         self.netlink.execute(SockDiagDestroy::new(request))
     }
 
-    fn dump(&mut self, states: impl Iterator<Item = State>) -> io::Result<Vec<Flow>> {
-        let mut flows = Vec::new();
-        self.netlink.dump(messages::dump_both_families(states), |payload| {
-            flows.extend(parse_flow(payload)?);
-            Ok(())
-        })?;
+    fn dump(&mut self, states: &[State]) -> io::Result<Vec<Flow>> {
+        let mut flows = self.list(messages::dump_both_families(states))?;
         self.add_mptcp_queues(&mut flows)?;
+        Ok(flows)
+    }
+
+    fn list(&mut self, dump: RawRequest) -> io::Result<Vec<Flow>> {
+        let mut flows = Vec::new();
+        self.netlink.dump(dump, |payload| parse_flow(payload).map(|flow| flows.extend(flow)))?;
         Ok(flows)
     }
 
@@ -198,13 +187,9 @@ impl Diag {
             let Some(token) = flow.mptcp_token.filter(|&token| tokens.insert(token)) else {
                 continue;
             };
-            let mut queued = None;
-            self.netlink.ask_each([messages::mptcp_connection(flow, token)], false, |answer| {
-                queued = answer.ok().and_then(messages::parse_mptcp_queue);
-                Ok(())
-            })?;
+            let answer = self.netlink.ask(messages::mptcp_connection(flow, token))?;
             // It has fallen back to plain TCP, or the kernel has no mptcp_diag.
-            let Some(queued) = queued else {
+            let Some(queued) = answer.as_deref().and_then(messages::parse_mptcp_queue) else {
                 flow.mptcp_token = None;
                 continue;
             };
