@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// How one sandbox ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Drain {
     #[serde(flatten)]
@@ -61,21 +61,9 @@ impl Drain {
             name: sandbox.name.clone(),
             netns_cookie: sandbox.netns_cookie,
             outcome,
-            reason: None,
-            waited_ms: 0,
-            bytes_queued: 0,
-            bytes_lost: None,
-            bytes_lost_before_hold: None,
-            flows: 0,
-            flows_reset: 0,
-            flows_not_reset: 0,
-            not_reset: Vec::new(),
-            held_by: None,
-            held_by_flow: None,
-            flows_shielded: 0,
-            cost: Box::default(),
             ended_at_ms,
             ended,
+            ..Self::default()
         }
     }
 

@@ -87,7 +87,7 @@ pub struct BegunReset {
     pub settle_ms: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     Idle,
@@ -98,6 +98,7 @@ pub enum Outcome {
     OptedOut,
     Observed,
     Released,
+    #[default]
     #[serde(other)]
     Unknown,
 }

@@ -187,12 +187,9 @@ impl Status {
     /// The sandboxes of the one pod that `wanted` names.
     pub fn select(self, wanted: &str) -> Result<Vec<SandboxStatus>, SelectError> {
         let wanted = wanted.trim();
-        // A pod named `db` must not be taken for a sandbox whose id starts with it.
-        let by_id = !self
-            .sandboxes
-            .iter()
-            .any(|sandbox| is_meant(wanted, &sandbox.key, &sandbox.name, false));
         let mut found = self.sandboxes;
+        // A pod named `db` must not be taken for a sandbox whose id starts with it.
+        let by_id = !found.iter().any(|one| is_meant(wanted, &one.key, &one.name, false));
         found.retain(|sandbox| is_meant(wanted, &sandbox.key, &sandbox.name, by_id));
         let Some(first) = found.first() else {
             return Err(SelectError::Unknown(wanted.to_owned()));

@@ -3,8 +3,10 @@
 use comfy_table::{Table, presets};
 
 use crate::{
-    record::{Key, PodName, label},
-    status::{Flows, History, Status},
+    drain::Drain,
+    gate::GateRun,
+    record::{Key, label},
+    status::{Flows, History, SandboxStatus, Status},
     text::Plain,
     time::{self, Uptime},
 };
@@ -12,19 +14,21 @@ use crate::{
 /// As much of an id as `crictl` shows.
 const SHORT_ID: usize = 13;
 
+/// A column's heading, and how to get its cell from an item.
+pub type Column<'a, T> = (&'a str, &'a dyn Fn(&T) -> String);
+
 pub fn status(status: &Status) -> String {
-    let rows = status.sandboxes.iter().map(|sandbox| {
-        let own = [
-            sandbox.key.ifname.clone(),
-            sandbox.flows.to_string(),
-            yes_no(sandbox.held),
-            yes_no(sandbox.shielded),
-            label(sandbox.gate),
-        ];
-        row(&sandbox.name, &sandbox.key, own)
-    });
-    let columns = ["NAMESPACE", "POD", "SANDBOX", "IFNAME", "FLOWS", "HELD", "SHIELDED", "GATE"];
-    let mut text = table(&columns, rows);
+    let columns: &[Column<'_, SandboxStatus>] = &[
+        ("NAMESPACE", &|sandbox| sandbox.name.namespace.clone()),
+        ("POD", &|sandbox| sandbox.name.pod.clone()),
+        ("SANDBOX", &|sandbox| short_id(&sandbox.key)),
+        ("IFNAME", &|sandbox| sandbox.key.ifname.clone()),
+        ("FLOWS", &|sandbox| sandbox.flows.to_string()),
+        ("HELD", &|sandbox| yes_no(sandbox.held)),
+        ("SHIELDED", &|sandbox| yes_no(sandbox.shielded)),
+        ("GATE", &|sandbox| label(sandbox.gate)),
+    ];
+    let mut text = table_of(columns, &status.sandboxes);
     for sandbox in &status.sandboxes {
         for (state, why) in
             [("unreachable", &sandbox.unreachable), ("not shielded", &sandbox.shield_problem)]
@@ -39,85 +43,48 @@ pub fn status(status: &Status) -> String {
 
 /// `now` is by the node's clock.
 pub fn history(history: &History, now: Uptime) -> String {
-    let drains = history.drains.iter().map(|drain| {
-        let own = [
-            age(drain.ended, now),
-            label(drain.outcome),
-            seconds(drain.waited_ms),
-            drain.bytes_queued.to_string(),
-            count(drain.bytes_lost),
-            count(drain.bytes_lost_before_hold),
-            drain.flows_shielded.to_string(),
-            drain.flows_reset.to_string(),
-            drain.flows_not_reset.to_string(),
-            drain.cost.workload.name.clone(),
-            count(drain.cost.requests_cut),
-            count(drain.cost.connections_refused),
-            count(drain.cost.connections_cut),
-            drain.cost.timeline.duration_ms().map(seconds).unwrap_or_default(),
-            drain.reason.clone().unwrap_or_default(),
-        ];
-        row(&drain.name, &drain.key, own)
-    });
-    let columns = [
-        "NAMESPACE",
-        "POD",
-        "SANDBOX",
-        "AGE",
-        "OUTCOME",
-        "WAITED",
-        "QUEUED",
-        "LOST",
-        "LOST BEFORE",
-        "SHIELDED",
-        "RESET",
-        "NOT RESET",
-        "WORKLOAD",
-        "CUT",
-        "REFUSED",
-        "CONNECTIONS CUT",
-        "TOOK",
-        "REASON",
+    let columns: &[Column<'_, Drain>] = &[
+        ("NAMESPACE", &|drain| drain.name.namespace.clone()),
+        ("POD", &|drain| drain.name.pod.clone()),
+        ("SANDBOX", &|drain| short_id(&drain.key)),
+        ("AGE", &|drain| age(drain.ended, now)),
+        ("OUTCOME", &|drain| label(drain.outcome)),
+        ("WAITED", &|drain| seconds(drain.waited_ms)),
+        ("QUEUED", &|drain| drain.bytes_queued.to_string()),
+        ("LOST", &|drain| count(drain.bytes_lost)),
+        ("LOST BEFORE", &|drain| count(drain.bytes_lost_before_hold)),
+        ("SHIELDED", &|drain| drain.flows_shielded.to_string()),
+        ("RESET", &|drain| drain.flows_reset.to_string()),
+        ("NOT RESET", &|drain| drain.flows_not_reset.to_string()),
+        ("WORKLOAD", &|drain| drain.cost.workload.name.clone()),
+        ("CUT", &|drain| count(drain.cost.requests_cut)),
+        ("REFUSED", &|drain| count(drain.cost.connections_refused)),
+        ("CONNECTIONS CUT", &|drain| count(drain.cost.connections_cut)),
+        ("TOOK", &|drain| drain.cost.timeline.duration_ms().map(seconds).unwrap_or_default()),
+        ("REASON", &|drain| drain.reason.clone().unwrap_or_default()),
     ];
-    let drains = table(&columns, drains);
+    let drains = table_of(columns, &history.drains);
     if history.gates.is_empty() {
         return drains;
     }
-    let gates = history.gates.iter().map(|run| {
-        let own = [
-            age(run.ended, now),
-            label(run.outcome),
-            seconds(run.waited_ms),
-            run.busy_connections.to_string(),
-            run.late_connections.to_string(),
-            run.connections_moved.to_string(),
-            run.connections_not_moved.to_string(),
-            run.held_by_flow
-                .map(|flow| flow.to_string())
-                .or(run.held_by.map(label))
-                .unwrap_or_default(),
-            run.reason.clone().unwrap_or_default(),
-        ];
-        row(&run.name, &run.key, own)
-    });
-    let gates = table(
-        &[
-            "NAMESPACE",
-            "POD",
-            "SANDBOX",
-            "AGE",
-            "GATE",
-            "WAITED",
-            "BUSY",
-            "LATE",
-            "MOVED",
-            "NOT MOVED",
-            "HELD BY",
-            "REASON",
-        ],
-        gates,
-    );
-    format!("{drains}\n\n{gates}")
+    let columns: &[Column<'_, GateRun>] = &[
+        ("NAMESPACE", &|run| run.name.namespace.clone()),
+        ("POD", &|run| run.name.pod.clone()),
+        ("SANDBOX", &|run| short_id(&run.key)),
+        ("AGE", &|run| age(run.ended, now)),
+        ("GATE", &|run| label(run.outcome)),
+        ("WAITED", &|run| seconds(run.waited_ms)),
+        ("BUSY", &|run| run.busy_connections.to_string()),
+        ("LATE", &|run| run.late_connections.to_string()),
+        ("MOVED", &|run| run.connections_moved.to_string()),
+        ("NOT MOVED", &|run| run.connections_not_moved.to_string()),
+        ("HELD BY", &|run| match run.held_by_flow {
+            Some(flow) => flow.to_string(),
+            None => run.held_by.map(label).unwrap_or_default(),
+        }),
+        ("REASON", &|run| run.reason.clone().unwrap_or_default()),
+    ];
+    format!("{drains}\n\n{}", table_of(columns, &history.gates))
 }
 
 pub fn flows(flows: &Flows) -> String {
@@ -130,11 +97,14 @@ pub fn flows(flows: &Flows) -> String {
     table(&["DEL OF", "LOCAL", "PEER", "STATE", "QUEUED", "HOLDS", "WHY"], rows)
 }
 
-fn row(name: &PodName, key: &Key, own: impl IntoIterator<Item = String>) -> Vec<String> {
-    [name.namespace.clone(), name.pod.clone(), key.id.chars().take(SHORT_ID).collect()]
-        .into_iter()
-        .chain(own)
-        .collect()
+fn short_id(key: &Key) -> String {
+    key.id.chars().take(SHORT_ID).collect()
+}
+
+/// A table with one row for each item.
+pub fn table_of<T>(columns: &[Column<'_, T>], items: &[T]) -> String {
+    let headings = Vec::from_iter(columns.iter().map(|&(heading, _)| heading));
+    table(&headings, items.iter().map(|item| columns.iter().map(|(_, cell)| cell(item)).collect()))
 }
 
 /// Every cell is made plain text.

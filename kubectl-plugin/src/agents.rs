@@ -149,24 +149,18 @@ impl Agent {
 }
 
 async fn why_none(cluster: &Cluster, namespace: &str) -> String {
-    let sets = cluster
-        .list(&path("apis/apps/v1", Some(namespace), "daemonsets"), &[("labelSelector", SELECTOR)])
-        .await;
-    let Some(name) = sets.unwrap_or_default().into_iter().find_map(|set: Object| set.metadata.name)
-    else {
+    let sets = path("apis/apps/v1", Some(namespace), "daemonsets");
+    let sets = cluster.list(&sets, &[("labelSelector", SELECTOR)]).await.unwrap_or_default();
+    let Some(name) = sets.into_iter().find_map(|set: Object| set.metadata.name) else {
         return format!(
             "there is no agent in the namespace {namespace}: install the chart, or pass --agent-namespace"
         );
     };
     let failures =
         format!("involvedObject.kind=DaemonSet,involvedObject.name={name},reason=FailedCreate");
-    let events = cluster
-        .list(&path("api/v1", Some(namespace), "events"), &[("fieldSelector", &failures)])
-        .await;
-    let newest = events
-        .unwrap_or_default()
-        .into_iter()
-        .max_by_key(|event: &Event| event.last_timestamp.clone());
+    let events = path("api/v1", Some(namespace), "events");
+    let events = cluster.list(&events, &[("fieldSelector", &failures)]).await.unwrap_or_default();
+    let newest = events.into_iter().max_by_key(|event: &Event| event.last_timestamp.clone());
     let cause = match newest.and_then(|event| event.message) {
         Some(message) if message.contains("PodSecurity") => "Pod Security refuses them: label the namespace pod-security.kubernetes.io/enforce=privileged, or install into kube-system".to_owned(),
         Some(message) => message,

@@ -13,7 +13,7 @@ use clap::CommandFactory;
 use drain_api::{
     record::label,
     status::{NodeStatus, SandboxStatus},
-    tables::{table, yes_no},
+    tables::{Column, table_of, yes_no},
     termination::{Selection, Termination},
     text::Plain,
     time::millis,
@@ -33,8 +33,7 @@ use crate::{
     history::{Coverage, History},
     inject::Injector,
     manifest::LONGEST_INPUT,
-    preview,
-    report::{self, Verdict},
+    preview, report,
     subject::Subject,
     timeline,
 };
@@ -91,10 +90,9 @@ fn inject(options: &InjectOptions) -> anyhow::Result<()> {
     let mode = (!options.undo).then(|| options.rules.mode.unwrap_or(Mode::ReplaceSleep));
     let mut injector = Injector::new(options.rules.policy(), mode);
     let output = injector.run(input).context(name)?;
-    eprint!(
-        "{}",
-        String::from_iter(injector.notes.iter().map(|note| format!("{}\n", Plain(note))))
-    );
+    for note in &injector.notes {
+        eprintln!("{}", Plain(note));
+    }
     write(&output)
 }
 
@@ -132,7 +130,7 @@ impl View<'_> {
         if !options.check {
             return Ok(ExitCode::SUCCESS);
         }
-        let (code, message) = Verdict::of(&rows, coverage.unanswered.is_empty()).exit_code();
+        let (code, message) = report::verdict(&rows, coverage.unanswered.is_empty());
         message.inspect(|text| eprintln!("check: {text}"));
         Ok(code.into())
     }
@@ -167,16 +165,11 @@ impl View<'_> {
         let agents = Agents::find(&self.cluster, self.access).await?;
         let mut pods: Vec<OnNode<SandboxStatus>> = Vec::new();
         let add = |node: &str, answer: NodeStatus| {
-            let is_wanted = |one: &SandboxStatus| {
-                self.namespace.as_ref().is_none_or(|name| *name == one.name.namespace)
-            };
-            pods.extend(
-                answer
-                    .sandboxes
-                    .into_iter()
-                    .filter(is_wanted)
-                    .map(|item| OnNode { node: node.to_owned(), item }),
-            );
+            for item in answer.sandboxes {
+                if self.namespace.as_ref().is_none_or(|name| *name == item.name.namespace) {
+                    pods.push(OnNode { node: node.to_owned(), item });
+                }
+            }
         };
         let unanswered = agents.ask_all(NodeStatus::ROUTE, add).await;
         for Unanswered { node, problem, .. } in &unanswered {
@@ -186,19 +179,15 @@ impl View<'_> {
         pods.sort_by(|a, b| a.item.name.cmp(&b.item.name));
         // The count is the netns's, whichever interface is asked about.
         pods.dedup_by(|a, b| (&a.node, a.item.netns_cookie) == (&b.node, b.item.netns_cookie));
-        let columns = ["NAMESPACE", "POD", "NODE", "FLOWS", "HELD", "GATE"];
-        let rows = pods.iter().map(|OnNode { node, item }| {
-            let name = item.name.clone();
-            vec![
-                name.namespace,
-                name.pod,
-                node.clone(),
-                item.flows.to_string(),
-                yes_no(item.held),
-                label(item.gate),
-            ]
-        });
-        let text = (!pods.is_empty()).then(|| table(&columns, rows));
+        let columns: &[Column<'_, OnNode<SandboxStatus>>] = &[
+            ("NAMESPACE", &|pod| pod.item.name.namespace.clone()),
+            ("POD", &|pod| pod.item.name.pod.clone()),
+            ("NODE", &|pod| pod.node.clone()),
+            ("FLOWS", &|pod| pod.item.flows.to_string()),
+            ("HELD", &|pod| yes_no(pod.item.held)),
+            ("GATE", &|pod| label(pod.item.gate)),
+        ];
+        let text = (!pods.is_empty()).then(|| table_of(columns, &pods));
         self.show(&json!({"pods": pods, "unanswered": unanswered}), text)
     }
 
@@ -207,26 +196,21 @@ impl View<'_> {
         let unanswered = agents
             .ask_all(NodeStatus::ROUTE, |node, status| nodes.push(Health::of(node, &status)))
             .await;
-        nodes.extend(
-            unanswered.into_iter().map(|one| Health::unseen(one.node, Level::Fail, one.problem)),
-        );
-        let uncovered = agents.nodes_without_agent().await.into_iter();
-        nodes.extend(
-            uncovered
-                .map(|node| Health::unseen(node, Level::Warn, "it has no agent pod".to_owned())),
-        );
+        for Unanswered { node, problem, .. } in unanswered {
+            nodes.push(Health::unseen(node, Level::Fail, problem));
+        }
+        for node in agents.nodes_without_agent().await {
+            nodes.push(Health::unseen(node, Level::Warn, "it has no agent pod".to_owned()));
+        }
         nodes.sort_by(|a, b| (b.health, &a.node).cmp(&(a.health, &b.node)));
-        let rows = nodes.iter().map(|one| {
-            let sandboxes = one.sandboxes.map(|count| count.to_string()).unwrap_or_default();
-            vec![
-                one.node.clone(),
-                label(one.health),
-                one.version.clone(),
-                sandboxes,
-                one.problems.join("; "),
-            ]
-        });
-        let text = table(&["NODE", "HEALTH", "VERSION", "SANDBOXES", "PROBLEMS"], rows);
+        let columns: &[Column<'_, Health>] = &[
+            ("NODE", &|one| one.node.clone()),
+            ("HEALTH", &|one| label(one.health)),
+            ("VERSION", &|one| one.version.clone()),
+            ("SANDBOXES", &|one| one.sandboxes.map(|count| count.to_string()).unwrap_or_default()),
+            ("PROBLEMS", &|one| one.problems.join("; ")),
+        ];
+        let text = table_of(columns, &nodes);
         self.show(&json!({"nodes": nodes, "unanswered": []}), Some(text))?;
         let Labels { has_policy, namespaces } = agents.labels().await;
         for (name, value) in namespaces {

@@ -28,40 +28,29 @@ impl Health {
 
     pub fn of(node: &str, status: &NodeStatus) -> Self {
         let (info, sandboxes) = (&status.info, &status.sandboxes);
-        let unreachable = sandboxes.iter().find_map(|sandbox| sandbox.unreachable.as_ref());
-        let gateless = sandboxes.iter().find(|sandbox| sandbox.gate == GateState::Failed);
-        let findings = [
-            (
-                Level::Fail,
-                status
-                    .not_ready
-                    .as_ref()
-                    .map(|why| format!("not ready: {}", why.replace('\n', "; "))),
-            ),
-            (Level::Fail, unreachable.map(|why| format!("a sandbox is unreachable: {why}"))),
-            (
-                Level::Warn,
-                gateless.map(|one| {
-                    format!("{} has no gate: {}", one.name, one.gate_problems.join("; "))
-                }),
-            ),
-            (
-                Level::Warn,
-                info.filter_problem.as_ref().map(|why| format!("gates only sleep: {why}")),
-            ),
-            (
-                Level::Warn,
-                (!info.has_shield)
-                    .then(|| "there is no shield, and failed requests are not counted".to_owned()),
-            ),
-            (
-                Level::Warn,
-                (!info.is_pinned).then(|| "there is no bpffs to pin the programs on".to_owned()),
-            ),
-        ];
-        let (levels, problems): (Vec<_>, _) =
-            findings.into_iter().filter_map(|(level, text)| Some((level, text?))).unzip();
-        let health = levels.into_iter().max().unwrap_or(Level::Ok);
+        let (mut health, mut problems) = (Level::Ok, Vec::new());
+        let mut add = |level: Level, problem: String| {
+            health = health.max(level);
+            problems.push(problem);
+        };
+        if let Some(why) = &status.not_ready {
+            add(Level::Fail, format!("not ready: {}", why.replace('\n', "; ")));
+        }
+        if let Some(why) = sandboxes.iter().find_map(|sandbox| sandbox.unreachable.as_ref()) {
+            add(Level::Fail, format!("a sandbox is unreachable: {why}"));
+        }
+        if let Some(one) = sandboxes.iter().find(|sandbox| sandbox.gate == GateState::Failed) {
+            add(Level::Warn, format!("{} has no gate: {}", one.name, one.gate_problems.join("; ")));
+        }
+        if let Some(why) = &info.filter_problem {
+            add(Level::Warn, format!("gates only sleep: {why}"));
+        }
+        if !info.has_shield {
+            add(Level::Warn, "there is no shield, and failed requests are not counted".to_owned());
+        }
+        if !info.is_pinned {
+            add(Level::Warn, "there is no bpffs to pin the programs on".to_owned());
+        }
         Self {
             node: node.to_owned(),
             health,

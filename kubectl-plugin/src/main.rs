@@ -20,10 +20,7 @@ use anyhow::anyhow;
 use clap::Parser;
 use drain_api::text::Plain;
 
-use crate::{
-    args::{Cli, Command},
-    report::Verdict,
-};
+use crate::args::{Cli, Command};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -41,7 +38,7 @@ async fn main() -> ExitCode {
         eprintln!("error: {}", Plain(format_args!("{error:#}")));
         match cli.command {
             // A pipeline must not take this for failed requests.
-            Command::Report(options) if options.check => Verdict::NOT_MEASURED.into(),
+            Command::Report(options) if options.check => report::NOT_MEASURED.into(),
             _ => ExitCode::FAILURE,
         }
     })

@@ -4,6 +4,9 @@ use drain_api::tables::{seconds, table};
 use drain_pod::report::Row;
 use indicatif::HumanBytes;
 
+/// The exit code of a check that can neither pass nor fail.
+pub const NOT_MEASURED: u8 = 3;
+
 const COLUMNS: [&str; 11] = [
     "NAMESPACE",
     "WORKLOAD",
@@ -45,46 +48,25 @@ fn cells(Row { namespace, workload, totals, advice }: &Row) -> Vec<String> {
     ]
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Passed { connections_cut: u64 },
-    Failed { requests: u64, bytes: u64 },
-    NotMeasured(&'static str),
-}
-
-impl Verdict {
-    pub const NOT_MEASURED: u8 = 3;
-
-    pub fn of(rows: &[Row], have_all_answered: bool) -> Self {
-        let sum = |figure: fn(&Row) -> u64| rows.iter().map(figure).fold(0, u64::saturating_add);
-        let (requests, bytes) =
-            (sum(|row| row.totals.failed_requests()), sum(|row| row.totals.bytes_lost));
-        if requests > 0 || bytes > 0 {
-            Self::Failed { requests, bytes }
-        } else if sum(|row| row.totals.counted) == 0 {
-            Self::NotMeasured("no termination was measured")
-        } else if !have_all_answered {
-            Self::NotMeasured("not every node has answered")
-        } else {
-            Self::Passed { connections_cut: sum(|row| row.totals.connections_cut) }
-        }
-    }
-
-    /// With what to say of it.
-    pub fn exit_code(&self) -> (u8, Option<String>) {
-        match *self {
-            Self::Passed { connections_cut: 0 } => (0, None),
-            Self::Passed { connections_cut } => (
-                0,
-                Some(format!(
-                    "no request was seen to fail, but {connections_cut} connections whose requests could not be seen were cut"
-                )),
-            ),
-            Self::Failed { requests, bytes } => {
-                (1, Some(format!("{requests} requests failed, and {bytes} bytes were lost")))
-            }
-            Self::NotMeasured(why) => (Self::NOT_MEASURED, Some(why.to_owned())),
-        }
+/// The exit code of a check, and what to say of it.
+pub fn verdict(rows: &[Row], have_all_answered: bool) -> (u8, Option<String>) {
+    let sum = |figure: fn(&Row) -> u64| rows.iter().map(figure).fold(0, u64::saturating_add);
+    let requests = sum(|row| row.totals.failed_requests());
+    let bytes = sum(|row| row.totals.bytes_lost);
+    let connections_cut = sum(|row| row.totals.connections_cut);
+    if requests > 0 || bytes > 0 {
+        (1, Some(format!("{requests} requests failed, and {bytes} bytes were lost")))
+    } else if sum(|row| row.totals.counted) == 0 {
+        (NOT_MEASURED, Some("no termination was measured".to_owned()))
+    } else if !have_all_answered {
+        (NOT_MEASURED, Some("not every node has answered".to_owned()))
+    } else if connections_cut > 0 {
+        let caveat = format!(
+            "no request was seen to fail, but {connections_cut} connections whose requests could not be seen were cut"
+        );
+        (0, Some(caveat))
+    } else {
+        (0, None)
     }
 }
 
@@ -139,8 +121,8 @@ mod tests {
             (vec![json!({"requestsCut": null})], true, 3),
             (vec![json!({})], false, 3),
         ] {
-            let verdict = Verdict::of(&rows(&terminations), have_all_answered);
-            assert_eq!(verdict.exit_code().0, expected, "{terminations:?}");
+            let (code, _) = verdict(&rows(&terminations), have_all_answered);
+            assert_eq!(code, expected, "{terminations:?}");
         }
     }
 }

@@ -74,14 +74,10 @@ impl Arch {
     /// A `cargo build` of static programs, with Debian's cross compiler as the linker.
     pub fn cross_build(self, sh: &Shell) -> anyhow::Result<Cmd<'_>> {
         let (machine, triple) = (self.machine(), self.triple(Os::Linux));
-        let (gcc, package) = (
-            format!("{machine}-linux-gnu-gcc"),
-            format!("gcc-{}-linux-gnu", machine.replace('_', "-")),
-        );
-        let (library, its_package) = (
-            format!("/usr/{machine}-linux-gnu/lib/libc.a"),
-            format!("libc6-dev-{}-cross", self.name()),
-        );
+        let gcc = format!("{machine}-linux-gnu-gcc");
+        let package = format!("gcc-{}-linux-gnu", machine.replace('_', "-"));
+        let library = format!("/usr/{machine}-linux-gnu/lib/libc.a");
+        let its_package = format!("libc6-dev-{}-cross", self.name());
         tools::install(sh, &[(&gcc, &package), (&library, &its_package)])?;
         let build = cmd!(sh, "cargo build --locked --target {triple}")
             .env(format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase().replace('-', "_")), gcc)

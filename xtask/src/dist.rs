@@ -52,13 +52,11 @@ pub fn dist(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
             .map(|&arch| ((os, arch), Path::new("target/foreign").join(arch.triple(os))));
         plugins.extend(dirs.filter(|(_, dir)| sh.path_exists(dir)));
     }
-    let pack = |(platform, built): &(Platform, PathBuf)| {
-        anyhow::Ok((
-            *platform,
-            tarball(sh, *platform, built, &[KUBECTL_PLUGIN], &["deploy/helm-plugin/plugin.yaml"])?,
-        ))
-    };
-    let packed = plugins.iter().map(pack).collect::<Result<Vec<_>, _>>()?;
+    let mut packed = Vec::new();
+    for (platform, built) in plugins {
+        let documents = ["deploy/helm-plugin/plugin.yaml"];
+        packed.push((platform, tarball(sh, platform, &built, &[KUBECTL_PLUGIN], &documents)?));
+    }
     sh.write_file(dist.join("cni-drain.krew.yaml"), krew::manifest(sh, &packed)?)?;
     sh.copy_file(
         image::product(sh, architectures)?,

@@ -135,29 +135,21 @@ fn linker(sh: &Shell) -> anyhow::Result<PathBuf> {
     let major = llvm_major(sh)?;
     let (prefix, feature) = (format!("/usr/lib/llvm-{major}"), format!("llvm-{major}"));
     tools::install(sh, &[(&format!("llvm-objcopy-{major}"), &feature)])?;
-    let root = tools::once(
-        sh,
-        "bpf-linker",
-        &[&format!("bpf-linker {LINKER_VERSION} for {feature}")],
-        |root| {
-            tools::install(
-                sh,
-                &[(&format!("{prefix}/lib/libLLVM.so"), &format!("{feature}-dev"))],
-            )?;
-            let options = [
-                "--version",
-                LINKER_VERSION,
-                "--locked",
-                "--debug",
-                "--no-default-features",
-                "--features",
-                &feature,
-            ];
-            Ok(cmd!(sh, "cargo install bpf-linker {options...} --root {root}")
-                .env("LLVM_PREFIX", &prefix)
-                .run()?)
-        },
-    )?;
+    let contents = format!("bpf-linker {LINKER_VERSION} for {feature}");
+    let root = tools::once(sh, "bpf-linker", &[&contents], |root| {
+        tools::install(sh, &[(&format!("{prefix}/lib/libLLVM.so"), &format!("{feature}-dev"))])?;
+        let options = [
+            "--version",
+            LINKER_VERSION,
+            "--locked",
+            "--debug",
+            "--no-default-features",
+            "--features",
+            &feature,
+        ];
+        let install = cmd!(sh, "cargo install bpf-linker {options...} --root {root}");
+        Ok(install.env("LLVM_PREFIX", &prefix).run()?)
+    })?;
     Ok(root.join("bin/bpf-linker"))
 }
 

@@ -28,12 +28,8 @@ pub fn product(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
         for name in PRODUCT {
             sh.copy_file(built.join(name), sh.create_dir(root.join("bin"))?)?;
         }
-        notices::write(
-            sh,
-            &arch.triple(Os::Linux),
-            &PRODUCT,
-            &sh.create_dir(root.join("licenses"))?,
-        )?;
+        let licenses = sh.create_dir(root.join("licenses"))?;
+        notices::write(sh, &arch.triple(Os::Linux), &PRODUCT, &licenses)?;
         link_var_run(sh, root)?;
     }
     let archive = sh.create_dir("target/image")?.join("cni-drain.tar");

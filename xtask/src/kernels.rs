@@ -75,24 +75,14 @@ pub fn test(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
             binaries::copy_with_libraries(sh, &program, root.path())?;
         }
         binaries::copy_with_libraries(sh, &third_party::busybox(&qemu(sh, arch)?)?, root.path())?;
-        guests.push(Guest {
-            name: format!("Linux {series}"),
-            arch,
-            kernel,
-            without_modules,
-            scenarios,
-            root,
-        });
+        let name = format!("Linux {series}");
+        guests.push(Guest { name, arch, kernel, without_modules, scenarios, root });
         anyhow::Ok(())
     };
     for (series, own) in SERIES {
         let usual = SCENARIOS.iter().chain(own).map(|&name| name.to_owned());
-        add(
-            series,
-            kernel(sh, series)?,
-            WITHOUT_MODULES,
-            if filter.is_empty() { usual.collect() } else { filter.into() },
-        )?;
+        let scenarios = if filter.is_empty() { usual.collect() } else { filter.into() };
+        add(series, kernel(sh, series)?, WITHOUT_MODULES, scenarios)?;
     }
     if filter.is_empty() {
         let package = format!("linux-image-5.10.0-32-cloud-{}", arch.name());
@@ -128,24 +118,19 @@ pub fn test_arm64(sh: &Shell) -> anyhow::Result<()> {
     for name in TOOLS.into_iter().chain(CNI_PLUGINS).chain(["busybox"]) {
         let places = ["usr/bin", "usr/sbin", "usr/lib/cni"].map(|dir| debian.join(dir).join(name));
         let found = places.iter().find(|path| path.exists());
-        sh.copy_file(
-            found.with_context(|| format!("Debian's packages have no {name}"))?,
-            bin.join(name),
-        )?;
+        let found = found.with_context(|| format!("Debian's packages have no {name}"))?;
+        sh.copy_file(found, bin.join(name))?;
     }
     cmd!(sh, "cp --archive {debian}/usr/lib/aarch64-linux-gnu {lib}").quiet().run()?;
-    run(
-        sh,
-        &[Guest {
-            name: "arm64".to_owned(),
-            arch,
-            kernel: debian,
-            without_modules: WITHOUT_MODULES,
-            scenarios: SCENARIOS.map(str::to_owned).into(),
-            root,
-        }],
-        &tests,
-    )
+    let guest = Guest {
+        name: "arm64".to_owned(),
+        arch,
+        kernel: debian,
+        without_modules: WITHOUT_MODULES,
+        scenarios: SCENARIOS.map(str::to_owned).into(),
+        root,
+    };
+    run(sh, &[guest], &tests)
 }
 
 /// The newest cloud kernel of a series, unpacked.
@@ -168,11 +153,6 @@ fn kernel(sh: &Shell, series: &str) -> anyhow::Result<PathBuf> {
             .collect::<Vec<u32>>()
     };
     let newest = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
-    tools::unpack(
-        sh,
-        &name,
-        &[newest.ok_or_else(|| {
-            unavailable(format!("apt has no Linux {series} cloud kernel; Debian 12 has"))
-        })?],
-    )
+    let missing = || unavailable(format!("apt has no Linux {series} cloud kernel; Debian 12 has"));
+    tools::unpack(sh, &name, &[newest.ok_or_else(missing)?])
 }

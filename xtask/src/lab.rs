@@ -149,21 +149,15 @@ fn test_images(sh: &Shell, daemons: &Path) -> anyhow::Result<PathBuf> {
     sh.write_file(root.join("www/body"), cmd!(sh, "{workload} body").quiet().output()?.stdout)?;
     sh.write_file(root.join("www/index.html"), "ok\n")?;
 
+    let nginx = ["nginx", "-e", "stderr", "-c", "/etc/nginx.conf"];
     for (name, run) in [
         ("pause", json!({"Entrypoint": ["workload", "pause"]})),
         ("workload", json!({"Cmd": ["workload", "serve"]})),
-        (
-            "nginx-graceful",
-            json!({"Cmd": ["nginx", "-e", "stderr", "-c", "/etc/nginx.conf"], "StopSignal": "SIGQUIT"}),
-        ),
-        ("nginx-abrupt", json!({"Cmd": ["nginx", "-e", "stderr", "-c", "/etc/nginx.conf"]})),
+        ("nginx-graceful", json!({"Cmd": nginx, "StopSignal": "SIGQUIT"})),
+        ("nginx-abrupt", json!({"Cmd": nginx})),
     ] {
-        image::write(
-            root,
-            &format!("localhost/{name}:test"),
-            run,
-            &images.join(name).with_extension("tar"),
-        )?;
+        let archive = images.join(name).with_extension("tar");
+        image::write(root, &format!("localhost/{name}:test"), run, &archive)?;
     }
     Ok(images)
 }

@@ -40,10 +40,8 @@ pub fn write(sh: &Shell, triple: &str, programs: &[&str], dir: &Path) -> anyhow:
     let metadata =
         MetadataCommand::new().current_dir(sh.current_dir()).other_options(options).exec()?;
 
-    let (mut text, mut users) = (
-        format!("{PREFACE}{}\n", if has_glibc { OF_GLIBC } else { "" }),
-        BTreeMap::<String, Vec<String>>::new(),
-    );
+    let mut text = format!("{PREFACE}{}\n", if has_glibc { OF_GLIBC } else { "" });
+    let mut users = BTreeMap::<String, Vec<String>>::new();
     for package in metadata.packages {
         let name = format!("{} v{}", package.name, package.version);
         // Our own crates are listed with their path, and so do not match.

@@ -40,10 +40,8 @@ pub fn test(sh: &Shell) -> anyhow::Result<()> {
     }
     cmd!(sh, "{unpacked}/{KUBECTL_PLUGIN} --version").run()?;
     let packed = format!("{}.tar.gz", dist::tarball_name(KUBECTL_PLUGIN, (Os::Linux, arch)));
-    let (krew, sum) = (
-        sh.read_file(dist.join("cni-drain.krew.yaml"))?,
-        binaries::sha256(&sh.read_binary_file(dist.join(&packed))?),
-    );
+    let krew = sh.read_file(dist.join("cni-drain.krew.yaml"))?;
+    let sum = binaries::sha256(&sh.read_binary_file(dist.join(&packed))?);
     ensure!(
         krew.contains(&packed) && krew.contains(&sum),
         "krew's manifest does not name {packed}"

@@ -67,14 +67,9 @@ pub fn run(sh: &Shell, guests: &[Guest], tests: &Path) -> anyhow::Result<()> {
         println!("{console}");
         // A filter that matches nothing would pass too.
         let has_run = |name: &str| console.contains(&format!("test {name}"));
-        if !console.contains(PASSED)
-            || !guest
-                .scenarios
-                .iter()
-                .map(String::as_str)
-                .chain(guest.without_modules.iter().copied())
-                .all(has_run)
-        {
+        let have_all_run = guest.scenarios.iter().all(|name| has_run(name))
+            && guest.without_modules.iter().all(|name| has_run(name));
+        if !console.contains(PASSED) || !have_all_run {
             failed.push(guest.name.as_str());
         }
     }

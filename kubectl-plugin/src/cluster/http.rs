@@ -32,6 +32,10 @@ impl Refusal {
     pub fn is_forbidden(error: &anyhow::Error) -> bool {
         Self::status_of(error) == Some(Self::FORBIDDEN)
     }
+
+    pub fn is_not_found(error: &anyhow::Error) -> bool {
+        Self::status_of(error) == Some(Self::NOT_FOUND)
+    }
 }
 
 pub fn request(target: &str) -> String {

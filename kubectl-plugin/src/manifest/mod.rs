@@ -6,6 +6,7 @@ mod write;
 
 use std::fmt;
 
+use anyhow::anyhow;
 use serde_json::Value;
 
 pub use self::node::Node;
@@ -21,13 +22,6 @@ pub struct Problem {
     pub message: String,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("document {document}, {problem}")]
-pub struct Error {
-    document: usize,
-    problem: Problem,
-}
-
 impl Problem {
     pub fn at(line: usize, message: impl fmt::Display) -> Self {
         Self { line, message: message.to_string() }
@@ -38,14 +32,14 @@ impl Problem {
 pub fn edit(
     text: &str,
     mut change: impl FnMut(&mut Node) -> Result<bool, Problem>,
-) -> Result<String, Error> {
+) -> anyhow::Result<String> {
     let (mut output, mut budget) = (String::with_capacity(text.len()), Budget::default());
     let (mut document, mut line) = (1, 1);
     let json = split_json(text);
     for (source, value) in
         json.unwrap_or_else(|| split_yaml(text).map(|source| (source, None)).collect())
     {
-        let fail = move |problem| Error { document, problem };
+        let fail = move |problem: Problem| anyhow!("document {document}, {problem}");
         let blank = &source[..source.len() - source.trim_start().len()];
         let root = match &value {
             Some(value) => Some(Node::from_value(value, line + blank.matches('\n').count())),

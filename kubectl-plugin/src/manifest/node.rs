@@ -51,20 +51,18 @@ impl Node {
 
     /// As the API server reads it, for which an entry with no value is none.
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, Problem> {
-        serde_path_to_error::deserialize(self.to_value_with(|value| !value.is_null())).map_err(
-            |error| {
-                let culprit = error.path().iter().fold(self, |node, segment| {
-                    match (segment, &node.content) {
-                        (Segment::Seq { index }, Content::List(items)) => {
-                            items.get(*index).unwrap_or(node)
-                        }
-                        (Segment::Map { key }, _) => node.get(key).unwrap_or(node),
-                        _ => node,
+        let value = self.to_value_with(|value| !value.is_null());
+        serde_path_to_error::deserialize(value).map_err(|error| {
+            let culprit =
+                error.path().iter().fold(self, |node, step| match (step, &node.content) {
+                    (Segment::Seq { index }, Content::List(items)) => {
+                        items.get(*index).unwrap_or(node)
                     }
+                    (Segment::Map { key }, _) => node.get(key).unwrap_or(node),
+                    _ => node,
                 });
-                Problem::at(culprit.line, error)
-            },
-        )
+            Problem::at(culprit.line, error)
+        })
     }
 
     pub fn is_map(&self) -> bool {
@@ -158,18 +156,12 @@ fn resolve(text: &str) -> Option<Value> {
     }
     let number = text.replace('_', "").to_ascii_lowercase();
     let (sign, digits) = number.split_at(usize::from(number.starts_with(['+', '-'])));
-    let prefixes = [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8), ("", 10)];
-    let (digits, radix) = prefixes
-        .into_iter()
-        .find_map(|(prefix, radix)| {
-            Some((
-                digits
-                    .strip_prefix(prefix)
-                    .filter(|rest| rest.starts_with(char::is_alphanumeric))?,
-                radix,
-            ))
-        })
-        .unwrap_or((digits, 10));
+    let prefixes = [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8)];
+    let prefixed = prefixes.into_iter().find_map(|(prefix, radix)| {
+        let rest = digits.strip_prefix(prefix)?;
+        rest.starts_with(char::is_alphanumeric).then_some((rest, radix))
+    });
+    let (digits, radix) = prefixed.unwrap_or((digits, 10));
     let integer = i64::from_str_radix(&format!("{sign}{digits}"), radix).map(Value::from);
     let float = || number.parse().ok().filter(|float: &f64| float.is_finite());
     // Go's JSON writes 30.0 as 30, and the API server takes that for an integer.

@@ -17,7 +17,7 @@ use k8s_openapi::{
     },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use self::row::{Replacement, Surroundings};
 pub use self::row::{Row, draw};
@@ -51,13 +51,12 @@ pub async fn rows(
 ) -> anyhow::Result<Vec<Row>> {
     let namespaces = namespaces(cluster, namespace).await?;
     let mut services = Vec::new();
-    let is_sticky = |service: &Service| {
-        service
-            .spec
-            .as_ref()
-            .is_some_and(|spec| spec.session_affinity.as_deref() == Some("ClientIP"))
+    let add = |service: Service| {
+        let affinity = service.spec.as_ref().and_then(|spec| spec.session_affinity.as_deref());
+        if affinity == Some("ClientIP") {
+            services.push(service);
+        }
     };
-    let add = |service| services.extend(Some(service).filter(is_sticky));
     cluster
         .for_each(&path("api/v1", namespace, "services"), &[], add)
         .await
@@ -87,21 +86,15 @@ pub async fn rows(
             let template =
                 spec.template.or_else(|| spec.job_template?.spec.map(|job| job.template));
             if let Some(template) = template.filter(|_| !has_listed_owner(&metadata)) {
-                add(
-                    &metadata,
-                    workload(kind.name, &metadata.name),
-                    &kind.pod(template),
-                    &spec.replacement,
-                );
+                let workload = workload(kind.name, &metadata.name);
+                add(&metadata, workload, &kind.pod(template), &spec.replacement);
             }
         };
         let api =
             if kind.group.is_empty() { "api".to_owned() } else { format!("apis/{}", kind.group) };
         let resource = kind.name.to_lowercase() + "s";
-        match cluster
-            .for_each(&path(&format!("{api}/{}", kind.version), namespace, &resource), &[], take)
-            .await
-        {
+        let objects = path(&format!("{api}/{}", kind.version), namespace, &resource);
+        match cluster.for_each(&objects, &[], take).await {
             // Argo's kind may not be installed, and then no role grants it.
             Err(error) if kind.name == "Rollout" && is_absent(cluster, &api, &error).await => {}
             listed => listed.with_context(|| format!("cannot list the {resource}"))?,
@@ -147,13 +140,9 @@ async fn namespaces(
 }
 
 async fn is_absent(cluster: &Cluster, api: &str, error: &anyhow::Error) -> bool {
-    let is_not_found =
-        |error: &anyhow::Error| Refusal::status_of(error) == Some(Refusal::NOT_FOUND);
-    is_not_found(error)
-        || cluster
-            .get::<serde::de::IgnoredAny>(&format!("/{api}"))
-            .await
-            .is_err_and(|error| is_not_found(&error))
+    let group = format!("/{api}");
+    Refusal::is_not_found(error)
+        || cluster.get::<IgnoredAny>(&group).await.is_err_and(|error| Refusal::is_not_found(&error))
 }
 
 fn workload(kind: &str, name: &Option<String>) -> Workload {

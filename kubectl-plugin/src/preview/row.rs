@@ -1,6 +1,10 @@
 //! What the label would do to one workload, and what its owner must weigh. Pure.
 
-use drain_api::{tables::table, termination::Workload, text::Plain};
+use drain_api::{
+    tables::{Column, table_of},
+    termination::Workload,
+    text::Plain,
+};
 use drain_pod::{
     label::{self, CHANGES, LabelRules},
     network::has_sidecar,
@@ -153,15 +157,10 @@ fn warnings(
     let spec = pod.spec.as_ref().unwrap_or(&default);
     let label_on = |object: &ObjectMeta, key: &str| object.labels.as_ref()?.get(key).cloned();
     let selects_it = |service: &&Service| {
-        let selector = service
-            .spec
-            .as_ref()
-            .and_then(|spec| spec.selector.as_ref())
-            .filter(|all| !all.is_empty());
+        let selector = service.spec.as_ref().and_then(|spec| spec.selector.as_ref());
+        let matches = |(key, value): (&String, _)| label_on(metadata, key).as_ref() == Some(value);
         service.metadata.namespace == namespace.name
-            && selector.is_some_and(|all| {
-                all.iter().all(|(key, value)| label_on(metadata, key).as_ref() == Some(value))
-            })
+            && selector.is_some_and(|all| !all.is_empty() && all.iter().all(matches))
     };
     let sticky = sticky_services.iter().filter(selects_it).filter(|_| has_gate).map(|service| {
         format!(
@@ -196,28 +195,22 @@ fn warnings(
 }
 
 pub fn draw(rows: &[Row]) -> String {
-    let cells = |row: &Row| {
-        let grace = match (row.today.grace_seconds, &row.with_label) {
+    let columns: &[Column<'_, Row>] = &[
+        ("NAMESPACE", &|row| row.namespace.clone()),
+        ("WORKLOAD", &|row| row.workload.to_string()),
+        ("HOOKS TODAY", &|row| row.today.hooks_in_words()),
+        ("GRACE PERIOD", &|row| match (row.today.grace_seconds, &row.with_label) {
             (today, Some(Stop { grace_seconds, .. })) if today != *grace_seconds => {
                 format!("{today}s, then {grace_seconds}s")
             }
             (today, _) => format!("{today}s"),
-        };
-        let left_alone =
-            || format!("left alone, as {}", row.left_alone_because.as_deref().unwrap_or_default());
-        let with_label = row.with_label.as_ref().map_or_else(left_alone, Stop::hooks_in_words);
-        vec![
-            row.namespace.clone(),
-            row.workload.to_string(),
-            row.today.hooks_in_words(),
-            grace,
-            with_label,
-        ]
-    };
-    let mut text = table(
-        &["NAMESPACE", "WORKLOAD", "HOOKS TODAY", "GRACE PERIOD", "WITH THE LABEL"],
-        rows.iter().map(cells),
-    );
+        }),
+        ("WITH THE LABEL", &|row| match (&row.with_label, &row.left_alone_because) {
+            (Some(stop), _) => stop.hooks_in_words(),
+            (None, why) => format!("left alone, as {}", why.as_deref().unwrap_or_default()),
+        }),
+    ];
+    let mut text = table_of(columns, rows);
     let warnings =
         rows.iter().flat_map(|row| row.warnings.iter().map(move |warning| (row, warning)));
     for (index, (Row { namespace, workload, .. }, warning)) in warnings.enumerate() {
