@@ -184,7 +184,7 @@ fn a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster: &Cluster) {
     agent::await_status("no-hook", "held", true);
     download.read().assert_cut(End::Eof);
 
-    let pod = start(cluster, nginx("download").gate(""));
+    let pod = start(cluster, nginx("download").gate("?timeout=85"));
     let download = cluster.download(&pod);
     delete_and_await_gate(&pod);
     assert_eq!(download.read_in_background(400_000).join(), Received::WHOLE);
@@ -192,7 +192,7 @@ fn a_server_that_exits_at_sigterm_delivers_a_slow_download(cluster: &Cluster) {
 }
 
 fn a_request_that_computes_silently_is_answered(cluster: &Cluster) {
-    let pod = start(cluster, server("thinker").gate(""));
+    let pod = start(cluster, server("thinker").gate("?timeout=85"));
     let mut stream = connect(cluster, pod.address());
     http::send(&mut stream, "/think/8").unwrap();
     pod.delete();

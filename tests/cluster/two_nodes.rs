@@ -23,7 +23,9 @@ fn hold_reset_and_gate_work_across_vxlan() {
             nginx("held"),
             annotated("reset", json!({"cni-drain/deadline": "1s"})),
             abrupt("no-hook"),
-            abrupt("gated").gate("").set(&["spec", "terminationGracePeriodSeconds"], 90.into()),
+            abrupt("gated")
+                .gate("?timeout=85")
+                .set(&["spec", "terminationGracePeriodSeconds"], 90.into()),
         ];
         let pods = cluster.start_pods(specs.map(|spec| spec.on_node(SECOND_NODE)));
         cluster.on_second_node(|| agent::await_status("gated", "gate", "listening"));

@@ -329,13 +329,13 @@ fn a_sparse_client_that_hears_late_beside_a_busy_one_that_hears_at_once() {
 #[test]
 fn a_request_of_70_seconds() {
     let facts = json!({"graceSeconds": 120});
-    Rivals { facts, does_the_sleep_save: false, ..Rivals::default() }
+    Rivals { query: "timeout=90", facts, does_the_sleep_save: false, ..Rivals::default() }
         .compare(|target| target.one_request("GET /think/70", 0), is_drained);
 }
 
 #[test]
 fn a_download_of_announced_length_that_the_server_paces() {
-    Rivals { does_the_sleep_save: false, ..Rivals::default() }
+    Rivals { query: "timeout=90", does_the_sleep_save: false, ..Rivals::default() }
         .compare(|target| target.one_request("GET /paced/25", 0), is_drained);
 }
 

@@ -54,9 +54,9 @@ fn a_connection_is_settled_once_each_stream_is_answered_cancelled_or_refused() {
 }
 
 #[test]
-fn an_endless_stream_and_pings_get_the_sleep_and_an_unanswered_call_gets_more() {
+fn an_endless_stream_and_pings_get_the_sleep_and_an_unanswered_call_gets_the_timeout() {
     with_gates(
-        &[("streams", "sleep=3"), ("pings", PATIENT), ("asks", "sleep=1")],
+        &[("streams", "sleep=3"), ("pings", PATIENT), ("asks", "sleep=1&timeout=50m")],
         |lab, _agent| {
             let pods = ["streams", "pings", "asks"].map(|name| lab.gated_pod(name));
             let [mut streams, mut pings, mut asks] =
