@@ -125,3 +125,12 @@ fn a_dead_peer_does_not_hold_for_its_queue() {
     (scene.flow.info.probes, scene.flow.info.since_ack) = (3, Duration::from_secs(19));
     assert_eq!(scene.at(2.0), "open");
 }
+
+#[test]
+fn unread_bytes_are_a_request_and_a_lone_fin_or_a_tie_is_none() {
+    for (unread, expected) in [(0, "open"), (1, "open"), (2, "request")] {
+        let mut scene = Scene::new("");
+        scene.ask(0.0).answer(0.0, 9).acknowledge().flow.unread = unread;
+        assert_eq!(scene.at(3.0), expected);
+    }
+}

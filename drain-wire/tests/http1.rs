@@ -1,7 +1,9 @@
 //! The reader of HTTP/1, fed by hand. The node layer feeds it through the kernel.
 
 use drain_wire::{
-    http1::{Http1State, Received, ScrapePath, Stage},
+    endings::Read,
+    heard::Protocol,
+    http1::{Http1State, Patch, Received, ScrapePath, Stage},
     payload::Slice,
 };
 
@@ -20,6 +22,12 @@ fn receive(state: &Http1State, seq: u32, bytes: &[u8]) -> Option<Received> {
 /// The client speaks first, and then they take turns. Each segment comes twice, as if it had been
 /// lost. Gives the stage at the end, and the lines that may be overwritten.
 fn follow(turns: &[&str], segment_size: usize) -> (Option<Stage>, Vec<String>) {
+    let (state, sent, lines) = converse(turns, segment_size);
+    (state.stage(sent[0].into(), sent[1].into()), lines)
+}
+
+/// Also gives the bytes that each side has sent.
+fn converse(turns: &[&str], segment_size: usize) -> (Http1State, [u32; 2], Vec<String>) {
     let (state, mut sent, mut lines) = (Http1State::default(), [0; 2], Vec::new());
     state.begin(FIRST[0], FIRST[1]);
     for (turn, text) in turns.iter().enumerate() {
@@ -37,7 +45,7 @@ fn follow(turns: &[&str], segment_size: usize) -> (Option<Stage>, Vec<String>) {
             sent[turn % 2] += bytes.len() as u32;
         }
     }
-    (state.stage(sent[0].into(), sent[1].into()), lines)
+    (state, sent, lines)
 }
 
 fn head(status: u16, headers: &[&str]) -> String {
@@ -79,6 +87,33 @@ fn the_stage_is_the_same_however_the_bytes_are_split() {
         (&["PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"], None),
         (&["GET key\r\n", "$3\r\nabc\r\n"], None),
         (&["", &empty], None),
+        (&[GET, "HTTP/1.1 20: \r\n\r\n"], None),
+        (&[GET, "HTTP/1.1 2:0 \r\n\r\n"], None),
+        (&[GET, "HTTP/1.1 099 \r\n\r\n"], None),
+        (&[GET, &head(299, &["Content-Length: 0"])], idle),
+        (&[GET, &head(200, &["Content-Length:"])], None),
+        (&[GET, &head(200, &["Content-Length: 1a"])], None),
+        (&[GET, &(head(200, &["Transfer-Encoding: chunked"]) + "1\nx")], None),
+        (&[GET, &(head(200, &["Transfer-Encoding: chunked"]) + ";\r\n")], None),
+        (&[GET, &(head(200, &["Transfer-Encoding: chunked"]) + "1\r\nxy\r\n")], None),
+        (&[GET, &empty, "PROXY TCP4\r\n"], None),
+        (&["DELETE / HTTP/1.1\r\n\r\nPATCH / HTTP/1.1\r\n\r\nOPTIONS * HTTP/1.1\r\n\r\n"], asking),
+        (
+            &[
+                &[GET, "HEAD / HTTP/1.1\r\n\r\n", GET].concat(),
+                &[&sized, "abc", &sized, &sized, "abc"].concat(),
+            ],
+            idle,
+        ),
+        (
+            &[
+                "HEAD / HTTP/1.1\r\n\r\n",
+                &sized,
+                &GET.repeat(64),
+                &(sized.clone() + "abc").repeat(64),
+            ],
+            idle,
+        ),
         (&[GET, &head(200, &["Content-Length: 0", "Transfer-Encoding: chunked"])], None),
         (&[GET, &head(200, &["Content-Length: 0, 0"])], None),
         (&[GET, &head(200, &["Transfer-Encoding: gzip, chunked"])], None),
@@ -105,6 +140,9 @@ fn a_line_is_offered_only_when_there_is_no_doubt() {
         (&[&GET.repeat(2), &(bare(&[KEEP]) + &bare(&[DATE]))], &[DATE]),
         (&[GET, &bare(&[])], &[]),
         (&[GET, &bare(&["Date: 0"])], &[]),
+        (&[GET, &bare(&["Date: 0123456789"])], &["Date: 0123456789"]),
+        (&[GET, &bare(&["Date: 012345678"])], &[]),
+        (&[GET, &bare(&["Connection:keep-alive"])], &["Connection:keep-alive"]),
         (&[GET, &bare(&[DATE, "Connection: close"])], &[]),
         (&[GET, &bare(&[DATE, "Connection: keep-alive, Upgrade"])], &[]),
         (&[GET, &bare(&[KEEP, KEEP])], &[]),
@@ -195,4 +233,76 @@ fn monitoring_is_known_by_its_bytes() {
         }
     }
     assert_eq!(["/", " ", &long].map(ScrapePath::new), [None; 3]);
+}
+
+#[test]
+fn a_close_cuts_a_request_only_on_evidence() {
+    use Protocol::{Http1, Other, Stream};
+
+    let cut = |protocol, cut| Read::Requests { protocol, cut };
+    let (sized, chunked) =
+        (head(200, &["Content-Length: 3"]), head(200, &["Transfer-Encoding: chunked"]));
+    // With the bytes that the pod has written and not sent, and those that it has got unseen.
+    for (turns, unsent, unseen, expected) in [
+        (&[GET][..], 0, 0, cut(Http1, 1)),
+        (&[GET], 1, 0, Read::Unreadable(Http1)),
+        (&[GET], 0, 1, Read::Unreadable(Other)),
+        (&[GET, &head(100, &[])], 0, 0, cut(Http1, 1)),
+        (&[GET, &sized], 0, 0, cut(Http1, 1)),
+        (&[GET, &(sized.clone() + "abc")], 1, 0, cut(Http1, 0)),
+        (&[GET, &chunked], 0, 0, cut(Stream, 1)),
+        (&[GET, &head(200, &[])], 0, 0, Read::Unreadable(Stream)),
+        (&["GET /metrics HTTP/1.1\r\n\r\n"], 0, 0, cut(Http1, 0)),
+        (&["hello\r\n"], 0, 0, Read::Unreadable(Other)),
+    ] {
+        let (state, [received, sent], _) = converse(turns, 10_000);
+        state.netns_cookie.set(1);
+        let read = state.read_at(FIRST[1].wrapping_add(sent + unsent), (received + unseen).into());
+        assert_eq!(read, expected, "{turns:?}");
+    }
+    assert_eq!(Http1State::default().read_at(0, 0), Read::Nothing);
+}
+
+#[test]
+fn a_changed_line_stays_changed_until_it_is_acknowledged() {
+    let (state, line) = (converse(&[GET], 10_000).0, Patch { seq: u32::MAX - 3, length: 18 });
+    assert!(
+        state.began_at(FIRST[0], FIRST[1])
+            && !state.began_at(0, FIRST[1])
+            && !state.began_at(FIRST[0], 0)
+    );
+    assert_eq!([state.send_close(line), state.send_close(line)], [true, false]);
+    let changed = |seq, length: usize| {
+        let mut bytes = vec![b'.'; length];
+        let write = |offset, byte| bytes.get_mut(offset as usize).map(|place| *place = byte);
+        state.patch().apply(seq, length as u32, write).unwrap();
+        String::from_utf8(bytes).unwrap()
+    };
+    state.forget_acknowledged(13);
+    assert_eq!([changed(u32::MAX - 4, 20), changed(0, 10)], [".Connection:  close.", "ection:  c"]);
+    state.forget_acknowledged(14);
+    assert_eq!(changed(0, 3), "...");
+}
+
+#[test]
+fn a_response_says_whether_it_had_a_line_to_change() {
+    for (headers, lacks_line) in [
+        (&[][..], true),
+        (&[DATE], false),
+        (&["Connection: close"], false),
+        (&["Connection: Upgrade"], true),
+    ] {
+        let state = converse(&[GET, &head(204, headers)], 10_000).0;
+        assert_eq!((state.lacks_line(), state.answered()), (lacks_line, 1), "{headers:?}");
+    }
+}
+
+#[test]
+fn a_bodys_segments_may_come_in_any_order_but_none_from_beyond_it() {
+    let upload = "POST / HTTP/1.1\r\nContent-Length: 10\r\n\r\n";
+    for (gap, is_read) in [(6, true), (10, true), (11, false)] {
+        let (state, [received, _], _) = converse(&[upload], 10_000);
+        receive(&state, FIRST[0].wrapping_add(received + gap), b"\r\n\r\n");
+        assert_eq!(state.is_between_requests(), is_read, "{gap}");
+    }
 }

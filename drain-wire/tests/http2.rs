@@ -3,16 +3,22 @@
 use std::{cell::Cell, collections::BTreeMap};
 
 use drain_wire::{
+    endings::Read,
+    heard::Protocol,
     http1::Received,
-    http2::{Http2State, Sent},
+    http2::{Http2State, Http2StateV1, Sent},
     payload::Slice,
 };
+use zerocopy::FromBytes;
 
 const SECOND: u64 = 1_000_000_000;
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
+const PUSH_PROMISE: u8 = 5;
+const GOAWAY: u8 = 7;
+const CONTINUATION: u8 = 9;
 /// END_HEADERS and END_STREAM.
 const WHOLE: u8 = 5;
 
@@ -61,7 +67,13 @@ impl Connection {
     }
 
     fn open_streams(&self) -> Option<u32> {
-        Some(self.state.streams(self.received.into(), self.sent.into())?.count)
+        Some(self.summary()?.0)
+    }
+
+    /// The open streams, and the oldest that has no answer.
+    fn summary(&self) -> Option<(u32, Option<u32>)> {
+        let open = self.state.streams(self.received.into(), self.sent.into())?;
+        Some((open.count, open.oldest_asking))
     }
 }
 
@@ -179,4 +191,147 @@ fn streams_that_cannot_be_told_apart_are_unknown_and_never_miscounted() {
     assert_eq!(after(&[2], &[]), None);
     let most = Vec::from_iter((1..).step_by(2).take(129));
     assert_eq!([after(&most[..128], &[]), after(&most, &[])], [Some(128), None]);
+}
+
+#[test]
+fn each_frame_of_the_servers_has_its_effect_on_the_streams() {
+    let goaway = |last: u8| frame(GOAWAY, 0, 0, &[0, 0, 0, last, 0, 0, 0, 0]);
+    let continued = frame(HEADERS, 1, 1, &[]);
+    // Whether a GOAWAY could follow, whether a response is under way, and the streams.
+    for (sent, expected) in [
+        (vec![], (true, false, Some((3, Some(1))))),
+        (frame(HEADERS, 4, 1, &[]), (true, false, Some((3, Some(3))))),
+        (frame(HEADERS, WHOLE, 3, &[]), (true, false, Some((2, Some(1))))),
+        (frame(RST_STREAM, 0, 1, &[0; 4]), (true, false, Some((2, Some(3))))),
+        (frame(DATA, 1, 1, &[0; 4])[..10].to_vec(), (false, true, Some((2, Some(3))))),
+        (frame(DATA, 1, 1, &[])[..8].to_vec(), (false, false, Some((3, Some(1))))),
+        (frame(6, 1, 1, &[]), (true, false, Some((3, Some(1))))),
+        (frame(HEADERS, WHOLE, 2, &[]), (true, false, Some((3, Some(1))))),
+        (continued.clone(), (false, true, Some((2, Some(3))))),
+        (
+            [continued.clone(), frame(CONTINUATION, 4, 1, &[])].concat(),
+            (true, false, Some((2, Some(3)))),
+        ),
+        ([continued, frame(DATA, 0, 1, &[])].concat(), (false, false, None)),
+        (frame(PUSH_PROMISE, 4, 1, &[0; 4]), (true, false, None)),
+        (goaway(3), (false, false, Some((2, Some(1))))),
+        (goaway(0), (false, false, Some((0, None)))),
+        (goaway(9), (false, false, Some((3, Some(1))))),
+        (frame(GOAWAY, 0, 0, &[0; 7]), (false, false, None)),
+    ] {
+        let mut connection = Connection::new(&[]);
+        [1, 3, 5]
+            .into_iter()
+            .for_each(|stream| _ = connection.receive(&frame(HEADERS, WHOLE, stream, &[])));
+        assert_eq!(connection.send(&sent), Sent::Passed);
+        let found = (
+            connection.is_told_at(SECOND),
+            connection.state.is_in_response(),
+            connection.summary(),
+        );
+        assert_eq!(found, expected, "{sent:?}");
+    }
+}
+
+#[test]
+fn an_opening_that_is_not_http2_is_never_followed() {
+    let preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+    let with_wrong_bytes = |places: &[usize]| {
+        let mut bytes = [&preface[..], &frame(SETTINGS, 0, 0, &[])].concat();
+        places.iter().for_each(|&place| bytes[place] ^= 1);
+        bytes
+    };
+    for places in [&[0][..], &[8], &[16], &[0, 8], &[0, 16], &[26], &[27], &[28], &[32]] {
+        let mut connection = Connection { state: Http2State::default(), received: 0, sent: 0 };
+        connection.state.begin_client(0);
+        assert_eq!(
+            connection.receive(&with_wrong_bytes(places)),
+            Some(Received::Other),
+            "{places:?}"
+        );
+        let expected = (places[0] >= preface.len()).then_some(Read::Unreadable(Protocol::Http2));
+        assert_eq!(connection.state.read_at(0, 0), expected);
+    }
+}
+
+#[test]
+fn a_close_cuts_the_open_calls_unless_unsent_bytes_may_finish_them() {
+    let (mut connection, protocol) = (Connection::new(&[]), Protocol::Http2);
+    let read = |Connection { state, received, sent }: &Connection| {
+        [0, 1].map(|unsent| state.read_at(sent + unsent, (*received).into()).unwrap())
+    };
+    assert_eq!(read(&connection), [Read::Requests { protocol, cut: 0 }; 2]);
+    connection.receive(&frame(HEADERS, WHOLE, 1, &[]));
+    assert_eq!(
+        read(&connection),
+        [Read::Requests { protocol, cut: 1 }, Read::Unreadable(protocol)]
+    );
+    connection.receive(&[0; 3]);
+    assert_eq!(connection.open_streams(), None);
+    connection.state.give_up();
+    assert_eq!(read(&connection), [Read::Unreadable(protocol); 2]);
+}
+
+#[test]
+fn only_a_stream_that_comes_over_a_second_after_the_goaway_ignores_it() {
+    let connection = Connection::new(&[]);
+    assert!(connection.is_told_at(5 * SECOND) && connection.state.note_told(5 * SECOND));
+    for (now_ns, expected) in [(6 * SECOND, false), (6 * SECOND + 1, true)] {
+        connection.state.note_late_stream(now_ns);
+        assert_eq!(connection.state.has_ignored_goaway(), expected);
+    }
+}
+
+#[test]
+fn a_call_that_is_older_than_all_tags_is_still_the_oldest() {
+    let mut connection = Connection::new(&[]);
+    [5, 5 + (1 << 14), 7 + (1 << 14)]
+        .into_iter()
+        .for_each(|stream| _ = connection.receive(&frame(HEADERS, WHOLE, stream, &[])));
+    assert_eq!(connection.summary(), Some((3, Some(1))));
+    connection.send(&frame(HEADERS, 4, 5, &[]));
+    assert_eq!(connection.summary(), Some((3, Some(5 + (1 << 14)))));
+    connection.send(&frame(DATA, 1, 5, &[]));
+    assert_eq!(connection.open_streams(), Some(2));
+}
+
+/// The offsets are those of version 0.3.0's layout.
+#[test]
+fn a_state_of_version_1_goes_on_with_its_streams() {
+    const NEWEST: u32 = 20_001;
+
+    let converted = |taken: u8| {
+        let mut bytes = [0; size_of::<Http2StateV1>()];
+        let mut put = |at: usize, word: u32| bytes[at..][..4].copy_from_slice(&word.to_ne_bytes());
+        for (reader, position) in [(0, 500), (88, 700)] {
+            put(reader + 64, position);
+            put(reader + 84, u32::from_ne_bytes([3, taken, 0, 0]));
+        }
+        // An old call, one that has its answer, one that has ended, and two that are asking. The
+        // slot of the last has a response of an earlier stream.
+        for (stream, response) in
+            [(7, 0), (19_901, 2 * 19_901), (19_903, 2 * 19_903 + 1), (19_905, 0), (NEWEST, 3)]
+        {
+            let slot = 224 + stream as usize / 2 % 128 * 8;
+            put(slot, stream);
+            put(slot + 4, response);
+        }
+        put(1248, NEWEST);
+        put(1268, 1);
+        let state = Http2State::default();
+        state.take_over(&Http2StateV1::read_from_bytes(&bytes).unwrap());
+        Connection { state, received: 500, sent: 700 }
+    };
+    let mut connection = converted(0);
+    assert_eq!(connection.summary(), Some((4, Some(1))));
+    for (stream, expected) in [
+        (7, (3, Some(19_905))),
+        (19_905, (2, Some(NEWEST))),
+        (NEWEST, (1, None)),
+        (19_901, (0, None)),
+    ] {
+        connection.send(&frame(HEADERS, WHOLE, stream, &[]));
+        assert_eq!(connection.summary(), Some(expected), "{stream}");
+    }
+    assert_eq!([28, 29].map(|taken| converted(taken).state.awaits_goaway()), [true, false]);
 }
