@@ -195,7 +195,7 @@ impl NotMoved {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase")]
 pub struct GateRun {
     #[serde(flatten)]
     pub key: Key,
@@ -213,39 +213,28 @@ pub struct GateRun {
     /// Connections that arrived between the answer and DEL. Filled in at DEL.
     pub late_connections: u64,
     /// A container's own hook called it, and not kubelet.
-    #[serde(default, rename = "fromPod")]
+    #[serde(rename = "fromPod")]
     pub is_from_pod: bool,
-    #[serde(default)]
     pub route: Route,
     /// Empty for a gate that ended early.
-    #[serde(default)]
     pub unproved: Vec<Unproved>,
     /// The hook's `ports` that the pod does not serve.
-    #[serde(default)]
     pub unserved_ports: Vec<u16>,
     /// The hook's `ports` to which something in the pod may pass requests on. All ports count then.
-    #[serde(default)]
     pub forwarded_ports: Vec<u16>,
     /// The deletion allowed less time than the pod's spec asks for.
-    #[serde(default)]
     pub was_forced: bool,
     /// The connections that were open when the gate began, or were accepted while it ran.
-    #[serde(default)]
     pub connections_served: u64,
     /// How much sooner it answered than the sleep that the pod had before.
-    #[serde(default)]
     pub saved_ms: u64,
     #[serde(flatten)]
     pub time: TimeUse,
-    #[serde(default)]
     pub held_on: Option<HeldOn>,
     /// Connections whose client was told to leave, and did.
-    #[serde(default)]
     pub connections_moved: u64,
     /// The total of `not_moved`.
-    #[serde(default)]
     pub connections_not_moved: u64,
-    #[serde(default)]
     pub not_moved: NotMoved,
     pub ended_at_ms: u64,
     pub ended: Uptime,

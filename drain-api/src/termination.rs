@@ -160,13 +160,6 @@ impl Timeline {
     }
 }
 
-impl GateUse {
-    /// Whether it is known what the pod had before.
-    pub fn has_baseline(&self) -> bool {
-        self.time.sleep_before_ms.is_some()
-    }
-}
-
 impl SleepUse {
     /// The sleep starts a little after the deletion, so its last second is in doubt.
     const MARGIN_MS: u64 = 1000;

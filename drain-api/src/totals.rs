@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::termination::{GateUse, Termination, Workload};
+use crate::termination::{Termination, Workload};
 
 /// Each only ever grows, so the agent serves them as counters too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,7 +50,8 @@ impl Totals {
     pub fn add(&mut self, termination: &Termination) {
         let cost = &termination.cost;
         let duration = cost.timeline.duration_ms();
-        let (gate, is_whole) = (cost.gate.filter(GateUse::has_baseline), !cost.is_partial);
+        let (gate, is_whole) =
+            (cost.gate.filter(|gate| gate.time.sleep_before_ms.is_some()), !cost.is_partial);
         let saw_all_failures = cost.requests_cut.and(cost.connections_refused).is_some()
             && cost.connections_cut.is_none_or(|count| count == 0);
         for (total, more) in [

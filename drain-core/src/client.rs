@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use drain_api::time::Uptime;
 use nix::{
     libc,
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -17,7 +18,6 @@ use crate::{
     protocol::{Reply, Request},
     store::RunDir,
 };
-use drain_api::time::Uptime;
 
 pub struct Client {
     socket: Socket,

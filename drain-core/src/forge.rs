@@ -5,14 +5,13 @@ use std::{
     net::{SocketAddr, SocketAddrV4, SocketAddrV6},
 };
 
+use drain_api::flow::Connection;
 use etherparse::{Ipv6Header, PacketBuilder, TcpHeader};
 use nix::{
     libc,
     sys::socket::{setsockopt, sockopt},
 };
 use socket2::{Domain, Protocol, SockAddr, SockFilter, Socket, Type};
-
-use drain_api::flow::Connection;
 
 /// The last instruction of a socket filter that keeps nothing.
 pub const DROP: SockFilter = SockFilter::new(libc::BPF_RET as u16, 0, 0, 0);

@@ -3,15 +3,15 @@
 //! Each side ignores fields that it does not know, and the agent turns down a request that it
 //! does not know without hanging up. So any plugin works with any agent.
 
-use serde::{Deserialize, Serialize};
-
-use crate::store;
 use drain_api::{
     drain::Drain,
     record::{Key, Sandbox},
     settings::{Annotations, Entry},
     time::Uptime,
 };
+use serde::{Deserialize, Serialize};
+
+use crate::store;
 
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
 

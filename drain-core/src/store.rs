@@ -9,13 +9,12 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-
 use drain_api::{
     drain::Drain,
     record::{BegunReset, Clock, Sandbox},
     time::Uptime,
 };
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// Raise this only for a change that older readers would get wrong. New fields need no new version.
 pub const FORMAT_VERSION: u32 = 1;

@@ -30,10 +30,13 @@ pub enum Next {
     LookAgainBy(Uptime),
 }
 
+#[derive(Default)]
 pub struct Wait {
     call: HookCall,
     selector: ArrivalSelector,
-    rule: Rule,
+    safe: Safe,
+    /// The rule of `until=quiet` and `until=idle`, which judges in place of `safe`.
+    quiet: Option<Gate>,
     /// The traffic up to the first look, and the connections that were open then.
     first: Option<(Traffic, u64)>,
     /// This field and those below it are as of the last look.
@@ -50,40 +53,16 @@ pub struct Wait {
     /// `None` unless clients are being moved.
     stayed: Option<Stayed>,
     moves: Moves,
-    can_insert: bool,
-}
-
-enum Rule {
-    Safe(Safe),
-    QuietOrIdle(Gate),
+    has_given_up_goaways: bool,
 }
 
 impl Wait {
     pub fn new(call: HookCall) -> Self {
         let HookCall { parameters, kubelet_cgroup, gate_port, .. } = call.clone();
         let ports = parameters.ports.clone();
-        Self {
-            call,
-            selector: ArrivalSelector { kubelet_cgroup, gate_port, ports, ..Default::default() },
-            rule: match parameters.until {
-                Until::Safe => Rule::Safe(Safe::default()),
-                Until::Quiet | Until::Idle => Rule::QuietOrIdle(Gate::new(parameters)),
-            },
-            first: None,
-            traffic: Traffic::default(),
-            judgement: Judgement::default(),
-            held: None,
-            held_on: None,
-            release: None,
-            is_forced: false,
-            unserved_ports: Vec::new(),
-            forwarded_ports: Vec::new(),
-            waited: Duration::ZERO,
-            grace: Duration::ZERO,
-            stayed: None,
-            moves: Moves::default(),
-            can_insert: true,
-        }
+        let selector = ArrivalSelector { kubelet_cgroup, gate_port, ports, ..Default::default() };
+        let quiet = (parameters.until != Until::Safe).then(|| Gate::new(parameters));
+        Self { call, selector, quiet, ..Self::default() }
     }
 
     pub fn look(&mut self, reading: Reading<'_>, facts: &HookFacts, now: Uptime) -> Next {
@@ -110,7 +89,7 @@ impl Wait {
 
     /// For a pod into whose connections no GOAWAY can safely be inserted.
     pub fn give_up_goaways(&mut self) {
-        self.can_insert = false;
+        self.has_given_up_goaways = true;
         self.moves.goaway_ports.clear();
         self.moves.pokes.clear();
     }
@@ -161,7 +140,7 @@ impl Wait {
     }
 
     fn step(&mut self, snapshot: &Snapshot, facts: &HookFacts, now: Uptime) -> Next {
-        let Self { call, rule, .. } = self;
+        let Self { call, safe, quiet, .. } = self;
         self.traffic = snapshot.traffic;
         self.first.get_or_insert((snapshot.traffic, snapshot.inbound.len() as u64));
         self.moves = Moves::default();
@@ -183,7 +162,7 @@ impl Wait {
         let sends_goaway = parameters.keep_alive == KeepAlive::Close
             && facts.is_terminating
             && filters_saw_hook != Some(false)
-            && self.can_insert;
+            && !self.has_given_up_goaways;
         let look = Look {
             parameters,
             limits,
@@ -194,14 +173,14 @@ impl Wait {
             filters_saw_hook,
             sends_goaway,
         };
-        self.judgement = match rule {
+        self.judgement = match quiet {
             _ if is_proxied => Judgement::of_sleep(&look, Unproved::Proxied),
             // Its packets may all be taken to a kernel of its own, as under Kata.
             _ if is_dropped && !was_dropped_outside && snapshot.serves_nothing() => {
                 Judgement::of_sleep(&look, Unproved::Unwatched)
             }
-            Rule::Safe(safe) => safe.judge(&look),
-            Rule::QuietOrIdle(gate) => gate.judge(&look),
+            None => safe.judge(&look),
+            Some(gate) => gate.judge(&look),
         };
         // Containers that stopped together before the label still do.
         if facts.has_twin_ended && parameters.control != Control::OwnHook {

@@ -148,6 +148,9 @@ mod tests {
     fn the_place_is_not_found_again_when_the_numbers_have_wrapped() {
         let shift = Shift::new(AT);
         assert_eq!([-3, 3, 20].map(|offset| shift.unshift(at(offset))), [at(-3), AT, at(3)]);
+        shift.send(data(LARGEST_WINDOW, 0));
+        shift.send(data((1 << 30) - 1, 1));
+        assert!(shift.is_at(AT) && !shift.is_at(at(1)));
         shift.send(data(LARGEST_WINDOW, 1));
         assert_eq!(shift.send(data(-10, 20)), Renumber(at(7)));
         assert_eq!(shift.send(data(0, 20)), Renumber(at(17)));

@@ -70,7 +70,7 @@ fn describe(gate: GateUse) -> String {
     let mut text =
         format!("{}, served {} connections", label(gate.outcome), gate.connections_served);
     match gate.time.added_ms {
-        _ if !gate.has_baseline() => {}
+        _ if gate.time.sleep_before_ms.is_none() => {}
         0 => text += &format!(", saved {}", seconds(gate.saved_ms)),
         added_ms => text += &format!(", added {}", seconds(added_ms)),
     }

@@ -11,12 +11,7 @@ const DIR: &str = "drain-wire/fuzz";
 /// `wanted` is empty for all targets.
 pub fn run(sh: &Shell, wanted: &[String], seconds: u32) -> anyhow::Result<()> {
     install_compiler(sh)?;
-    let contents = format!("cargo-fuzz {CARGO_FUZZ_VERSION}");
-    let root = tools::once(sh, "cargo-fuzz", &[&contents], |root| {
-        let options = ["--version", CARGO_FUZZ_VERSION, "--locked", "--debug"];
-        Ok(cmd!(sh, "cargo install cargo-fuzz {options...} --root {root}").run()?)
-    })?;
-    let program = root.join("bin/cargo-fuzz");
+    let program = tools::cargo_tool(sh, "cargo-fuzz", CARGO_FUZZ_VERSION)?;
     let listed = cmd!(sh, "{program} list --fuzz-dir {DIR}").read()?;
     let known = Vec::from_iter(listed.lines());
     for name in wanted {

@@ -14,14 +14,7 @@ const FINISHED: [i32; 3] = [0, 2, 3];
 
 /// `sample` is `K/N`, for every Nth mutant from the Kth on. `more` goes to cargo-mutants.
 pub fn run(sh: &Shell, sample: &str, more: &[String]) -> anyhow::Result<()> {
-    let root = tools::once(sh, "cargo-mutants", &[&format!("cargo-mutants {VERSION}")], |root| {
-        Ok(cmd!(
-            sh,
-            "cargo install cargo-mutants --version {VERSION} --locked --debug --root {root}"
-        )
-        .run()?)
-    })?;
-    let program = root.join("bin/cargo-mutants");
+    let program = tools::cargo_tool(sh, "cargo-mutants", VERSION)?;
     let mutated = CRATES.map(|name| format!("--package={name}"));
     let tested = CRATES.join(",") + ",drain-wire-fuzz";
     sh.create_dir("target")?;
@@ -37,6 +30,7 @@ pub fn run(sh: &Shell, sample: &str, more: &[String]) -> anyhow::Result<()> {
     };
     let (caught, missed) = (count("caught")? + count("timeout")?, count("missed")?);
     let viable = caught + missed;
+    ensure!(viable > 0, "no mutant was viable");
     println!(
         "The tests caught {caught} of {viable} viable mutants. {RESULTS}/missed.txt lists the others."
     );

@@ -183,3 +183,11 @@ fn require_packages(sh: &Shell, packages: &[&str]) -> anyhow::Result<()> {
 pub fn library_dirs(root: &Path) -> [PathBuf; 2] {
     ["lib", "usr/lib"].map(|dir| root.join(dir).join(format!("{}-linux-gnu", env::consts::ARCH)))
 }
+
+/// A cargo subcommand from its crate. It is built without optimisation, because it only runs others.
+pub fn cargo_tool(sh: &Shell, name: &str, version: &str) -> anyhow::Result<PathBuf> {
+    let root = once(sh, name, &[&format!("{name} {version}")], |root| {
+        Ok(cmd!(sh, "cargo install {name}@{version} --locked --debug --root {root}").run()?)
+    })?;
+    Ok(root.join("bin").join(name))
+}

@@ -14,22 +14,18 @@ use kube::{Api, ResourceExt, api::ListParams};
 
 use super::pod;
 
-/// What the chart has installed.
-pub struct Injection {
-    pub is_on: bool,
-    pub rules: LabelRules,
-}
-
 pub enum Explanation {
     AsAsked(String),
     Mistake(String),
 }
 
-/// For the pod of this node that `wanted` names, as `NAME` or `NAMESPACE/NAME`.
+/// For the pod of this node that `wanted` names, as `NAME` or `NAMESPACE/NAME`. `has_policy` is the
+/// chart's `gate.inject`.
 pub async fn explain_pod(
     node_name: &str,
     wanted: &str,
-    injection: &Injection,
+    rules: &LabelRules,
+    has_policy: bool,
 ) -> anyhow::Result<Option<Explanation>> {
     let client = super::client().await?;
     let name = wanted.rsplit('/').next().unwrap_or(wanted);
@@ -44,10 +40,15 @@ pub async fn explain_pod(
     let (namespaces, name) =
         (Api::<Namespace>::all(client), object.namespace().unwrap_or_default());
     let namespace = namespaces.get(&name).await.context("cannot read its namespace")?;
-    Ok(Some(explain(&object, &namespace.metadata, injection)))
+    Ok(Some(explain(&object, &namespace.metadata, rules, has_policy)))
 }
 
-fn explain(object: &PodObject, namespace: &ObjectMeta, injection: &Injection) -> Explanation {
+fn explain(
+    object: &PodObject,
+    namespace: &ObjectMeta,
+    rules: &LabelRules,
+    has_policy: bool,
+) -> Explanation {
     use Explanation::{AsAsked, Mistake};
 
     let spec = object.spec.clone().unwrap_or_default();
@@ -58,11 +59,11 @@ fn explain(object: &PodObject, namespace: &ObjectMeta, injection: &Injection) ->
         return AsAsked(format!("its manifest calls {PATH}"));
     }
     let label = Label::on(&object.metadata, namespace);
-    let gated = injection.rules.gate(object, namespace);
+    let gated = rules.gate(object, namespace);
     // With no policy, a pod's own label still lets its script call the gate.
     let is_for_a_script =
         gated == Err(Reason::OwnHooks) && label.as_ref().is_some_and(|one| one.is_the_pods);
-    match (label.and_then(|label| label.mistake(injection.is_on || is_for_a_script)), gated) {
+    match (label.and_then(|label| label.mistake(has_policy || is_for_a_script)), gated) {
         (Some(mistake), _) => Mistake(format!("none, as {mistake}")),
         (None, Err(reason @ Reason::NoSuchContainer(_))) => Mistake(format!("none, as {reason}")),
         (None, Err(reason)) => AsAsked(format!("none, as {reason}")),

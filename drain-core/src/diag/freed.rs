@@ -5,9 +5,10 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
 };
 
+use drain_api::tcp::Flow;
+
 use super::messages::parse_flow;
 use crate::netlink::{NETLINK_SOCK_DIAG, Netlink};
-use drain_api::tcp::Flow;
 
 /// The last state of each socket that the kernel frees, from the moment this is opened.
 pub struct FreedSockets(Netlink);

@@ -7,6 +7,10 @@ use std::{
     time::Duration,
 };
 
+use drain_api::{
+    flow::State,
+    tcp::{Flow, TcpInfo},
+};
 use netlink_packet_core::{Emitable, Parseable};
 use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, IPPROTO_TCP, SOCK_DIAG_BY_FAMILY,
@@ -15,10 +19,6 @@ use netlink_packet_sock_diag::{
 use nix::libc;
 
 use crate::netlink::{RawRequest, attribute, find_attribute, values_of};
-use drain_api::{
-    flow::State,
-    tcp::{Flow, TcpInfo},
-};
 
 /// The size of `struct inet_diag_msg`, which the attributes follow.
 const HEADER_BYTES: usize = 72;

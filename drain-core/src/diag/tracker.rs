@@ -2,12 +2,13 @@
 
 use std::{io, time::Duration};
 
+use drain_api::{flow::State, tcp::Flow, time::Uptime};
+
 use super::{
     Diag,
     counters::{Snmp, TcpCounters},
 };
 use crate::netns::Netns;
-use drain_api::{flow::State, tcp::Flow, time::Uptime};
 
 /// What asking for one socket takes.
 const COST_OF_ONE: Duration = Duration::from_micros(6);

@@ -1,7 +1,7 @@
+use drain_api::termination::SleepUse;
 use serde_json::{Value, json};
 
 use super::*;
-use drain_api::termination::SleepUse;
 
 fn with(mut fields: Value, more: Value) -> Value {
     fields.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());

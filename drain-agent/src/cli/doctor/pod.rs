@@ -13,14 +13,13 @@ use super::Finding;
 use crate::{
     app,
     cli::args,
-    kube::injection::{self, Explanation, Injection},
+    kube::injection::{self, Explanation},
 };
 
 /// Why the pod has the hook or not. `None` if the cluster knows no such pod.
 pub fn hook(pod: &str, chart: args::Injection) -> Option<(&'static str, Finding)> {
-    let node_name = chart.node_name?;
-    let settings = Injection { is_on: chart.gate_inject, rules: chart.rules.into() };
-    let answer = injection::explain_pod(&node_name, pod, &settings);
+    let (node_name, rules) = (chart.node_name?, chart.rules.into());
+    let answer = injection::explain_pod(&node_name, pod, &rules, chart.gate_inject);
     let explained = app::block_on(async {
         timeout(Duration::from_secs(5), answer).await.context("the API server does not answer")?
     });
