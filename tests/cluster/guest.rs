@@ -145,7 +145,8 @@ fn an_agent_that_gets_no_cpu_for_a_while_is_not_restarted() {
         let probe = json!({"httpGet": {"host": "127.0.0.1", "port": 9754, "path": "/healthz"}, "timeoutSeconds": 5});
         let control = PodSpec::new("control", "pause").set(&["spec", "hostNetwork"], true.into());
         let control = control.set(&["spec", "securityContext"], json!({}));
-        cluster.start_pods([control.container("livenessProbe", probe)]);
+        cluster::create(&control.container("livenessProbe", probe).0);
+        cluster.await_pod("control");
         let before = agent::pid();
         agent::signal(Signal::SIGSTOP);
         eventually("the control's restart", || kubectl("get events").contains("will be restarted"));

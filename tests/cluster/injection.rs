@@ -73,8 +73,9 @@ fn only_a_hook_that_is_nothing_but_a_sleep_is_replaced() {
             (exec(&["/usr/bin/sleep", "7s"]), Some("7")),
             (exec(&["/bin/sh", "-c", "sleep 0.5"]), Some("0.5")),
             (exec(&["bash", "-c", "/bin/sleep  20s\n"]), Some("20")),
-            (exec(&["/opt/sleep", "5"]), None),
-            (exec(&["sleep", "1m"]), None),
+            (exec(&["/opt/sleep", "5"]), Some("5")),
+            (exec(&["sleep", "1m"]), Some("1m")),
+            (exec(&["sleep", "500ms"]), None),
             (exec(&["sleep", "5", "5"]), None),
             (exec(&["sleep 5"]), None),
             (exec(&["sleep", "$(DELAY)"]), None),
@@ -294,7 +295,7 @@ fn a_job_and_a_worker_are_not_kept_and_a_script_can_call_the_gate() {
         let pod = with_pre_stop(web("script"), script).readiness_probe();
         let [pod] = cluster.start_pods([pod.set(
             &["metadata", "annotations", "cni-drain/gate-parameters"],
-            "quiet=2&sleep=6".into(),
+            "quiet=2&sleep=6&timeout=25".into(),
         )]);
         agent::await_status("script", "gate", "listening");
         let mut stream = cluster.client.enter(|| http::connect(pod.address())).unwrap();
