@@ -157,6 +157,12 @@ fn only_the_named_containers_are_changed() {
     for (names, count) in [("c1", 1), ("C0,c2", 2), ("c0;c2", 2), (" c0\nc2 ", 2)] {
         assert_eq!(queries(&gate(&named(names)).unwrap()).len(), count, "{names}");
     }
+    // Only a pod with a gate, and no names, is warned of a container that has no hook.
+    let names = [("metadata annotations cni-drain/gate-containers", json!("c0"))];
+    for pod in [gate(&pod(&[sleep(5), Value::Null], &names)).unwrap(), pod(&[Value::Null], &[])] {
+        let found = hooks::Hooks::of(&pod.metadata, &pod.spec.unwrap(), 9755, &Default::default());
+        assert_eq!(found.problems, [""; 0]);
+    }
     assert_eq!(gate(&named("c0 c1")), Err(Reason::HooksDiffer));
     assert_eq!(gate(&named("c0 c7")), Err(Reason::NoSuchContainer("c7".to_owned())));
 }

@@ -96,6 +96,7 @@ fn the_stage_is_the_same_however_the_bytes_are_split() {
         (&[GET, &(head(200, &["Transfer-Encoding: chunked"]) + "1\nx")], None),
         (&[GET, &(head(200, &["Transfer-Encoding: chunked"]) + ";\r\n")], None),
         (&[GET, &(head(200, &["Transfer-Encoding: chunked"]) + "1\r\nxy\r\n")], None),
+        (&[&format!("GET / HTTP/1.0\n\nGET /{} HTTP/1.0\r\n\n", "x".repeat(48))], asking),
         (&[GET, &empty, "PROXY TCP4\r\n"], None),
         (&["DELETE / HTTP/1.1\r\n\r\nPATCH / HTTP/1.1\r\n\r\nOPTIONS * HTTP/1.1\r\n\r\n"], asking),
         (

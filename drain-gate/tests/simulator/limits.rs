@@ -18,7 +18,7 @@ pub enum Limit {
     SlowDatagram,
     LooksLikeMonitoring,
     UnreadableOnAMonitoringPort,
-    NotMovedBySleep,
+    NotMovedInAnAddedWait,
 }
 
 impl Limit {
@@ -37,8 +37,8 @@ impl Limit {
             "Unreadable clients on a port that is named for monitoring",
         ),
         (
-            Self::NotMovedBySleep,
-            "A request that begins after `sleep`, on a connection that was not moved",
+            Self::NotMovedInAnAddedWait,
+            "A request that begins during such a wait, on a connection that was not moved",
         ),
     ];
 
@@ -99,7 +99,7 @@ impl Limit {
             }
             Self::LooksLikeMonitoring => client.role == Role::LookAlike,
             Self::UnreadableOnAMonitoringPort => history.is_left_to_its_name(client.port),
-            Self::NotMovedBySleep => {
+            Self::NotMovedInAnAddedWait => {
                 let is_too_young =
                     client.protocol == Protocol::Http2 && exchange.connected > hook.sleep;
                 let stays =

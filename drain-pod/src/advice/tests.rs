@@ -67,6 +67,7 @@ fn a_failure_gets_the_change_that_helps_its_protocol() {
         (vec![cutting(json!({}), "stream")], "cuts streams"),
         (vec![cutting(json!({"preStop": "script"}), "http1")], "call the gate"),
         (vec![cutting(sleep(), "http2")], "HTTP clients outlast its sleep"),
+        (vec![with(cutting(sleep(), "http1"), json!({"connectionsRefused": 0}))], "HTTP clients"),
         (vec![cutting(sleep(), "stream")], "cuts streams"),
         (vec![refusing(cutting(sleep(), "http1"))], "refuses clients after its sleep"),
         // Version 0.2.0 guessed these.
