@@ -187,8 +187,8 @@ fn read(ctx: &TcContext, segment: &Segment, state: &Http2State, step: Step<Http2
 }
 
 extern "C" fn client_step(_: u64, reading: &Reading<'_, Http2State>) -> u64 {
-    // SAFETY: the pointer comes from a reference.
     let note = |stream, is_reset| {
+        // SAFETY: the pointer comes from a reference.
         _ = unsafe { drain_note_stream(reading.state, stream, u32::from(is_reset)) }
     };
     (!reading.state.read_client_with(reading, note)).into()
