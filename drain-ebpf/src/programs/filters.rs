@@ -1,7 +1,6 @@
 //! The gate's two filters, on the interface of each pod that has a hook.
 
 use aya_ebpf::{
-    Global,
     bindings::bpf_sock,
     helpers::{bpf_sk_release, bpf_skc_lookup_tcp},
     macros::classifier,
@@ -15,13 +14,10 @@ use crate::{
     maps::drain_connections,
     marks::Mark,
     packet::{NEXT, Packet, UDP, find_socket},
+    payload::HAS_LOOP,
     segment::{RST, SYN, Segment},
     sockets::{Socket, stored},
 };
-
-/// Whether the kernel has `bpf_loop`, from Linux 5.17. If not, the verifier drops all that reads HTTP.
-#[unsafe(no_mangle)]
-static HAS_LOOP: Global<u8> = Global::new(0);
 
 /// It changes and drops nothing.
 #[classifier]

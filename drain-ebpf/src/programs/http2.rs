@@ -16,7 +16,7 @@ use crate::{
     maps::{drain_connections, drain_http2, drain_http2_early, drain_http2_old},
     origin::now_ns,
     packet::NEXT,
-    payload::{self, Reading, Step},
+    payload::{self, HAS_LOOP, Reading, Step},
     segment::{FIN, Segment},
     sockets::{self, Socket, stored},
 };
@@ -207,7 +207,10 @@ unsafe extern "C" fn drain_note_stream(
     is_reset: u32,
 ) -> i32 {
     // SAFETY: by the caller's promise.
-    unsafe { state.as_ref() }.map(|state| state.note_stream(stream, is_reset != 0)).is_some().into()
+    let state = unsafe { state.as_ref() };
+    // Old kernels check and keep a global function even if nothing calls it.
+    let state = state.filter(|_| HAS_LOOP.load() != 0);
+    state.map(|state| state.note_stream(stream, is_reset != 0)).is_some().into()
 }
 
 extern "C" fn server_step(_: u64, reading: &Reading<'_, Http2State>) -> u64 {

@@ -3,6 +3,7 @@
 use core::ffi::c_void;
 
 use aya_ebpf::{
+    Global,
     bindings::__sk_buff,
     helpers::{bpf_loop, bpf_skb_load_bytes},
     programs::TcContext,
@@ -13,6 +14,10 @@ use drain_wire::{
 };
 
 use crate::segment::Segment;
+
+/// Whether the kernel has `bpf_loop`, from Linux 5.17. If not, the verifier drops all that reads HTTP.
+#[unsafe(no_mangle)]
+pub static HAS_LOOP: Global<u8> = Global::new(0);
 
 /// The steps change only the state, which the verifier does not track, so it checks one pass.
 #[repr(C)]
