@@ -9,6 +9,7 @@ use drain_ebpf::{Address, Tuple};
 use drain_wire::{
     http1::Received,
     http2::{Http2State, Http2StateV1, Sent},
+    shared::opaque,
 };
 
 use crate::{
@@ -112,8 +113,10 @@ fn state_of(
     tuple: &Tuple,
     may_begin: impl FnOnce() -> bool,
 ) -> Option<&'static Http2State> {
+    // Read first: the other direction makes the state before it sends what is acknowledged.
+    let is_too_late = opaque(socket.tcp.bytes_acked) != 0;
     let known = stored(&drain_http2, socket.common).or_else(|| take_over(socket));
-    if known.is_some() || socket.tcp.bytes_acked != 0 {
+    if known.is_some() || is_too_late {
         return known;
     }
     let early =

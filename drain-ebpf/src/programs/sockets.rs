@@ -47,8 +47,10 @@ pub fn store<T>(map: &SkStorage<T>, socket: *mut bpf_sock, initial: &T) -> Optio
     const HEADER: usize = 72;
 
     let cost = const { OVERHEAD + (HEADER + size_of::<T>()).next_power_of_two() };
-    let created = spend(cost as i64).then(|| get(map, socket, Some(initial))).flatten();
-    // When both directions make one at once, the kernel gives the second nothing.
+    let create = || get(map, socket, Some(initial));
+    // Of two CPUs that give a socket its first value, even in different maps, the second gets
+    // nothing. So does the second of two that add one to the same map.
+    let created = spend(cost as i64).then(|| create().or_else(create)).flatten();
     created.or_else(|| stored(map, socket))
 }
 
