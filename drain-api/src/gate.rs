@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     flow::Connection,
+    obstacle::Obstacle,
     record::{Key, PodName, Sandbox},
     time::Uptime,
 };
@@ -140,6 +141,9 @@ pub enum Unproved {
     UnservedPorts,
     NoClients,
     Proxied,
+    NoDestination,
+    AwaitedGoaway,
+    DroppedCalls,
     #[serde(other)]
     Other,
 }
@@ -160,13 +164,16 @@ impl fmt::Display for Unproved {
             Self::UnservedPorts => "nothing listens on the hook's ports",
             Self::NoClients => "no steady traffic was seen to stop, so the pod keeps its sleep",
             Self::Proxied => "the hook came through a proxy, so it is a sleep",
+            Self::NoDestination => "a client could not be moved at once",
+            Self::AwaitedGoaway => "a client had yet to get its GOAWAY",
+            Self::DroppedCalls => "a client dropped its running calls at the GOAWAY",
             Self::Other => "something that this version has no name for",
         })
     }
 }
 
 /// The connections that were in use during a gate and still open at its end, by why.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NotMoved {
     /// TLS, and all else that is not cleartext HTTP.
@@ -181,16 +188,25 @@ pub struct NotMoved {
     pub no_goaway: u64,
     /// The client has its GOAWAY, and calls from before that are still running.
     pub open_streams: u64,
+    /// HTTP/2 whose client or server would fail calls at a GOAWAY.
+    pub harmful_goaway: u64,
+    /// The client could be moved only late, or not at all.
+    pub no_destination: u64,
+    /// Why. It is also there if all such clients were moved in the end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub obstacle: Option<Obstacle>,
 }
 
 impl NotMoved {
-    pub fn total(self) -> u64 {
+    pub fn total(&self) -> u64 {
         self.unknown_protocol
             + self.no_header
             + self.ignored
             + self.in_doubt
             + self.no_goaway
             + self.open_streams
+            + self.harmful_goaway
+            + self.no_destination
     }
 }
 

@@ -7,6 +7,7 @@ pub mod drain;
 pub mod flow;
 pub mod gate;
 pub mod mesh;
+pub mod obstacle;
 pub mod record;
 pub mod settings;
 pub mod status;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     gate::{GateOutcome, HeldOn, TimeUse},
+    obstacle::Obstacle,
     record::{Outcome, PodName},
 };
 
@@ -62,6 +63,8 @@ pub struct Cost {
     /// Cut requests and refused connections were seen. Each count is `None` if it was not measured.
     pub requests_cut: Option<u64>,
     pub connections_refused: Option<u64>,
+    /// The cut requests that their clients dropped at our GOAWAY.
+    pub requests_dropped: u64,
     /// A guess: connections that ended in use, and whose requests could not be seen.
     pub connections_cut: Option<u64>,
     pub protocols: Vec<Protocol>,
@@ -115,7 +118,7 @@ pub struct SleepUse {
     pub outlasted: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct GateUse {
     pub outcome: GateOutcome,
@@ -125,6 +128,8 @@ pub struct GateUse {
     #[serde(flatten)]
     pub time: TimeUse,
     pub held_on: Option<HeldOn>,
+    /// Why its clients were not moved at once.
+    pub obstacle: Option<Obstacle>,
 }
 
 impl Cost {

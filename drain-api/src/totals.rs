@@ -50,8 +50,10 @@ impl Totals {
     pub fn add(&mut self, termination: &Termination) {
         let cost = &termination.cost;
         let duration = cost.timeline.duration_ms();
-        let (gate, is_whole) =
-            (cost.gate.filter(|gate| gate.time.sleep_before_ms.is_some()), !cost.is_partial);
+        let (gate, is_whole) = (
+            cost.gate.as_ref().filter(|gate| gate.time.sleep_before_ms.is_some()),
+            !cost.is_partial,
+        );
         let saw_all_failures = cost.requests_cut.and(cost.connections_refused).is_some()
             && cost.connections_cut.is_none_or(|count| count == 0);
         for (total, more) in [

@@ -11,7 +11,7 @@ use drain_wire::{
 
 use crate::{
     ArrivalSelector,
-    traffic::{counts, time},
+    traffic::{Traffic, counts, time},
 };
 
 const PROTOCOLS: [(heard::Protocol, Protocol); 5] = [
@@ -25,6 +25,8 @@ const PROTOCOLS: [(heard::Protocol, Protocol); 5] = [
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failures {
     pub requests_cut: u64,
+    /// Those of them that their clients dropped at a GOAWAY.
+    pub requests_dropped: u64,
     pub connections_refused: u64,
     pub connections_cut: u64,
     pub protocols: Vec<Protocol>,
@@ -88,6 +90,7 @@ impl Failures {
         let last_ns = |tally: &&Tally| tally.last_ns.get().max(tally.last_sent_ns.get());
         Self {
             requests_cut: tallies.iter().map(|tally| tally.cut.get()).sum(),
+            requests_dropped: Traffic::of(tables, selector).calls_dropped,
             connections_refused: tallies.iter().map(|tally| tally.refused.get()).sum(),
             connections_cut: ends.iter().map(|end| end.connections_cut.get()).sum(),
             protocols: protocols(|end| &end.used)

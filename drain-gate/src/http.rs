@@ -73,6 +73,8 @@ pub enum Goaway {
     Acknowledged,
     /// The client has opened streams long after it had the GOAWAY.
     Ignored,
+    /// Its client or its server would fail calls at one.
+    Harmful,
     /// It is closing, its server has sent one of its own, or the server's frames are not known.
     Impossible,
 }
@@ -88,6 +90,8 @@ impl Http2 {
             Goaway::Ignored
         } else if state.was_told() {
             Goaway::Acknowledged
+        } else if !state.bears_goaway() {
+            Goaway::Harmful
         } else if state.awaits_goaway() && flow.state == State::Established {
             Goaway::Due(Uptime::from_nanos(state.began_ns.get() + LEAST_AGE_NS))
         } else {

@@ -1,7 +1,7 @@
 //! When a preStop hook is answered, and why. Pure: the caller reads the kernel and the clock.
 //!
 //! Each time it looks, the agent gives a [`Reading`] to the hook's [`Wait`]. `snapshot.rs` keeps what
-//! counts of that, and `safe.rs` or [`quiet`] judges it.
+//! counts of that, and `safe.rs` or [`quiet`] judges it. `moving.rs` says which clients to move meanwhile.
 
 mod call;
 mod failures;
@@ -13,6 +13,8 @@ pub mod quiet;
 mod safe;
 mod selector;
 mod snapshot;
+mod stayed;
+mod timing;
 mod traffic;
 mod wait;
 
@@ -20,7 +22,7 @@ pub use self::{
     call::{HookCall, HookFacts},
     failures::{Failures, Scope},
     http::{Http, Http2},
-    moving::{Moves, Poke},
+    moving::{Moves, Poke, Shifter},
     selector::ArrivalSelector,
     snapshot::Reading,
     wait::{Answered, Next, Wait},

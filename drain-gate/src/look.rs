@@ -65,6 +65,19 @@ impl Judgement {
         Self { outcome, unproved: vec![why], ..Self::default() }
     }
 
+    /// Adds a reason not to end before the sleep, and the flow that gives it.
+    pub fn doubt(&mut self, why: Unproved, flow: Option<&Flow>, look: &Look<'_>) {
+        if let Some(flow) = flow.filter(|_| self.unproved.is_empty()) {
+            self.held = Some(Held::new(HeldBy::Connection, Some((flow, why))));
+        }
+        self.unproved.push(why);
+        self.outcome = match self.outcome {
+            _ if look.now < look.limits.sleep => None,
+            Some(GateOutcome::Drained) => Some(GateOutcome::Slept),
+            same => same,
+        };
+    }
+
     pub fn with_busy<'a>(flows: impl Iterator<Item = &'a Flow>) -> Self {
         let mut connections = flows.map(Flow::connection);
         let busy = Vec::from_iter(connections.by_ref().take(Connection::LISTED));

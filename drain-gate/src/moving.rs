@@ -1,22 +1,38 @@
-//! Which clients are told to leave, and which of them have stayed.
+//! Which clients are told to leave, and what those that have not left mean for the wait.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
 
 use drain_api::{
-    flow::{Connection, State},
-    gate::NotMoved,
-    time::Uptime,
+    flow::Connection,
+    gate::{NotMoved, Unproved},
+    obstacle::Obstacle,
+    tcp::Flow,
 };
-use drain_wire::http1::Stage;
+use drain_pod::{control::Control, destination::Destination, parameters::KeepAlive};
 
-use crate::{http::Goaway, snapshot::Snapshot};
+use crate::{
+    http::Goaway,
+    look::{Judgement, Look},
+    stayed::Stayed,
+    timing::Timing,
+};
 
-/// What the filters should do until the next look.
+/// A connection that has not acknowledged a GOAWAY so long after its first poke is waited for no more.
+const TIME_TO_TELL: Duration = Duration::from_secs(1);
+
+/// What the agent and the filters should do until the next look.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Moves {
+    /// Whether there is a client, and so a reason to ask where it could go.
+    pub wants_destination: bool,
+    /// Whether a connection awaits a GOAWAY, now or later.
+    pub wants_shifter: bool,
     /// The ports whose HTTP/1 responses say `close`.
     pub close_ports: BTreeSet<u16>,
-    /// The ports whose HTTP/2 connections get a GOAWAY. Empty until there is such a connection.
+    /// The ports whose HTTP/2 connections get a GOAWAY.
     pub goaway_ports: BTreeSet<u16>,
     /// A GOAWAY goes out with a segment of the socket's, so these must be made to send one.
     pub pokes: Vec<Poke>,
@@ -30,64 +46,106 @@ pub struct Poke {
     pub next_received: u32,
 }
 
-impl Moves {
-    pub(crate) fn new(
-        snapshot: &Snapshot,
-        left_out: &[u16],
-        sends_goaway: bool,
-        now: Uptime,
-    ) -> Self {
+/// The pod's shifter, without which no GOAWAY can be inserted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Shifter {
+    #[default]
+    Awaited,
+    Attached,
+    Refused,
+}
+
+#[derive(Default)]
+pub struct Mover {
+    timing: Timing,
+    pub shifter: Shifter,
+    /// When each connection that awaits its GOAWAY was first poked, by its cookie.
+    poked: HashMap<u64, Duration>,
+    /// The last that an open connection has met.
+    obstacle: Option<Obstacle>,
+    /// `None` unless clients are being moved.
+    stayed: Option<Stayed>,
+    pub moves: Moves,
+}
+
+impl Mover {
+    pub fn set_destination(&mut self, destination: Destination) {
+        self.timing.destination = destination;
+    }
+
+    pub fn take_look(&mut self, look: &Look<'_>) {
+        self.timing.note_look(look.now);
+        if let Some((_, obstacle)) = self.first_obstructed(look) {
+            self.obstacle = Some(obstacle.clone());
+        }
+        let changes_bytes = look.parameters.keep_alive != KeepAlive::Leave;
+        self.stayed = changes_bytes.then(|| Stayed::of(look, &self.timing));
+    }
+
+    /// Keeps the wait from ending before its sleep while that would harm a client.
+    pub fn amend(&self, judgement: &mut Judgement, look: &Look<'_>) {
+        // SIGTERM would move such a client too, and sooner than the sleep did.
+        let kept =
+            self.first_obstructed(look).filter(|_| look.parameters.control != Control::NoHook);
+        let is_being_told = |flow: &&Flow| {
+            self.timing.is_due(flow.local.port(), look)
+                && self.poked.get(&flow.cookie).is_none_or(|&at| look.now < at + TIME_TO_TELL)
+        };
+        let untold = awaiting_goaway(look).map(|(flow, ..)| flow).find(is_being_told);
+        let doubts = [
+            untold.map(|flow| (flow, Unproved::AwaitedGoaway)),
+            kept.map(|(flow, _)| (flow, Unproved::NoDestination)),
+        ];
+        for (flow, why) in doubts.into_iter().flatten() {
+            judgement.doubt(why, Some(flow), look);
+        }
+        if look.snapshot.traffic.calls_dropped > 0 {
+            judgement.doubt(Unproved::DroppedCalls, None, look);
+        }
+    }
+
+    /// For a wait that goes on.
+    pub fn plan(&mut self, look: &Look<'_>, left_out: &[u16]) {
+        self.moves.wants_destination = look.snapshot.open().next().is_some();
+        if self.stayed.is_none() {
+            return;
+        }
         // A client may yet turn up on a port that is left out. No monitor is ever told to close.
-        let close_ports = snapshot.tcp_ports.iter().chain(left_out).copied().collect();
-        let mut moves = Self { close_ports, ..Self::default() };
-        for flow in snapshot.inbound.iter().filter(|_| sends_goaway) {
-            let Some(http2) = snapshot.http2.get(&flow.cookie) else { continue };
-            let Goaway::Due(from) = http2.goaway else { continue };
-            moves.goaway_ports.insert(flow.local.port());
-            if from <= now {
-                moves.pokes.push(Poke {
-                    ends: flow.connection(),
-                    bound_interface: flow.bound_interface,
-                    next_received: http2.next_received,
-                });
+        let ports = look.snapshot.tcp_ports.iter().chain(left_out).copied();
+        self.moves.close_ports = ports.filter(|&port| self.timing.is_due(port, look)).collect();
+        let earlier = std::mem::take(&mut self.poked);
+        for (flow, is_old_enough, next_received) in awaiting_goaway(look) {
+            self.moves.wants_shifter = true;
+            if self.shifter != Shifter::Attached || !self.timing.is_due(flow.local.port(), look) {
+                continue;
+            }
+            self.moves.goaway_ports.insert(flow.local.port());
+            if is_old_enough {
+                let (ends, bound_interface) = (flow.connection(), flow.bound_interface);
+                self.moves.pokes.push(Poke { ends, bound_interface, next_received });
+                self.poked.insert(flow.cookie, *earlier.get(&flow.cookie).unwrap_or(&look.now));
             }
         }
-        moves
+    }
+
+    /// Of the connections that were told, how many have left. Also those that have stayed.
+    pub fn counts(&self, told: u64) -> (u64, NotMoved) {
+        let moved = self.stayed.as_ref().map_or(0, |stayed| told.saturating_sub(stayed.told));
+        let not_moved = self.stayed.clone().unwrap_or_default().not_moved;
+        (moved, NotMoved { obstacle: self.obstacle.clone(), ..not_moved })
+    }
+
+    fn first_obstructed<'a>(&self, look: &Look<'a>) -> Option<(&'a Flow, &Obstacle)> {
+        look.snapshot.open().find_map(|flow| Some((flow, self.timing.obstacle(flow.local.port())?)))
     }
 }
 
-/// The connections that are still open, though their clients should have left.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Stayed {
-    pub not_moved: NotMoved,
-    /// How many of these connections were told to leave.
-    pub told: u64,
-}
-
-impl Stayed {
-    /// A connection that was not told counts only if its client has sent something in the last `waited`.
-    pub fn of(snapshot: &Snapshot, sends_goaway: bool, waited: Duration) -> Self {
-        let Self { mut not_moved, mut told } = Self::default();
-        for flow in snapshot.inbound.iter().filter(|flow| flow.state == State::Established) {
-            let http = snapshot.http.get(&flow.cookie);
-            let goaway = snapshot.http2.get(&flow.cookie).map(|http2| http2.goaway);
-            let (count, was_told) = match (goaway, http) {
-                (Some(Goaway::Ignored), _) => (&mut not_moved.ignored, true),
-                (Some(Goaway::Acknowledged), Some(http)) if http.stage != Stage::Idle => {
-                    (&mut not_moved.open_streams, true)
-                }
-                // Many clients leave it open, and make no more calls on it.
-                (Some(Goaway::Acknowledged), _) => continue,
-                (None, Some(http)) if http.was_sent_close => (&mut not_moved.ignored, true),
-                _ if !flow.received_within(waited) => continue,
-                (Some(_), _) if !sends_goaway => (&mut not_moved.no_goaway, false),
-                (None, Some(http)) if http.lacks_line => (&mut not_moved.no_header, false),
-                (None, None) => (&mut not_moved.unknown_protocol, false),
-                _ => (&mut not_moved.in_doubt, false),
-            };
-            *count += 1;
-            told += u64::from(was_told);
-        }
-        Self { not_moved, told }
-    }
+/// Each with whether it is old enough, and the sequence number that its socket expects.
+fn awaiting_goaway<'a>(look: &Look<'a>) -> impl Iterator<Item = (&'a Flow, bool, u32)> {
+    let Look { snapshot, sends_goaway, started, now, .. } = *look;
+    snapshot.inbound.iter().filter(move |_| sends_goaway).filter_map(move |flow| {
+        let http2 = snapshot.http2.get(&flow.cookie)?;
+        let Goaway::Due(from) = http2.goaway else { return None };
+        Some((flow, from <= started + now, http2.next_received))
+    })
 }

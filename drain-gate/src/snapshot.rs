@@ -97,6 +97,11 @@ impl Snapshot {
         }
     }
 
+    /// The inbound flows that neither end has closed.
+    pub fn open(&self) -> impl Iterator<Item = &Flow> {
+        self.inbound.iter().filter(|flow| flow.state == State::Established)
+    }
+
     pub fn serves(&self, port: u16) -> bool {
         self.tcp_ports.contains(&port) || self.udp_ports.contains(&port)
     }

@@ -28,6 +28,8 @@ pub struct Traffic {
     pub expected_at: Option<Source>,
     /// Connections whose client was told to close.
     pub sent_close: u64,
+    /// The calls that clients have dropped at their GOAWAY.
+    pub calls_dropped: u64,
     /// The connections that found no listener.
     pub refused: u64,
     /// Until when traffic may have come unseen.
@@ -55,6 +57,7 @@ impl Traffic {
         let peers = clients.into_iter().flat_map(|clients| &clients.peers);
         for peer in peers.filter(|peer| counted[peer.tally()]) {
             sum.expect_more(&arrivals.tallies[peer.tally()], peer.last_ns.get(), &peer.pauses);
+            sum.calls_dropped += u64::from(peer.calls_dropped.get());
         }
         sum
     }

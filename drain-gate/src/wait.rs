@@ -8,6 +8,7 @@ use drain_api::{
 };
 use drain_pod::{
     control::Control,
+    destination::Destination,
     limits::Limits,
     parameters::{KeepAlive, Parameters, Until},
 };
@@ -16,7 +17,7 @@ use drain_wire::pod::Tables;
 use crate::{
     ArrivalSelector, HookCall, HookFacts, Reading,
     look::{Held, Judgement, Look},
-    moving::{Moves, Stayed},
+    moving::{Mover, Moves, Shifter},
     quiet::Gate,
     safe::Safe,
     snapshot::Snapshot,
@@ -37,6 +38,7 @@ pub struct Wait {
     safe: Safe,
     /// The rule of `until=quiet` and `until=idle`, which judges in place of `safe`.
     quiet: Option<Gate>,
+    mover: Mover,
     /// The traffic up to the first look, and the connections that were open then.
     first: Option<(Traffic, u64)>,
     /// This field and those below it are as of the last look.
@@ -50,10 +52,6 @@ pub struct Wait {
     forwarded_ports: Vec<u16>,
     waited: Duration,
     grace: Duration,
-    /// `None` unless clients are being moved.
-    stayed: Option<Stayed>,
-    moves: Moves,
-    has_given_up_goaways: bool,
 }
 
 impl Wait {
@@ -84,14 +82,17 @@ impl Wait {
 
     /// What the filters should do, as of the last look.
     pub fn moves(&self) -> &Moves {
-        &self.moves
+        &self.mover.moves
     }
 
-    /// For a pod into whose connections no GOAWAY can safely be inserted.
-    pub fn give_up_goaways(&mut self) {
-        self.has_given_up_goaways = true;
-        self.moves.goaway_ports.clear();
-        self.moves.pokes.clear();
+    /// For the looks from now on. Until it is called, nothing stands in the way of a move.
+    pub fn set_destination(&mut self, destination: Destination) {
+        self.mover.set_destination(destination);
+    }
+
+    /// For the looks from now on.
+    pub fn set_shifter(&mut self, shifter: Shifter) {
+        self.mover.shifter = shifter;
     }
 
     /// The record for users, as of the last look. `run` says whose it is.
@@ -101,7 +102,7 @@ impl Wait {
         let why_unproved = (outcome.is_some() && !reasons.is_empty()).then(|| reasons.join("; "));
         let (before, open) = self.first.unwrap_or_default();
         let sent_close = self.traffic.sent_close.saturating_sub(before.sent_close);
-        let not_moved = self.stayed.unwrap_or_default().not_moved;
+        let (connections_moved, not_moved) = self.mover.counts(sent_close);
         let waited = self.waited.max(Duration::from_millis(run.waited_ms));
         let (saved, time) = time_use(&self.call.parameters, self.grace, waited);
         let has_run_its_course =
@@ -123,9 +124,7 @@ impl Wait {
             saved_ms: if has_run_its_course { millis(saved) } else { 0 },
             time,
             held_on: self.held_on,
-            connections_moved: self
-                .stayed
-                .map_or(0, |stayed| sent_close.saturating_sub(stayed.told)),
+            connections_moved,
             connections_not_moved: not_moved.total(),
             not_moved,
             ..run
@@ -140,10 +139,10 @@ impl Wait {
     }
 
     fn step(&mut self, snapshot: &Snapshot, facts: &HookFacts, now: Uptime) -> Next {
-        let Self { call, safe, quiet, .. } = self;
+        let Self { call, safe, quiet, mover, .. } = self;
         self.traffic = snapshot.traffic;
         self.first.get_or_insert((snapshot.traffic, snapshot.inbound.len() as u64));
-        self.moves = Moves::default();
+        mover.moves = Moves::default();
         let (parameters, started) = (&call.parameters, call.started);
         let is_needless = parameters.control == Control::NoHook && !facts.is_terminating;
         if facts.is_opted_out || is_needless {
@@ -162,7 +161,7 @@ impl Wait {
         let sends_goaway = parameters.keep_alive == KeepAlive::Close
             && facts.is_terminating
             && filters_saw_hook != Some(false)
-            && !self.has_given_up_goaways;
+            && mover.shifter != Shifter::Refused;
         let look = Look {
             parameters,
             limits,
@@ -182,6 +181,12 @@ impl Wait {
             None => safe.judge(&look),
             Some(gate) => gate.judge(&look),
         };
+        // A pod that lives on could otherwise keep it up for ever, by calling again and again.
+        let may_move = (facts.is_terminating || !call.is_from_pod) && !is_proxied;
+        if may_move {
+            mover.take_look(&look);
+            mover.amend(&mut self.judgement, &look);
+        }
         // Containers that stopped together before the label still do.
         if facts.has_twin_ended && parameters.control != Control::OwnHook {
             self.judgement.outcome.get_or_insert(GateOutcome::Busy);
@@ -200,15 +205,11 @@ impl Wait {
             self.release.clone_from(&facts.release);
             self.judgement.outcome = Some(GateOutcome::Released);
         }
-        // A pod that lives on could otherwise keep it up for ever, by calling again and again.
-        let may_move = (facts.is_terminating || !call.is_from_pod) && !is_proxied;
-        self.stayed = (parameters.keep_alive != KeepAlive::Leave && may_move)
-            .then(|| Stayed::of(snapshot, sends_goaway, now));
         if self.judgement.outcome.is_some() {
             return Next::Answer;
         }
-        if self.stayed.is_some() {
-            self.moves = Moves::new(snapshot, &self.selector.left_out, sends_goaway, started + now);
+        if may_move {
+            mover.plan(&look, &self.selector.left_out);
         }
         Next::LookAgainBy(started + look.next_milestone())
     }

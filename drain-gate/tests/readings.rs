@@ -9,12 +9,17 @@ use std::{
 use drain_api::{
     flow::{Connection, State},
     gate::{GateOutcome, GateRun, HeldBy, HeldOn, NotMoved, PeerKind, Route, Unproved},
+    obstacle::ObstacleKind,
     tcp::{Flow, TcpInfo},
     termination::Protocol,
     time::Uptime,
 };
-use drain_gate::{Failures, HookCall, HookFacts, Http, Http2, Next, Reading, Scope, Wait};
-use drain_pod::{parameters::Parameters, ports::PortHints};
+use drain_gate::{Failures, HookCall, HookFacts, Http, Http2, Next, Reading, Scope, Shifter, Wait};
+use drain_pod::{
+    destination::{Backend, Destination, Service},
+    parameters::Parameters,
+    ports::PortHints,
+};
 use drain_wire::{
     arrivals::{Arrivals, Source},
     clients::Clients,
@@ -24,6 +29,11 @@ use drain_wire::{
     http2::Http2State,
     payload::Slice,
     pod::Tables,
+};
+
+use k8s_openapi::api::{
+    core::v1::{ServicePort, ServiceSpec},
+    discovery::v1::Endpoint,
 };
 
 type Prepare = fn(&mut Pod);
@@ -183,7 +193,7 @@ fn a_response_is_settled_only_once_it_is_finished_and_acknowledged() {
         (&last_data[..30], 0, Some(Unproved::Request)),
     ] {
         let mut pod = Pod::default();
-        pod.http2(&ask, sent);
+        pod.http2(&ask, sent).spare();
         pod.in_flight(in_flight);
         assert_eq!(pod.run("", 3).unproved.first().copied(), expected, "{sent:?} {in_flight}");
     }
@@ -340,30 +350,40 @@ fn each_client_that_stays_is_counted_by_why() {
         assert!(state.take_turn(9, 0, at(1).as_nanos()) && state.note_told(at(1).as_nanos()));
         state
     }
-    let none = NotMoved::default();
-    let cases: [(&str, Prepare, _); 11] = [
-        ("", |pod| _ = pod.socket(80), NotMoved { unknown_protocol: 1, ..none }),
-        ("keepAlive=leave", |pod| _ = pod.socket(80), none),
-        ("", |pod| pod.socket(80).state = State::CloseWait, none),
-        ("", |pod| _ = pod.http1(GET, DATED, true), NotMoved { ignored: 1, ..none }),
-        ("", |pod| _ = pod.http1(GET, DATED, false), NotMoved { in_doubt: 1, ..none }),
+    let none = NotMoved::default;
+    let cases: [(&str, Prepare, _); 14] = [
+        ("", |pod| _ = pod.socket(80), NotMoved { unknown_protocol: 1, ..none() }),
+        ("keepAlive=leave", |pod| _ = pod.socket(80), none()),
+        ("", |pod| pod.socket(80).state = State::CloseWait, none()),
+        ("", |pod| _ = pod.http1(GET, DATED, true), NotMoved { ignored: 1, ..none() }),
+        ("", |pod| _ = pod.http1(GET, DATED, false), NotMoved { in_doubt: 1, ..none() }),
         (
             "",
             |pod| _ = pod.http1(GET, "HTTP/1.1 204 \r\n\r\n", true),
-            NotMoved { no_header: 1, ..none },
+            NotMoved { no_header: 1, ..none() },
         ),
-        ("", |pod| _ = pod.http2(&[], &[]), NotMoved { in_doubt: 1, ..none }),
-        ("keepAlive=http1", |pod| _ = pod.http2(&[], &[]), NotMoved { no_goaway: 1, ..none }),
-        ("", |pod| _ = tell(pod.http2(&[], &[])), none),
+        ("", |pod| _ = pod.http2(&[], &[]), NotMoved { in_doubt: 1, ..none() }),
+        ("keepAlive=http1", |pod| _ = pod.http2(&[], &[]), NotMoved { no_goaway: 1, ..none() }),
+        ("", |pod| _ = tell(pod.http2(&[], &[])), none()),
+        ("", |pod| tell(pod.http2(&[], &[])).give_up(), NotMoved { in_doubt: 1, ..none() }),
+        ("", |pod| pod.http2(&[], &[]).spare(), NotMoved { harmful_goaway: 1, ..none() }),
+        (
+            "",
+            |pod| {
+                pod.http2(&[], &[]);
+                pod.sockets[0].info.since_data_received = Duration::from_secs(99);
+            },
+            NotMoved { in_doubt: 1, ..none() },
+        ),
         (
             "",
             |pod| _ = tell(pod.http2(&frame(HEADERS, WHOLE, 1, 0), &[])),
-            NotMoved { open_streams: 1, ..none },
+            NotMoved { open_streams: 1, ..none() },
         ),
         (
             "",
             |pod| tell(pod.http2(&[], &[])).note_late_stream(at(3).as_nanos()),
-            NotMoved { ignored: 1, ..none },
+            NotMoved { ignored: 1, ..none() },
         ),
     ];
     for (number, (query, connect, expected)) in cases.into_iter().enumerate() {
@@ -379,10 +399,10 @@ fn only_a_deleted_pod_whose_filters_work_sends_goaways_and_only_to_old_connectio
     pod.http2(&[], &[]);
     let moves = |call, facts, second| {
         let mut wait = Wait::new(call);
+        wait.set_shifter(Shifter::Attached);
         pod.look(&mut wait, &facts, second);
         let moves = wait.moves().clone();
-        wait.give_up_goaways();
-        assert!(wait.moves().pokes.is_empty() && wait.moves().goaway_ports.is_empty());
+        wait.set_shifter(Shifter::Refused);
         pod.look(&mut wait, &facts, second);
         assert!(wait.moves().goaway_ports.is_empty());
         let pokes = Vec::from_iter(moves.pokes.iter().map(|poke| poke.next_received));
@@ -399,6 +419,136 @@ fn only_a_deleted_pod_whose_filters_work_sends_goaways_and_only_to_old_connectio
     );
     assert_eq!(moves(HookCall { is_from_pod: true, ..call("") }, deleted(), 0).0, [80]);
     assert_eq!(moves(HookCall { is_from_pod: true, ..call("") }, lives_on, 1), Default::default());
+}
+
+#[test]
+fn an_idle_client_holds_the_gate_until_it_could_have_had_its_goaway() {
+    let (mut pod, mut wait) = (Pod::listening(&[80]), Wait::new(call("")));
+    pod.http2(&[], &[]);
+    assert_ne!(pod.look(&mut wait, &deleted(), 8), Next::Answer);
+    assert!(wait.moves().wants_shifter && wait.moves().pokes.is_empty());
+    assert_eq!(wait.record(GateRun::default()).run.unproved, [Unproved::AwaitedGoaway]);
+    wait.set_shifter(Shifter::Attached);
+    let is_answered =
+        [9, 9, 10].map(|second| pod.look(&mut wait, &deleted(), second) == Next::Answer);
+    assert_eq!(is_answered, [false, false, true]);
+    assert_eq!(wait.record(GateRun::default()).run.not_moved.in_doubt, 1);
+}
+
+/// At port 80.
+fn behind(kind: ObstacleKind) -> Destination {
+    use ObstacleKind::*;
+
+    let spec = ServiceSpec {
+        cluster_ip: matches!(kind, Headless | OwnName).then(|| "None".to_owned()),
+        session_affinity: (kind == SessionAffinity).then(|| "ClientIP".to_owned()),
+        ports: Some(vec![ServicePort { port: 80, ..ServicePort::default() }]),
+        ..ServiceSpec::default()
+    };
+    let own_name = (kind == OwnName).then(|| "web".to_owned());
+    let pod = k8s_openapi::api::core::v1::PodSpec {
+        hostname: own_name.clone(),
+        subdomain: own_name,
+        ..Default::default()
+    };
+    let others = Vec::from_iter((kind != NoOtherEndpoint).then(Endpoint::default));
+    let mut destination = Destination::default();
+    destination.add(
+        &Backend::of(&Default::default(), &pod),
+        &Service { name: "web".to_owned(), spec },
+        &others,
+    );
+    if kind == Unknown { Destination::unknown() } else { destination }
+}
+
+#[test]
+fn clients_are_moved_at_once_late_or_not_yet() {
+    use ObstacleKind::*;
+
+    const NO_HOOK: &str = "replaces=nothing";
+    // The Service has no other endpoint before the second given, and then this obstacle.
+    for (query, alone_until, kind, expected) in [
+        ("", 0, None, Some(0)),
+        ("", 8, None, Some(8)),
+        ("", 0, Some(SessionAffinity), Some(12)),
+        ("sleep=4", 0, Some(SessionAffinity), Some(1)),
+        ("", 0, Some(Headless), Some(12)),
+        ("", 10, Some(Headless), Some(14)),
+        ("", 12, Some(Headless), None),
+        ("sleep=7", 0, Some(Headless), Some(5)),
+        ("sleep=4", 0, Some(Headless), None),
+        ("", 0, Some(OwnName), None),
+        ("", 0, Some(Unknown), None),
+        ("", 99, None, None),
+        ("timeout=60", 99, None, Some(15)),
+        (NO_HOOK, 0, Some(SessionAffinity), Some(0)),
+        (NO_HOOK, 0, Some(Headless), Some(0)),
+        (NO_HOOK, 0, Some(OwnName), Some(0)),
+        (NO_HOOK, 0, Some(Unknown), Some(1)),
+        (NO_HOOK, 4, Some(Headless), Some(8)),
+        (NO_HOOK, 99, None, None),
+    ] {
+        let (mut pod, mut wait) = (Pod::listening(&[80]), Wait::new(call(query)));
+        pod.http2(&frame(HEADERS, WHOLE, 1, 0), &[]);
+        wait.set_shifter(Shifter::Attached);
+        let moved_at = (0..20).find(|&second| {
+            let kind = if second < alone_until { Some(NoOtherEndpoint) } else { kind };
+            wait.set_destination(kind.map(behind).unwrap_or_default());
+            pod.look(&mut wait, &deleted(), second);
+            assert_eq!(wait.moves().close_ports, wait.moves().goaway_ports);
+            wait.moves().close_ports.contains(&80)
+        });
+        assert_eq!(moved_at, expected, "{query} {alone_until} {kind:?}");
+    }
+}
+
+#[test]
+fn an_idle_client_with_nowhere_to_go_keeps_the_sleep_and_the_record_says_why() {
+    let play = |query, port, kind| {
+        let (mut pod, mut wait) = (Pod::listening(&[80]), Wait::new(call(query)));
+        let flow = pod.http1(GET, DATED, false);
+        flow.local.set_port(port);
+        flow.info.since_data_sent = Duration::from_secs(9);
+        flow.info.since_data_received = Duration::from_secs(99);
+        wait.set_destination(behind(kind));
+        let waited = (0..).find(|&second| pod.look(&mut wait, &deleted(), second) == Next::Answer);
+        (waited.unwrap(), wait.record(GateRun::default()).run)
+    };
+    for (query, port, expected) in [
+        ("", 80, (15, GateOutcome::Slept)),
+        ("keepAlive=leave", 80, (15, GateOutcome::Slept)),
+        ("until=quiet", 80, (15, GateOutcome::Slept)),
+        ("replaces=nothing", 80, (2, GateOutcome::Drained)),
+        ("", 81, (2, GateOutcome::Drained)),
+    ] {
+        let (waited, run) = play(query, port, ObstacleKind::NoOtherEndpoint);
+        assert_eq!((waited, run.outcome), expected, "{query} {port}");
+    }
+    let run = play("", 80, ObstacleKind::OwnName).1;
+    assert_eq!((run.unproved, run.not_moved.no_destination), (vec![Unproved::NoDestination], 1));
+    assert_eq!(run.not_moved.obstacle.unwrap().service, "web");
+    assert_eq!(
+        run.held_on.map(|held_on| (held_on.port, held_on.why)),
+        Some((80, Unproved::NoDestination))
+    );
+}
+
+#[test]
+fn only_a_stopping_pod_with_a_client_has_the_api_server_asked() {
+    let asks = |has_client: bool, is_from_pod, is_terminating| {
+        let (mut pod, mut wait) =
+            (Pod::listening(&[80]), Wait::new(HookCall { is_from_pod, ..call("") }));
+        has_client.then(|| pod.socket(80));
+        pod.look(&mut wait, &HookFacts { is_terminating, ..deleted() }, 0);
+        wait.moves().wants_destination
+    };
+    let found = [
+        asks(true, true, true),
+        asks(true, false, false),
+        asks(false, false, true),
+        asks(true, true, false),
+    ];
+    assert_eq!(found, [true, true, false, false]);
 }
 
 #[test]
@@ -531,6 +681,7 @@ fn the_failures_are_those_of_clients() {
     );
     pod.tables().note_datagram(53, &[1; 4], at(1).as_nanos());
     let expected = Failures {
+        requests_dropped: 0,
         requests_cut: 3,
         connections_refused: 0b11_1101,
         connections_cut: 1,

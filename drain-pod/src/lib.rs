@@ -1,10 +1,11 @@
-//! What a pod's spec means: its hooks, ports, network and owner, what the label does to it, and what
+//! What a pod's spec means: its hooks, ports, network, Services and owner, what the label does to it, and what
 //! its owner should change. The agent, `preview`, `inject` and the advice all read a pod here.
 //!
 //! It is pure, and builds on any system.
 
 pub mod advice;
 pub mod control;
+pub mod destination;
 pub mod hooks;
 pub mod label;
 pub mod limits;

@@ -1,6 +1,9 @@
 //! What a pod's owner can do about each kind of failure, in words. The report and the Events share them.
 
-use drain_api::gate::{GateOutcome, GateRun, Route, Unproved};
+use drain_api::{
+    gate::{GateOutcome, GateRun, Route, Unproved},
+    obstacle::{Obstacle, ObstacleKind},
+};
 
 pub const RAISE_TIMEOUT: &str =
     "raise the gate's timeout, and terminationGracePeriodSeconds by as much";
@@ -10,6 +13,18 @@ pub const NAME_PORTS: &str = "if that is no client, name the clients' ports in t
 pub const END_STREAMS: &str = "have the server finish or end its streams at SIGTERM";
 pub const CLOSE_GRACEFULLY: &str =
     "have the server close them gracefully at SIGTERM, or limit their age";
+
+pub const SEND_NO_GOAWAY: &str = "give its gate keepAlive=http1";
+
+/// Why clients were not moved at once, and what can be done where that is no choice of the owner's.
+pub fn for_obstacle(obstacle: &Obstacle) -> String {
+    let remedy = match obstacle.why {
+        ObstacleKind::NoOtherEndpoint => ": keep another replica ready",
+        ObstacleKind::Unknown => ": the agent's log says why",
+        ObstacleKind::SessionAffinity | ObstacleKind::Headless | ObstacleKind::OwnName => "",
+    };
+    format!("its clients were not moved at once, as {obstacle}{remedy}")
+}
 
 /// For a gate that has been answered.
 pub fn for_gate(run: &GateRun) -> Vec<String> {
@@ -23,6 +38,7 @@ pub fn for_gate(run: &GateRun) -> Vec<String> {
     if run.route == Route::Dropped {
         remedies.push("the hook never reached the gate, so the agent ended it on the node, and kubelet reports it as failed: have the pod's firewall or security group let the node reach the hook's port".to_owned());
     }
+    remedies.extend(run.not_moved.obstacle.as_ref().map(for_obstacle));
     if matches!(run.outcome, GateOutcome::Drained | GateOutcome::Released) {
         return remedies;
     }
@@ -37,7 +53,7 @@ pub fn for_gate(run: &GateRun) -> Vec<String> {
         ));
     }
     let is_late = run.outcome == GateOutcome::Deadline;
-    let not_moved = run.not_moved;
+    let not_moved = &run.not_moved;
     for (count, why) in [
         (not_moved.unknown_protocol, &*format!("they are not cleartext HTTP: {CLOSE_GRACEFULLY}")),
         (
@@ -49,6 +65,7 @@ pub fn for_gate(run: &GateRun) -> Vec<String> {
             not_moved.no_goaway,
             "they are HTTP/2 and got no GOAWAY: that takes keepAlive=close and a deleted pod, and the agent's log names any other cause",
         ),
+        (not_moved.harmful_goaway, "their clients or the server would fail calls at a GOAWAY"),
     ] {
         remedies.extend(
             (count > 0).then(|| format!("{count} connections could not be moved, because {why}")),
@@ -64,6 +81,7 @@ pub fn for_gate(run: &GateRun) -> Vec<String> {
         Unproved::Arrivals => Some(&*of_arrivals),
         Unproved::Unwatched => Some("`drain-agent doctor POD` on the node tests a pod's filters"),
         Unproved::Stream => Some(END_STREAMS),
+        Unproved::DroppedCalls => Some(SEND_NO_GOAWAY),
         _ => None,
     });
     remedies.extend(of_unproved.map(str::to_owned));

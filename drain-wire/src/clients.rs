@@ -52,7 +52,8 @@ pub struct Peer {
     pub(crate) has_monitored: Flag,
     /// Whether it has sent anything else.
     pub(crate) is_client: Flag,
-    padding: [Shared<u8>; 2],
+    /// The calls that it has dropped at a GOAWAY.
+    pub calls_dropped: Shared<u16>,
     /// Of its last arrival.
     pub last_ns: Shared<u64>,
     pub pauses: Pauses,
@@ -95,6 +96,7 @@ impl Clients {
                 peer.seen_ms.set(now_ms);
                 peer.has_monitored.set(false);
                 peer.is_client.set(false);
+                peer.calls_dropped.set(0);
                 return Some(peer);
             }
         }

@@ -44,17 +44,26 @@ impl<'a> Tables<'a> {
         }
     }
 
+    /// Says whether the address has dropped calls at a GOAWAY, and so must get no other.
     #[inline(always)]
-    pub fn note_received(self, source: Source, from: &Address, received: Received, now_ns: u64) {
+    pub fn note_received(
+        self,
+        source: Source,
+        from: &Address,
+        received: Received,
+        now_ns: u64,
+    ) -> bool {
         let entries = self.entries(source, from, now_ns);
         if received == Received::Monitoring {
-            return entries.peer.into_iter().for_each(|peer| peer.has_monitored.set(true));
+            entries.peer.inspect(|peer| peer.has_monitored.set(true));
+            return false;
         }
         entries.note_arrival();
         entries.peer.inspect(|peer| peer.is_client.set(true));
         if let Some(clients) = self.clients.filter(|_| received == Received::Request) {
             clients.has_had_requests[entries.number % TALLIES].set(true);
         }
+        entries.peer.is_some_and(|peer| peer.calls_dropped.get() != 0)
     }
 
     #[inline(always)]
@@ -92,6 +101,14 @@ impl<'a> Tables<'a> {
     #[inline(always)]
     pub fn note_told(self, source: Source) {
         self.tally(source).sent_close.increment();
+    }
+
+    /// For calls that a client has dropped at its GOAWAY. They count as cut.
+    #[inline(always)]
+    pub fn note_dropped(self, source: Source, from: &Address, calls: u16, now_ns: u64) {
+        let Entries { tally, peer, .. } = self.entries(source, from, now_ns);
+        tally.cut.add(calls.into());
+        peer.inspect(|peer| peer.calls_dropped.set(peer.calls_dropped.get().saturating_add(calls)));
     }
 
     /// For a connection of a terminating pod. `last_used_ns` is 0 if it is not known to have been.

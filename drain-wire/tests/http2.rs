@@ -6,7 +6,7 @@ use drain_wire::{
     endings::Read,
     heard::Protocol,
     http1::Received,
-    http2::{Http2State, Http2StateV1, Sent},
+    http2::{Http2State, Http2StateV1, Passage, Sent},
     payload::Slice,
 };
 use zerocopy::FromBytes;
@@ -22,6 +22,16 @@ const CONTINUATION: u8 = 9;
 /// END_HEADERS and END_STREAM.
 const WHOLE: u8 = 5;
 
+// The settings of real libraries.
+const GRPC_CORE: &[(u16, u32)] = &[(2, 0), (3, 0), (4, 4_194_303), (5, 4_194_303), (6, 8192)];
+const GO_SERVER: &[(u16, u32)] = &[(5, 1 << 20), (3, 250), (6, 1_048_896), (1, 4096)];
+const PYTHON_H2: &[(u16, u32)] = &[(1, 4096), (2, 0), (4, 65_535), (5, 16_384), (8, 0), (3, 100)];
+const TOMCAT: &[(u16, u32)] = &[(3, 100)];
+
+fn answer(error: u8) -> Vec<u8> {
+    frame(GOAWAY, 0, 0, &[0, 0, 0, 0, 0, 0, 0, error])
+}
+
 fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     let length = (payload.len() as u32).to_be_bytes();
     [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
@@ -35,14 +45,22 @@ struct Connection {
 }
 
 impl Connection {
-    fn new(settings: &[u8]) -> Self {
+    fn new() -> Self {
+        Self::between(&[], &[])
+    }
+
+    /// By the settings of its client and of its server.
+    fn between(client: &[(u16, u32)], server: &[(u16, u32)]) -> Self {
         let mut new = Self { state: Http2State::default(), received: 0, sent: 0 };
         new.state.begin_client(0);
         new.state.begin_server(0);
-        let settings = Vec::from_iter(settings.iter().flat_map(|&id| [0, id, 0, 0, 0, 1]));
-        let opening = [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", &frame(SETTINGS, 0, 0, &settings)[..]];
+        let bytes =
+            |(id, value): &(u16, u32)| [&id.to_be_bytes()[..], &value.to_be_bytes()].concat();
+        let [client, server] =
+            [client, server].map(|all| Vec::from_iter(all.iter().flat_map(bytes)));
+        let opening = [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", &frame(SETTINGS, 0, 0, &client)[..]];
         opening.concat().chunks(5).for_each(|bytes| assert_eq!(new.receive(bytes), None));
-        new.send(&frame(SETTINGS, 0, 0, &settings));
+        new.send(&frame(SETTINGS, 0, 0, &server));
         new
     }
 
@@ -50,6 +68,19 @@ impl Connection {
         let segment = Slice { seq: self.received, bytes };
         self.received += bytes.len() as u32;
         self.state.receive(|| while self.state.read_client(&segment) {})
+    }
+
+    /// The socket takes the segment if it is in order, and is not dropped.
+    fn offer(&mut self, seq: u32, bytes: &[u8]) -> Passage {
+        self.state.receive(|| while self.state.read_client(&Slice { seq, bytes }) {});
+        let passage = self.state.passage(seq, bytes.len() as u32, || self.received);
+        self.received += if seq == self.received { bytes.len() as u32 } else { 0 };
+        passage
+    }
+
+    fn told(self) -> Self {
+        assert!(self.is_told_at(SECOND));
+        self
     }
 
     fn send(&mut self, bytes: &[u8]) -> Sent {
@@ -79,7 +110,7 @@ impl Connection {
 
 #[test]
 fn a_turn_comes_after_a_second_and_until_the_client_has_acknowledged() {
-    let connection = Connection::new(&[]);
+    let connection = Connection::new();
     assert!(!connection.state.note_told(SECOND));
     let turns = [SECOND - 1, SECOND, SECOND + 1, 2 * SECOND];
     assert_eq!(turns.map(|at| connection.is_told_at(at)), [false, true, false, true]);
@@ -90,9 +121,9 @@ fn a_turn_comes_after_a_second_and_until_the_client_has_acknowledged() {
 #[test]
 fn bytes_of_the_servers_that_were_not_seen_rule_a_goaway_out() {
     for unseen in [9, 1 << 32] {
-        assert!(!Connection::new(&[]).state.take_turn(9 + unseen, 0, SECOND));
+        assert!(!Connection::new().state.take_turn(9 + unseen, 0, SECOND));
     }
-    let mut connection = Connection::new(&[]);
+    let mut connection = Connection::new();
     connection.sent += 9;
     connection.send(&frame(DATA, 0, 1, &[]));
     assert!(!connection.state.awaits_goaway() && connection.open_streams().is_none());
@@ -100,7 +131,7 @@ fn bytes_of_the_servers_that_were_not_seen_rule_a_goaway_out() {
 
 #[test]
 fn those_of_the_clients_do_not_and_its_calls_then_show_by_their_answers() {
-    let mut connection = Connection::new(&[]);
+    let mut connection = Connection::between(GRPC_CORE, &[]);
     connection.received += 9;
     assert_eq!(connection.receive(&frame(HEADERS, WHOLE, 3, &[])), None);
     assert_eq!(connection.send(&frame(HEADERS, 4, 3, &[])), Sent::ShowedAnArrival);
@@ -110,7 +141,7 @@ fn those_of_the_clients_do_not_and_its_calls_then_show_by_their_answers() {
 
 #[test]
 fn a_gap_inside_a_frames_payload_loses_nothing() {
-    let (mut connection, upload) = (Connection::new(&[]), frame(DATA, 0, 1, &[0; 100]));
+    let (mut connection, upload) = (Connection::new(), frame(DATA, 0, 1, &[0; 100]));
     connection.receive(&upload[..20]);
     connection.received += 30;
     let rest = [&upload[50..], &frame(HEADERS, WHOLE, 3, &[])].concat();
@@ -122,7 +153,7 @@ fn a_gap_inside_a_frames_payload_loses_nothing() {
 
 #[test]
 fn bytes_that_find_the_connection_busy_never_pass_a_goaway() {
-    let Connection { state, sent, .. } = Connection::new(&[]);
+    let Connection { state, sent, .. } = Connection::new();
     let beside = |numbers| state.send(sent, numbers, || unreachable!(), || unreachable!());
     state.send(
         sent,
@@ -133,26 +164,102 @@ fn bytes_that_find_the_connection_busy_never_pass_a_goaway() {
 }
 
 #[test]
-fn a_client_that_would_fail_its_calls_is_told_only_while_it_stays_idle() {
-    // Those of Python's h2, and of gRPC's own library.
-    for (settings, expected) in
-        [(&[1, 2, 4, 5, 8, 3, 6][..], [false, false, false, true]), (&[2, 3, 4, 5, 6], [true; 4])]
+fn peers_that_would_fail_their_calls_are_never_told() {
+    for (client, server, expected) in [
+        (&[][..], TOMCAT, true),
+        (&[(4, 65_535)], &[][..], true),
+        (GRPC_CORE, GO_SERVER, true),
+        (PYTHON_H2, GO_SERVER, false),
+        (GRPC_CORE, PYTHON_H2, false),
+        // undici before 7.19 and after it, .NET, Go and nginx.
+        (&[(2, 0)], GO_SERVER, false),
+        (&[(2, 0), (4, 262_144)], GO_SERVER, false),
+        (&[(2, 0), (4, 65_535)], GO_SERVER, true),
+        (&[(2, 0), (4, 262_144), (6, 10 << 20)], GO_SERVER, true),
+        (&[(1, 0), (2, 0), (4, u32::MAX >> 1)], GO_SERVER, true),
+    ] {
+        let connection = Connection::between(client, server);
+        assert_eq!(connection.is_told_at(SECOND), expected, "{client:?} {server:?}");
+        assert_eq!(connection.state.bears_goaway(), expected);
+    }
+    let connection = Connection::new();
+    connection.state.spare();
+    assert!(!connection.is_told_at(SECOND));
+}
+
+#[test]
+fn a_client_that_may_answer_is_not_told_once_its_answer_could_not_be_found() {
+    for (client, server, expected) in
+        [(&[][..], TOMCAT, false), (&[], GO_SERVER, true), (GRPC_CORE, TOMCAT, true)]
     {
-        let mut connection = Connection::new(settings);
-        connection.receive(&frame(HEADERS, WHOLE, 1, &[]));
-        let in_a_call = connection.is_told_at(SECOND);
-        connection.send(&frame(HEADERS, WHOLE, 1, &[]));
-        let after_it = connection.is_told_at(2 * SECOND);
-        connection.receive(&frame(HEADERS, WHOLE, 3, &[]));
-        connection.send(&frame(HEADERS, WHOLE, 3, &[]));
-        let [after_another, later] = [3, 4].map(|second| connection.is_told_at(second * SECOND));
-        assert_eq!([in_a_call, after_it, after_another, later], expected);
+        let [mut queued, mut taken] = [(); 2].map(|()| Connection::between(client, server));
+        assert_eq!(queued.offer(queued.received + 9, &[0; 9]), Passage::Unchanged);
+        taken.received += 9;
+        assert_eq!([queued, taken].map(|one| one.is_told_at(SECOND)), [expected; 2]);
     }
 }
 
 #[test]
+fn the_first_answer_is_hidden_however_it_is_split_and_again_when_it_is_repeated() {
+    let look_alike = frame(DATA, 0, 1, &answer(0));
+    let (bytes, kind_at) = ([look_alike, answer(0), answer(0)].concat(), 29);
+    for length in 1..=bytes.len() {
+        let mut connection = Connection::new().told();
+        let first = connection.received;
+        for _copy in 0..2 {
+            let pieces = (0..).step_by(length).zip(bytes.chunks(length));
+            let hidden =
+                pieces.filter_map(|(start, piece)| match connection.offer(first + start, piece) {
+                    Passage::Hide(offset) => Some(start + offset),
+                    passage => (passage == Passage::Drop).then(|| panic!("in pieces of {length}")),
+                });
+            assert_eq!(Vec::from_iter(hidden), [kind_at], "in pieces of {length}");
+        }
+        // Its sequence number comes round again.
+        connection.offer(first + kind_at + (1 << 30) + 1, &[0]);
+        assert_eq!(connection.offer(first, &bytes), Passage::Unchanged);
+    }
+    for (mut connection, error) in [(Connection::new(), 0), (Connection::new().told(), 1)] {
+        assert_eq!(connection.offer(connection.received, &answer(error)), Passage::Unchanged);
+    }
+}
+
+#[test]
+fn a_segment_that_may_have_the_answer_is_dropped_until_it_can_be_read() {
+    let (mut connection, ping) = (Connection::new().told(), frame(6, 0, 0, &[0; 8]));
+    let first = connection.received;
+    let passages = [(17, answer(0)), (0, ping.clone()), (17, answer(0)), (51, ping.clone())]
+        .map(|(offset, bytes)| connection.offer(first + offset, &bytes));
+    assert_eq!(passages, [Passage::Drop, Passage::Unchanged, Passage::Hide(3), Passage::Unchanged]);
+
+    let drops = |mut connection: Connection, unseen: u32, ahead: u32| {
+        connection.received += unseen;
+        let seq = connection.received + ahead;
+        (0..1000).filter(|_| connection.offer(seq, &ping) == Passage::Drop).count()
+    };
+    assert_eq!(drops(Connection::new().told(), 0, 17), 255);
+    assert_eq!(drops(Connection::new().told(), 9, 0), 0);
+    assert_eq!(drops(Connection::between(GRPC_CORE, TOMCAT).told(), 0, 17), 0);
+}
+
+#[test]
+fn a_close_within_a_second_of_the_goaway_drops_the_open_calls() {
+    let mut connection = Connection::new();
+    [1, 3]
+        .into_iter()
+        .for_each(|stream| _ = connection.receive(&frame(HEADERS, WHOLE, stream, &[])));
+    assert_eq!(connection.state.calls_dropped(SECOND / 2), 0);
+    let mut connection = connection.told();
+    assert_eq!([2 * SECOND, 2 * SECOND + 1].map(|at| connection.state.calls_dropped(at)), [2, 0]);
+    // It may have cancelled them unseen.
+    connection.received += 9;
+    connection.offer(connection.received, &[0; 9]);
+    assert_eq!(connection.state.calls_dropped(SECOND), 0);
+}
+
+#[test]
 fn long_calls_stay_known_while_many_short_ones_take_their_tags() {
-    let (mut connection, mut random) = (Connection::new(&[]), fastrand::Rng::with_seed(1));
+    let (mut connection, mut random) = (Connection::new(), fastrand::Rng::with_seed(1));
     // The open streams, each with the number of the stream at which it ends.
     let mut open = BTreeMap::new();
     for stream in (1..200_000).step_by(2) {
@@ -179,7 +286,7 @@ fn streams_that_cannot_be_told_apart_are_unknown_and_never_miscounted() {
     const SAME_TAG: u32 = 1 << 14;
 
     let after = |asked: &[u32], ended: &[u32]| {
-        let mut connection = Connection::new(&[]);
+        let mut connection = Connection::new();
         asked.iter().for_each(|&one| _ = connection.receive(&frame(HEADERS, WHOLE, one, &[])));
         ended.iter().for_each(|&one| _ = connection.send(&frame(HEADERS, WHOLE, one, &[])));
         connection.open_streams()
@@ -219,7 +326,7 @@ fn each_frame_of_the_servers_has_its_effect_on_the_streams() {
         (goaway(9), (false, false, Some((3, Some(1))))),
         (frame(GOAWAY, 0, 0, &[0; 7]), (false, false, None)),
     ] {
-        let mut connection = Connection::new(&[]);
+        let mut connection = Connection::new();
         [1, 3, 5]
             .into_iter()
             .for_each(|stream| _ = connection.receive(&frame(HEADERS, WHOLE, stream, &[])));
@@ -256,7 +363,7 @@ fn an_opening_that_is_not_http2_is_never_followed() {
 
 #[test]
 fn a_close_cuts_the_open_calls_unless_unsent_bytes_may_finish_them() {
-    let (mut connection, protocol) = (Connection::new(&[]), Protocol::Http2);
+    let (mut connection, protocol) = (Connection::new(), Protocol::Http2);
     let read = |Connection { state, received, sent }: &Connection| {
         [0, 1].map(|unsent| state.read_at(sent + unsent, (*received).into()).unwrap())
     };
@@ -274,7 +381,7 @@ fn a_close_cuts_the_open_calls_unless_unsent_bytes_may_finish_them() {
 
 #[test]
 fn only_a_stream_that_comes_over_a_second_after_the_goaway_ignores_it() {
-    let connection = Connection::new(&[]);
+    let connection = Connection::new();
     assert!(connection.is_told_at(5 * SECOND) && connection.state.note_told(5 * SECOND));
     for (now_ns, expected) in [(6 * SECOND, false), (6 * SECOND + 1, true)] {
         connection.state.note_late_stream(now_ns);
@@ -284,7 +391,7 @@ fn only_a_stream_that_comes_over_a_second_after_the_goaway_ignores_it() {
 
 #[test]
 fn a_call_that_is_older_than_all_tags_is_still_the_oldest() {
-    let mut connection = Connection::new(&[]);
+    let mut connection = Connection::new();
     [5, 5 + (1 << 14), 7 + (1 << 14)]
         .into_iter()
         .for_each(|stream| _ = connection.receive(&frame(HEADERS, WHOLE, stream, &[])));

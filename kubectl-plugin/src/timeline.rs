@@ -14,7 +14,7 @@ const WIDTH: u64 = 40;
 pub fn draw(node: &str, termination: &Termination) -> String {
     let Termination { name, cost, outcome, bytes_lost, bytes_saved, .. } = termination;
     let (timeline, workload) = (cost.timeline, &cost.workload);
-    let hook = match (cost.gate, cost.sleep) {
+    let hook = match (&cost.gate, cost.sleep) {
         (Some(gate), _) => describe(gate),
         (_, Some(sleep)) if sleep.outlasted => "traffic outlasted it".to_owned(),
         (_, Some(sleep)) => format!("{} of it after the last arrival", seconds(sleep.idle_ms)),
@@ -63,10 +63,14 @@ pub fn draw(node: &str, termination: &Termination) -> String {
         lines.push(line.trim_end().to_owned());
     }
     lines.push(format!("\nIt {}.", cost.failures()));
+    let obstacle = cost.gate.as_ref().and_then(|gate| gate.obstacle.as_ref());
+    lines.extend(
+        obstacle.map(|it| format!("Its clients were not moved at once, as {}.", Plain(it))),
+    );
     lines.join("\n")
 }
 
-fn describe(gate: GateUse) -> String {
+fn describe(gate: &GateUse) -> String {
     let mut text =
         format!("{}, served {} connections", label(gate.outcome), gate.connections_served);
     match gate.time.added_ms {

@@ -1,41 +1,23 @@
 //! Real gRPC and HTTP/2 clients call through each kind of balancer while real servers are replaced.
 
 use std::{
-    fs,
-    net::{SocketAddr, TcpStream},
-    process::{Child, Command},
-    sync::atomic::AtomicBool,
-    thread::sleep,
-    time::Duration,
+    net::SocketAddr, process::Child, sync::atomic::AtomicBool, thread::sleep, time::Duration,
 };
 
 use drain_tests::{
     agent,
     clients::{Client, failures_during},
-    cluster::{self, ADMIN_CONFIG, Balancer, Cluster, HTTP_PORT, NODE_IP, PodSpec, kubectl},
+    cluster::{self, Balancer, Cluster, HTTP_PORT, PodSpec, kubectl},
     debian, isolated,
     load::beside,
     nginx,
     shell::{eventually, kill, wait_for},
 };
-use serde_json::json;
 
 use crate::side_by_side;
 
 /// How late one of the balancers hears of a deletion.
 const LAG: Duration = Duration::from_secs(5);
-
-const DNS_PORT: u16 = 5353;
-
-fn start_dns() -> Child {
-    let config = format!(
-        ".:{DNS_PORT} {{\n kubernetes cluster.local {{\n kubeconfig {ADMIN_CONFIG}\n ttl 0\n }}\n}}"
-    );
-    fs::write("/run/Corefile", config).unwrap();
-    let dns = Command::new("coredns").args(["-quiet", "-conf", "/run/Corefile"]).spawn().unwrap();
-    eventually("CoreDNS", || TcpStream::connect((NODE_IP, DNS_PORT)).is_ok());
-    dns
-}
 
 /// It keeps its connections to the Service, and repeats no call.
 fn start_nginx(service: SocketAddr) -> (SocketAddr, Child) {
@@ -59,18 +41,8 @@ fn endpoint(app: &str) -> SocketAddr {
 
 /// The calls that failed during one rolling update, each with its client.
 fn failures_in_a_rollout(cluster: &Cluster, pod: PodSpec, node_port: u16) -> Vec<String> {
-    let app = pod.0["metadata"]["name"].as_str().unwrap().to_owned();
-    let (headless, spec) =
-        (format!("{app}-headless"), json!({"clusterIP": "None", "selector": {"app": app}}));
-    cluster::create(
-        &json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": headless}, "spec": spec}),
-    );
+    let app = pod.name().to_owned();
     let service = cluster::deploy(pod, 1, node_port);
-    eventually("the headless Service", || {
-        kubectl(&format!(
-            "get endpointslices --selector=kubernetes.io/service-name={headless} --output=jsonpath={{..ready}}"
-        )) == "true"
-    });
     let late = Balancer::new(&cluster.client, endpoint(&app));
     let hear_late = |_: &AtomicBool| {
         eventually("the deletion", || {
@@ -83,14 +55,10 @@ fn failures_in_a_rollout(cluster: &Cluster, pod: PodSpec, node_port: u16) -> Vec
     let grpcio = |name, target: String| {
         Client::start(name, &format!("python3 /tmp/fixtures/grpc_client.py {target}"))
     };
-    let ((through_nginx, nginx), name) = (
-        cluster.client.enter(|| start_nginx(service)),
-        format!("{headless}.default.svc.cluster.local"),
-    );
+    let (through_nginx, nginx) = cluster.client.enter(|| start_nginx(service));
     let clients = cluster.client.enter(|| {
         [
             grpcio("grpcio", format!("ipv4:{service}")),
-            grpcio("headless", format!("dns://{NODE_IP}:{DNS_PORT}/{name}:{HTTP_PORT}")),
             grpcio("late", format!("ipv4:{}", late.address)),
             grpcio("nginx", format!("ipv4:{through_nginx}")),
             Client::start("grpc-js", &format!("node /tmp/fixtures/grpc.js {service}")),
@@ -107,7 +75,7 @@ fn compare(server: &str) {
         debian::mount();
         let cluster = Cluster::with_chart(&[]);
         cluster::allow_privileged_pods();
-        let (dns, pod) = (start_dns(), |name| PodSpec::new(name, "workload").grpc(server));
+        let pod = |name| PodSpec::new(name, "workload").grpc(server);
         side_by_side(&[
             &|| {
                 let failures = failures_in_a_rollout(&cluster, pod("sleep").sleep(15), 30080);
@@ -116,11 +84,10 @@ fn compare(server: &str) {
             },
             &|| assert_eq!(failures_in_a_rollout(&cluster, pod("gate").gate(""), 30081), [""; 0]),
         ]);
-        kill(dns);
         let gate = agent::list(&["history"], "gates").remove(0);
         println!("{gate}");
         assert!(
-            gate["connectionsMoved"].as_u64() >= Some(6) && gate["connectionsNotMoved"] == 0,
+            gate["connectionsMoved"].as_u64() >= Some(5) && gate["connectionsNotMoved"] == 0,
             "{gate}"
         );
     });

@@ -44,7 +44,7 @@ fn start_proxies(service: SocketAddr) -> [(SocketAddr, Child); 2] {
 
 /// The requests that failed during one rolling update, each with its client.
 fn failures_in_a_rollout(cluster: &Cluster, pod: PodSpec, node_port: u16) -> Vec<String> {
-    let app = pod.0["metadata"]["name"].as_str().unwrap().to_owned();
+    let app = pod.name().to_owned();
     let service = cluster::deploy(pod, 1, node_port);
     let (proxies, clients) = cluster.client.enter(|| {
         let proxies = start_proxies(service);

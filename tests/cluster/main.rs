@@ -4,8 +4,10 @@ mod access;
 mod against_sleep;
 mod api;
 mod chart;
+mod destinations;
 mod evacuation;
 mod gate;
+mod goaway;
 mod grpc;
 mod guest;
 mod holds;
@@ -36,6 +38,16 @@ use drain_tests::{
 /// Plays scenarios that have nothing to do with each other at the same time.
 fn side_by_side(scenarios: &[&(dyn Fn() + Sync)]) {
     thread::scope(|scope| scenarios.iter().for_each(|scenario| drop(scope.spawn(scenario))));
+}
+
+/// Plays the pod with `sleep 20`, and with the gate in its place. `play` is told which has the gate.
+fn against_sleep_of_20<T: Send>(pod: PodSpec, play: impl Fn(PodSpec, bool) -> T + Sync) -> [T; 2] {
+    let named = |hook| pod.clone().named(&format!("{}-{hook}", pod.name()));
+    thread::scope(|scope| {
+        let with_sleep = scope.spawn(|| play(named("sleep").sleep(20), false));
+        let with_gate = play(named("gate").gate("?sleep=20"), true);
+        [with_sleep.join().unwrap(), with_gate]
+    })
 }
 
 fn nginx(name: &str) -> PodSpec {

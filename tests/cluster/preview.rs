@@ -22,7 +22,6 @@ fn a_viewer_sees_before_the_install_what_the_label_then_does() {
             "Job",
             json!({}),
         );
-        let sticky = json!({"sessionAffinity": "ClientIP", "selector": {"app": "sleepy"}, "ports": [{"port": 80}]});
         let objects = [
             deployment(pod("bare"), json!({})),
             deployment(pod("sleepy").sleep(20), json!({})),
@@ -35,7 +34,6 @@ fn a_viewer_sees_before_the_install_what_the_label_then_does() {
             pod("db").controlled_by("apps/v1", "StatefulSet", json!({})),
             json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "backup"}, "spec": {"schedule": "0 0 1 1 *", "jobTemplate": {"spec": job["spec"]}}}),
             pod("solo").gate("").0,
-            json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "cart"}, "spec": sticky}),
         ];
         cluster::create(&json!({"apiVersion": "v1", "kind": "List", "items": objects}));
         kubectl("create rolebinding viewer --clusterrole=view --user=viewer");
@@ -56,7 +54,6 @@ fn a_viewer_sees_before_the_install_what_the_label_then_does() {
         assert_eq!(all.len(), 8);
         for (name, key, words) in [
             ("bare", "warnings", "[]"),
-            ("sleepy", "warnings", "the Service cart has sessionAffinity"),
             ("lone", "warnings", "one replica and no surge"),
             ("meshed", "warnings", "mesh sidecar"),
             ("hasty", "warnings", "grace period is 0"),

@@ -1,6 +1,9 @@
 //! Which HTTP/2 connections get a GOAWAY, and what the gate then says of them.
 
-use std::io::{Read, Write};
+use std::{
+    io::{Read, Write},
+    net::Shutdown,
+};
 
 use drain_tests::{
     agent::{self, Agent},
@@ -194,4 +197,72 @@ fn a_pod_whose_segments_could_miss_the_shifter_gets_none() {
             assert_eq!(not_moved(&hook.release()), json!({"noGoaway": 1}), "{}", pod.name);
         }
     });
+}
+
+#[test]
+fn the_server_hears_a_clients_goaway_unless_that_answers_ours() {
+    with_gates(&[("web", ENDLESS)], |lab, _agent| {
+        let pod = lab.gated_pod("web");
+        let mut untold = Connection::open(&pod, Family::V4);
+        untold.say(&http2::answer());
+        let [mut answering, mut failing] = FAMILIES.map(|family| Connection::shifted(&pod, family));
+        failing.say(&frame(7, 0, 0, &[0, 0, 0, 0, 0, 0, 0, 1]));
+        answering.client.stream.write_all(&http2::answer()).unwrap();
+        assert_eq!(read_frame(&mut answering.server).unwrap(), http2::hidden_answer());
+    });
+}
+
+#[test]
+fn calls_that_are_dropped_at_it_are_counted_and_that_address_is_told_no_more() {
+    with_gates(&[("web", ENDLESS)], |lab, _agent| {
+        let pod = lab.gated_pod("web");
+        // Each address is known by itself, at each port.
+        let mut unused = FAMILIES.map(|family| pod.connect_many(family, 2));
+        let mut begin = || unused.each_mut().map(|pairs| Connection::begin(pairs.remove(0)));
+        let [mut dropping, mut idle] = begin();
+        [1, 3].into_iter().for_each(|stream| dropping.ask(stream));
+        let hook = Hook::start(&pod);
+        for connection in [&mut idle, &mut dropping] {
+            connection.await_goaway();
+            connection.client.stream.shutdown(Shutdown::Both).unwrap();
+            assert_eq!(connection.server.read(&mut [0]).unwrap(), 0);
+        }
+        let [mut again, mut other] = begin();
+        [&mut again, &mut other].into_iter().for_each(|connection| connection.ask(1));
+        other.await_goaway();
+        Connection::open(&pod, Family::V6).await_goaway();
+        assert!(!again.is_told());
+        [&mut again, &mut other].into_iter().for_each(|it| it.answer(1, END_STREAM));
+
+        let gate = hook.release();
+        assert!(gate["unproved"].as_array().unwrap().contains(&json!("dropped-calls")), "{gate}");
+        assert_eq!(not_moved(&gate), json!({"harmfulGoaway": 1}));
+        drop((dropping, idle, again, other));
+        pod.del().finish();
+        let drain = agent::drain("web");
+        assert_eq!([&drain["requestsCut"], &drain["requestsDropped"]], [2, 2]);
+    });
+}
+
+#[test]
+fn fifty_pods_that_go_at_once_each_tell_their_idle_client() {
+    let names = Vec::from_iter((0..50).map(|number| format!("web{number}")));
+    with_gates(
+        &Vec::from_iter(names.iter().map(|name| (name.as_str(), "sleep=50m"))),
+        |lab, _agent| {
+            let pods = Vec::from_iter(names.iter().map(|name| lab.gated_pod(name)));
+            let connections =
+                Vec::from_iter(pods.iter().map(|pod| Connection::open(pod, Family::V4)));
+            let hooks = Vec::from_iter(pods.iter().map(Hook::call));
+            for (hook, mut connection) in hooks.into_iter().zip(connections) {
+                let gate = hook.gate();
+                assert_eq!(
+                    (&gate["outcome"], &gate["connectionsMoved"]),
+                    (&json!("drained"), &json!(1)),
+                    "{gate}"
+                );
+                connection.await_goaway();
+            }
+        },
+    );
 }

@@ -1,5 +1,6 @@
 //! Thousands of GOAWAYs go into seeded streams on a bad network. Each client must read exactly what
-//! its server wrote, with one GOAWAY between two frames.
+//! its server wrote, with one GOAWAY between two frames. Some answer with one of their own, and their
+//! servers must read exactly what they wrote, but for that frame's type.
 
 use std::{
     io::{BufReader, ErrorKind, Read, Write},
@@ -44,12 +45,19 @@ struct Script {
     has_tiny_window: bool,
     /// The server sends nothing until its client has been told.
     is_idle: bool,
+    /// The client is like Node. It has one segment in flight until it is told, or it could get no GOAWAY.
+    answers: bool,
 }
 
 impl Script {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        Self { has_tiny_window: rng.u8(..5) == 0, is_idle: rng.u8(..6) == 0, rng }
+        Self {
+            has_tiny_window: rng.u8(..5) == 0,
+            is_idle: rng.u8(..6) == 0,
+            answers: rng.bool(),
+            rng,
+        }
     }
 
     /// The frames of one burst. Their payload may look like a GOAWAY.
@@ -75,21 +83,33 @@ impl Script {
     }
 }
 
+/// What a client that answers says when it is told.
+fn around(answer: Vec<u8>) -> Vec<u8> {
+    let look_alike = frame(DATA, 0, 1, &http2::answer());
+    [look_alike.clone(), answer, look_alike].concat()
+}
+
 fn prepare(stream: &TcpStream) {
     stream.set_nodelay(true).and(stream.set_read_timeout(Some(4 * PATIENCE))).unwrap();
 }
 
-/// It stays one burst ahead of its client, and ends three bursts after that was told.
+/// It stays one burst ahead of a client that does not answer, and ends three bursts after that was told.
 fn serve(mut stream: TcpStream, speaks_first: bool) {
     prepare(&stream);
     let (began, settings) = (Instant::now(), frame(SETTINGS, 0, 0, &[0, 3, 0, 0, 0, 100]));
     stream.write_all(if speaks_first { &settings } else { &[] }).unwrap();
-    stream.read_exact(&mut [0; PREFACE.len() + 9]).unwrap();
+    stream.read_exact(&mut [0; PREFACE.len()]).and_then(|()| read_frame(&mut stream)).unwrap();
     let seed = u64::from_be_bytes(*read_frame(&mut stream).unwrap().last_chunk().unwrap());
     stream.write_all(if speaks_first { &[] } else { &settings }).unwrap();
 
     let (mut script, mut rng) = (Script::new(seed), Rng::with_seed(!seed));
-    let is_told = |mut stream: &TcpStream| read_frame(&mut stream).unwrap()[9] == TOLD;
+    let mut heard = Vec::new();
+    let mut is_told = |mut stream: &TcpStream| loop {
+        match read_frame(&mut stream).unwrap() {
+            report if report[3] == PING => break report[9] == TOLD,
+            other => heard.extend(other),
+        }
+    };
     let mut write_burst = |script: &mut Script| {
         // Some writes end with a frame, and some within one.
         let pieces = script.burst().into_iter().flat_map(|frame| {
@@ -105,12 +125,16 @@ fn serve(mut stream: TcpStream, speaks_first: bool) {
         assert!(is_told(&stream));
     }
     thread::sleep(CALM.saturating_sub(began.elapsed()));
-    write_burst(&mut script);
+    if !script.answers {
+        write_burst(&mut script);
+    }
     let mut bursts_left = 3;
     while bursts_left > 0 {
         write_burst(&mut script);
         bursts_left -= u8::from(is_told(&stream));
     }
+    let expected = if script.answers { around(http2::hidden_answer()) } else { Vec::new() };
+    assert_eq!(heard, expected, "seed {seed}");
     (&stream).write_all(&frame(SETTINGS, 1, 0, &[])).unwrap();
     stream.shutdown(std::net::Shutdown::Write).unwrap();
     std::io::copy(&mut &stream, &mut std::io::sink()).unwrap();
@@ -134,9 +158,13 @@ fn call(from: &Netns, port: u16, to: SocketAddr, seed: u64) {
         }
     });
     prepare(&stream);
-    let opening = [frame(SETTINGS, 0, 0, &[]), frame(PING, 0, 0, &seed.to_be_bytes())];
+    let settings = [0, 3, 0, 0, 0, 0].repeat(if script.answers { 0 } else { 3 });
+    let opening = [frame(SETTINGS, 0, 0, &settings), frame(PING, 0, 0, &seed.to_be_bytes())];
     (&stream).write_all(&[PREFACE, &opening.concat()].concat()).unwrap();
     let report = |state: u8| (&stream).write_all(&frame(PING, 0, 0, &[state; 8])).unwrap();
+    let answer = if script.answers { around(http2::answer()) } else { Vec::new() };
+    let piece = Rng::with_seed(seed).usize(3..40);
+    let answer = || answer.chunks(piece).for_each(|bytes| (&stream).write_all(bytes).unwrap());
 
     let (mut reader, mut is_told) = (BufReader::new(&stream), false);
     let mut read =
@@ -144,6 +172,7 @@ fn call(from: &Netns, port: u16, to: SocketAddr, seed: u64) {
     assert_eq!(read()[3], SETTINGS);
     if script.is_idle {
         assert_eq!(read(), http2::goaway(), "seed {seed}");
+        answer();
         is_told = true;
         report(TOLD);
     }
@@ -152,6 +181,7 @@ fn call(from: &Netns, port: u16, to: SocketAddr, seed: u64) {
         for (index, expected) in burst.enumerate() {
             let mut received = read();
             if !is_told && received == http2::goaway() && expected[3] != CONTINUATION {
+                answer();
                 (is_told, received) = (true, read());
             }
             if is_told && index == 0 && received == frame(SETTINGS, 1, 0, &[]) {
@@ -231,6 +261,10 @@ fn each_client_reads_its_servers_bytes_and_one_goaway_between_two_frames() {
         let pod = lab.gated_pod("web");
         pod.netns.sh("ip link set eth0 mtu 1280");
         reorder(&pod);
+        // The filters have seen what is lost here, and must change it again when it comes again.
+        pod.netns.sh(
+            "nft 'table inet loss { chain input { type filter hook input priority 0; iifname eth0 tcp flags & psh != 0 numgen random mod 100 < 2 drop; }; }'",
+        );
         let (hook, mut connections) = (Hook::start(&pod), 0);
         for offload in ["on", "off"] {
             // With no offload each end splits and sums its segments, and the other checks them.

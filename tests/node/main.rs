@@ -22,6 +22,7 @@ mod install;
 mod late;
 mod limits;
 mod loss;
+mod matrix;
 mod memory;
 mod monitoring;
 mod moving;

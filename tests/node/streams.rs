@@ -105,6 +105,7 @@ fn more_streams_than_are_followed_make_it_unknown_and_it_is_told_all_the_same() 
             (&gate["busyConnections"], &gate["unproved"][0]),
             (&json!(1), &json!("unknown-protocol"))
         );
+        assert_eq!([&gate["connectionsMoved"], &gate["notMoved"]["inDoubt"]], [1, 1]);
     });
 }
 

@@ -40,6 +40,16 @@ pub fn goaway() -> Vec<u8> {
     goaway_after(u32::MAX >> 1)
 }
 
+/// The one with which Node answers that.
+pub fn answer() -> Vec<u8> {
+    goaway_after(0)
+}
+
+/// What the server gets in its place.
+pub fn hidden_answer() -> Vec<u8> {
+    frame(0xf7, 0, 0, &[0; 8])
+}
+
 /// With its header.
 pub fn read_frame(from: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut frame = vec![0; 9];
@@ -56,7 +66,11 @@ pub struct Connection {
 
 impl Connection {
     pub fn open(pod: &Pod, family: Family) -> Self {
-        let (server, client) = pod.connect(family);
+        Self::begin(pod.connect(family))
+    }
+
+    /// On one that has carried nothing yet.
+    pub fn begin((server, client): (TcpStream, Download)) -> Self {
         for stream in [&server, &client.stream] {
             stream.set_nodelay(true).and(stream.set_read_timeout(Some(PATIENCE))).unwrap();
         }

@@ -25,6 +25,7 @@ pub mod mesh;
 pub mod netns;
 pub mod nginx;
 pub mod nri;
+pub mod peers;
 pub mod shell;
 pub mod traffic;
 

@@ -50,9 +50,10 @@ impl<'a> Lab<'a> {
     /// Also the programs that some tests use as witnesses and as clients.
     pub fn with_witnesses(mut self) -> anyhow::Result<Self> {
         let sh = self.sh;
-        let Witnesses { root, debian, node_modules } = third_party::witnesses(sh)?;
+        let Witnesses { root, debian, node_modules, go_peer } = third_party::witnesses(sh)?;
         self.provide("CNI_DRAIN_DEBIAN", debian);
         self.provide("CNI_DRAIN_NODE_MODULES", node_modules);
+        self.provide("CNI_DRAIN_GO_PEER", go_peer);
         self.provide("CNI_DRAIN_WITNESSES", root.clone());
         self.provide("CNI_DRAIN_DYNAMIC_PLUGIN", binaries::for_tests(sh, "--bin", PRODUCT[0])?);
         self.use_programs_in(&root);

@@ -10,7 +10,7 @@ use crate::{arch::Arch, tools};
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// Debian 13, from which whole roots are made.
-const ROOT_SUITE: &str = "trixie";
+pub const ROOT_SUITE: &str = "trixie";
 
 /// The packages alone.
 pub fn unpack(sh: &Shell, name: &str, suite: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {

@@ -5,7 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use xshell::{Shell, cmd};
 
-use crate::{arch::Arch, suite, tools};
+use crate::{
+    arch::Arch,
+    suite::{self, ROOT_SUITE},
+    tools,
+};
 
 /// The Debian suite that has containerd 2 and CNI plugins that speak spec 1.1.0.
 pub const NEWEST_SUITE: &str = "forky";
@@ -17,6 +21,7 @@ pub struct Witnesses {
     /// A whole root, with those that must be newer.
     pub debian: PathBuf,
     pub node_modules: PathBuf,
+    pub go_peer: PathBuf,
 }
 
 /// What a Kubernetes is made of, and its users' tools.
@@ -63,7 +68,9 @@ pub fn witnesses(sh: &Shell) -> anyhow::Result<Witnesses> {
         "base-files",
         "curl",
         "dash",
+        "default-jdk-headless",
         "haproxy",
+        "libtomcat10-embed-java",
         "node-ws",
         "nodejs",
         "pgbouncer",
@@ -71,12 +78,30 @@ pub fn witnesses(sh: &Shell) -> anyhow::Result<Witnesses> {
         "python3",
         "python3-grpcio",
         "python3-grpclib",
+        "python3-httpx",
+        "python3-hypercorn",
     ];
     Ok(Witnesses {
         root: tools::unpack(sh, "witnesses", &packages)?,
         debian: suite::unpack_root(sh, "programs", Arch::native()?, &newer)?,
-        node_modules: tools::npm(sh, "grpc-js", "@grpc/grpc-js@1.14.7")?,
+        node_modules: tools::npm(sh, "npm", &["@grpc/grpc-js@1.14.7", "undici@7.30.5"])?,
+        go_peer: go_peer(sh)?,
     })
+}
+
+/// Builds the tests' Go program, which needs only the standard library.
+fn go_peer(sh: &Shell) -> anyhow::Result<PathBuf> {
+    const SOURCE: &str = "tests/fixtures/peers/peer.go";
+
+    let root = suite::unpack(sh, "go", ROOT_SUITE, &["golang-1.24-go", "golang-1.24-src"])?;
+    let (go, peer) = (root.join("usr/lib/go-1.24/bin/go"), tools::cache("go-build/peer"));
+    cmd!(sh, "{go} build -o {peer} {SOURCE}")
+        .env_remove("GOROOT")
+        .env("CGO_ENABLED", "0")
+        .env("GOCACHE", tools::cache("go-build/cache"))
+        .quiet()
+        .run()?;
+    Ok(peer)
 }
 
 pub fn cluster(sh: &Shell) -> anyhow::Result<Cluster> {

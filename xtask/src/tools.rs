@@ -121,12 +121,12 @@ pub fn conda(sh: &Shell, name: &str, specs: &[&str]) -> anyhow::Result<PathBuf> 
     })
 }
 
-/// The `node_modules` with a package from npm. None of its scripts is run.
-pub fn npm(sh: &Shell, name: &str, spec: &str) -> anyhow::Result<PathBuf> {
-    let root = once(sh, name, &[spec], |root| {
+/// The `node_modules` with packages from npm. None of their scripts is run.
+pub fn npm(sh: &Shell, name: &str, specs: &[&str]) -> anyhow::Result<PathBuf> {
+    let root = once(sh, name, specs, |root| {
         install(sh, &[("npm", "npm")])?;
         let options = ["--silent", "--ignore-scripts", "--no-audit", "--no-fund", "--no-save"];
-        Ok(cmd!(sh, "npm install {options...} --prefix {root} {spec}").quiet().run()?)
+        Ok(cmd!(sh, "npm install {options...} --prefix {root} {specs...}").quiet().run()?)
     })?;
     Ok(root.join("node_modules"))
 }

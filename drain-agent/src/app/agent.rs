@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     ebpf::{self, Loaded, Pins},
+    gate::Questions,
     heap, host,
     install::{Installer, guard::Guard, keeper::Keeper},
     journal::metrics::Metrics,
@@ -109,7 +110,8 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
     // Bound before the records are read, so that no ADD falls between the two.
     let plugin_socket = socket::bind(&installer.run_dir)?;
     let (notices, notice_queue) = mpsc::channel(CLUSTER_BACKLOG);
-    let (checks, check_queue) = mpsc::channel(CLUSTER_BACKLOG);
+    let (deletions, check_queue) = mpsc::channel(CLUSTER_BACKLOG);
+    let (destinations, destination_queue) = mpsc::unbounded_channel();
     let (kubelet, metrics) = (Arc::new(Kubelet::default()), Arc::new(Metrics::default()));
     let (set_holding, is_holding) = watch::channel(false);
     let config = node::Config {
@@ -126,7 +128,7 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
         runtime_classes: rules.runtime_classes.clone(),
         follow_namespaces: options.follow_namespaces.clone(),
         notices: cluster.is_some().then(|| notices.clone()),
-        deletion_checks: cluster.is_some().then_some(checks),
+        cluster: cluster.is_some().then_some(Questions { deletions, destinations }),
     };
     let (node, node_task) = node::start(config, &programs, attachable, events)?;
     let mut tasks = Tasks::default();
@@ -155,6 +157,10 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
             readiness: set_access,
         };
         tasks.spawn("the pod watch", pods.run(check_queue));
+        tasks.spawn(
+            "the destinations",
+            kube::answer_destinations(client.clone(), metrics.clone(), destination_queue),
+        );
         tasks.spawn("Events", kube::send_events(client.clone(), node_name.clone(), notice_queue));
         if options.runtime.is_none() {
             tasks.spawn(

@@ -4,12 +4,12 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use drain_api::time::Uptime;
 use drain_ebpf::PodPort;
-use drain_gate::Wait;
+use drain_gate::{Moves, Shifter};
 use tracing::warn;
 
 use super::{
     Context, LEASE,
-    goaway::{self, Shifter},
+    goaway::{self, ShifterRequest},
 };
 use crate::model::Target;
 
@@ -17,7 +17,7 @@ use crate::model::Target;
 pub struct Closing {
     target: Target,
     ports: BTreeSet<PodPort>,
-    shifter: Shifter,
+    shifter: ShifterRequest,
     has_warned: bool,
     context: Arc<Context>,
 }
@@ -27,28 +27,32 @@ impl Closing {
         Self {
             target,
             ports: BTreeSet::new(),
-            shifter: Shifter::NotAsked,
+            shifter: ShifterRequest::default(),
             has_warned: false,
             context,
         }
     }
 
-    pub async fn renew(&mut self, wait: &mut Wait) {
+    pub fn shifter(&self) -> Shifter {
+        self.shifter.state
+    }
+
+    pub async fn shifter_changed(&mut self) {
+        self.shifter.changed().await;
+    }
+
+    pub async fn renew(&mut self, moves: &Moves) {
         let cookie = self.target.cookie;
-        if !wait.moves().goaway_ports.is_empty() {
-            self.shifter.want(cookie, &self.context);
+        if moves.wants_shifter {
+            self.shifter.ask(cookie, &self.context);
         }
-        if matches!(self.shifter, Shifter::Refused) {
-            wait.give_up_goaways();
-        }
-        let (moves, can_insert) = (wait.moves(), matches!(self.shifter, Shifter::Attached));
         let of_http1 = moves.close_ports.iter().map(|&port| PodPort::for_http1(cookie, port));
         let of_http2 = moves.goaway_ports.iter().map(|&port| PodPort::for_http2(cookie, port));
-        let ports = BTreeSet::from_iter(of_http1.chain(of_http2.filter(|_| can_insert)));
+        let ports = BTreeSet::from_iter(of_http1.chain(of_http2));
+        self.set(&(&self.ports - &ports), Uptime::default());
         self.set(&ports, Uptime::now() + LEASE);
-        self.ports.extend(ports);
-        if can_insert
-            && let Err(error) = goaway::poke(&self.target, &moves.pokes, &self.context).await
+        self.ports = ports;
+        if let Err(error) = goaway::poke(&self.target, &moves.pokes, &self.context).await
             && !std::mem::replace(&mut self.has_warned, true)
         {
             warn!("an idle HTTP/2 connection may get no GOAWAY, which takes CAP_NET_RAW: {error}");

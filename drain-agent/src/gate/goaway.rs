@@ -1,41 +1,39 @@
 //! What the agent does so that a pod's HTTP/2 connections get their GOAWAY.
 
-use std::{io, sync::Arc};
+use std::{future, io, sync::Arc};
 
 use drain_core::{
     forge::{Forged, RawSockets},
     netns::Netns,
 };
-use drain_gate::Poke;
-use tokio::sync::oneshot::{self, error::TryRecvError};
+use drain_gate::{Poke, Shifter};
+use tokio::sync::oneshot;
 
 use super::{Context, Message};
 use crate::model::{Cookie, Target};
 
 /// The pod's shifter, as one hook knows it. The hook goes on looking while that is attached.
-pub enum Shifter {
-    NotAsked,
-    Asked(oneshot::Receiver<()>),
-    Attached,
-    Refused,
+#[derive(Default)]
+pub struct ShifterRequest {
+    pub state: Shifter,
+    reply: Option<oneshot::Receiver<()>>,
 }
 
-impl Shifter {
-    /// The first call asks for it.
-    pub fn want(&mut self, cookie: Cookie, context: &Context) {
-        match self {
-            Self::NotAsked => {
-                let (reply, is_attached) = oneshot::channel();
-                let _ = context.messages.send(Message::WantsShifter { cookie, reply });
-                *self = Self::Asked(is_attached);
-            }
-            Self::Asked(is_attached) => match is_attached.try_recv() {
-                Ok(()) => *self = Self::Attached,
-                Err(TryRecvError::Closed) => *self = Self::Refused,
-                Err(TryRecvError::Empty) => {}
-            },
-            Self::Attached | Self::Refused => {}
+impl ShifterRequest {
+    /// Only the first call asks.
+    pub fn ask(&mut self, cookie: Cookie, context: &Context) {
+        if self.state == Shifter::Awaited && self.reply.is_none() {
+            let (reply, is_attached) = oneshot::channel();
+            let _ = context.messages.send(Message::WantsShifter { cookie, reply });
+            self.reply = Some(is_attached);
         }
+    }
+
+    /// Returns once it has been attached or refused, and never again.
+    pub async fn changed(&mut self) {
+        let Some(reply) = &mut self.reply else { return future::pending().await };
+        self.state = reply.await.map_or(Shifter::Refused, |()| Shifter::Attached);
+        self.reply = None;
     }
 }
 

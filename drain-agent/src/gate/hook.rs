@@ -14,6 +14,7 @@ use super::{
     Admitted, Context, DeletionCheck, LEASE, Message,
     caller::{Caller, Place, Site},
     closing::Closing,
+    destination::Lookup,
     dial::filters_see_a_call,
     sockets,
 };
@@ -129,7 +130,10 @@ async fn look_until_answer(
     let (record, mut facts) = (&admitted.record, admitted.facts.clone());
     let target = Target { path: record.netns.clone(), cookie: record.netns_cookie };
     let mut closing = Closing::new(target.clone(), context.clone());
+    let mut destination = Lookup::new(&admitted.pod, context);
     loop {
+        wait.set_destination(destination.current());
+        wait.set_shifter(closing.shifter());
         let (began, known) = (Uptime::now(), facts.borrow_and_update().clone());
         let (target, shared) = (target.clone(), context.clone());
         // A pod can have so many flows that even judging them would hold up the other tasks.
@@ -145,7 +149,10 @@ async fn look_until_answer(
         let by = match next {
             Ok(Next::Answer) => return Ok(()),
             Ok(Next::LookAgainBy(at)) => {
-                closing.renew(&mut wait).await;
+                if wait.moves().wants_destination {
+                    destination.ask(context);
+                }
+                closing.renew(wait.moves()).await;
                 at
             }
             Err(error) => match wait.after_failed_look(&facts.borrow(), Uptime::now()) {
@@ -155,6 +162,8 @@ async fn look_until_answer(
         };
         tokio::select! {
             () = time::sleep(by.remaining().min(diag::tick(began.elapsed()))) => {}
+            () = destination.changed() => {}
+            () = closing.shifter_changed() => {}
             Ok(()) = facts.changed() => {}
         }
     }
@@ -166,11 +175,11 @@ async fn look_until_answer(
 /// API server.
 async fn lives_on(admitted: &Admitted, is_for_deletions_only: bool, context: &Context) -> bool {
     let is_terminating = || admitted.facts.borrow().is_terminating;
-    let Some(checks) = context.deletion_checks.as_ref().filter(|_| !is_terminating()) else {
+    let Some(cluster) = context.cluster.as_ref().filter(|_| !is_terminating()) else {
         return false;
     };
     let (reply, refreshed) = oneshot::channel();
-    let _ = checks.try_send(DeletionCheck { pod: admitted.pod.name.clone(), reply });
+    let _ = cluster.deletions.try_send(DeletionCheck { pod: admitted.pod.name.clone(), reply });
     is_for_deletions_only
         && time::timeout(API_PATIENCE, refreshed).await == Ok(Ok(()))
         && !is_terminating()

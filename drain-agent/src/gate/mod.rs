@@ -3,6 +3,7 @@
 
 mod caller;
 mod closing;
+mod destination;
 mod dial;
 mod goaway;
 mod hook;
@@ -27,6 +28,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
     caller::{Place, Site},
+    destination::DestinationQuery,
     dial::{OwnCalls, filters_see_a_call, reach},
     listener::{Listener, bind, own_addresses},
     request::Request,
@@ -59,7 +61,13 @@ pub struct Context {
     pub own_calls: OwnCalls,
     pub messages: mpsc::UnboundedSender<Message>,
     /// `None` when the agent runs with no cluster.
-    pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
+    pub cluster: Option<Questions>,
+}
+
+/// What a hook can ask the cluster.
+pub struct Questions {
+    pub deletions: mpsc::Sender<DeletionCheck>,
+    pub destinations: mpsc::UnboundedSender<DestinationQuery>,
 }
 
 impl Context {

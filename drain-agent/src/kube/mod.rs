@@ -2,6 +2,7 @@
 //! works without it.
 
 mod access;
+mod destinations;
 mod due;
 pub mod evacuator;
 mod events;
@@ -22,6 +23,7 @@ use anyhow::Context;
 use kube::Client;
 
 pub use self::{
+    destinations::answer_destinations,
     due::DuePods,
     events::send_events,
     installation::Installation,

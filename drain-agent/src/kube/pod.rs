@@ -8,6 +8,7 @@ use drain_api::{
 };
 use drain_pod::{
     control::Control,
+    destination::Backend,
     hooks::{self, GateHook, Hooks},
     label::{self, CHANGES, FOLLOW, LONGEST_QUERY, Label, LabelRules, PARAMETERS},
     network, owner,
@@ -86,6 +87,7 @@ pub fn read(object: &PodObject, rules: &LabelRules, gate_defaults: &Parameters) 
     }
     read_own_settings(object, rules.gate_port, &mut pod);
     read_follow(object, &mut pod);
+    pod.backend = pod.has_gate().then(|| Backend::of(metadata, spec));
     if pod.is_terminating {
         (pod.deleted_at_ms, pod.was_killed) =
             (stop::deleted_at_ms(object, unix_millis()), stop::was_killed(object));

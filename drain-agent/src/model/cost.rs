@@ -15,6 +15,7 @@ use super::{Cookie, Model, Part, Pod, netns::Netns};
 pub fn note_failures(drain: &mut Drain, failures: Failures) {
     drain.cost.timeline.last_arrival_at_ms = failures.last_used.map(|last| wall_clock(drain, last));
     drain.cost.requests_cut = Some(failures.requests_cut);
+    drain.cost.requests_dropped = failures.requests_dropped;
     drain.cost.connections_refused = Some(failures.connections_refused);
     drain.cost.connections_cut = Some(failures.connections_cut);
     (drain.cost.protocols, drain.cost.cut_protocols) = (failures.protocols, failures.cut_protocols);
@@ -56,7 +57,7 @@ impl Model {
             ..Timeline::default()
         };
         let Some(pod) = pod else { return drain.cost.timeline = timeline };
-        let hook = pod.last_hook.filter(|hook| pod.is_of_last_stop(hook, drain.ended));
+        let hook = pod.last_hook.as_ref().filter(|hook| pod.is_of_last_stop(hook, drain.ended));
         (timeline.deleted_at_ms, timeline.sigkill) = (pod.deleted_at_ms, pod.was_killed);
         timeline.last_arrival_at_ms = counted.timeline.last_arrival_at_ms;
         timeline.hook_answered_at_ms = hook
@@ -67,7 +68,7 @@ impl Model {
         let has_done = |part: Part| netns.is_none_or(|netns| netns.has_done(&part));
         let was_counted = pod.is_terminating && has_done(Part::Meter) && self.setup.has_shield;
         let saw_refusals = was_counted && has_done(pod.refusals(&drain.key.ifname));
-        let gate = hook.map(|hook| hook.summary);
+        let gate = hook.map(|hook| hook.summary.clone());
         let sleep = pod.sleep_ms.zip(pod.deleted_at_ms).filter(|_| gate.is_none() && was_counted);
         let sleep = sleep.map(|(sleep_ms, deleted)| {
             timeline.hook_answered_at_ms =
@@ -82,6 +83,7 @@ impl Model {
             workload,
             is_partial: false,
             requests_cut: counted.requests_cut.filter(|_| was_counted),
+            requests_dropped: counted.requests_dropped,
             connections_refused: counted.connections_refused.filter(|_| saw_refusals),
             connections_cut: counted.connections_cut.filter(|_| was_counted),
             protocols: counted.protocols,

@@ -104,7 +104,7 @@ impl Model {
         let netns = self.netns.get(&drain.netns_cookie);
         let Some(pod) = self.pod_of(drain).filter(|pod| pod.expects_hook) else { return };
         let was_answered =
-            pod.last_hook.is_some_and(|hook| pod.is_of_last_stop(&hook, drain.ended));
+            pod.last_hook.as_ref().is_some_and(|hook| pod.is_of_last_stop(hook, drain.ended));
         if was_answered || netns.is_some_and(|netns| !netns.hooks.is_empty()) {
             return;
         }

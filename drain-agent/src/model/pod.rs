@@ -9,7 +9,7 @@ use drain_api::{
     termination::{GateUse, PreStop, Workload},
     time::Uptime,
 };
-use drain_pod::{hooks::GateHook, parameters::Parameters, ports::PortHints};
+use drain_pod::{destination::Backend, hooks::GateHook, parameters::Parameters, ports::PortHints};
 use serde::{Deserialize, Serialize};
 
 use super::Part;
@@ -66,6 +66,8 @@ pub struct Pod {
     pub was_killed: Option<bool>,
     #[serde(flatten)]
     pub hints: PortHints,
+    /// What tells its Services, if it has a gate.
+    pub backend: Option<Backend>,
     /// The path at which Prometheus is told to scrape it.
     pub scrape_path: Option<String>,
     /// What is wrong with its hooks as they are written.
@@ -75,7 +77,7 @@ pub struct Pod {
 }
 
 /// The last call of a pod's gate that was answered, or found to have been missed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LastHook {
     pub ended: Uptime,
     pub summary: GateUse,
@@ -84,7 +86,9 @@ pub struct LastHook {
 impl From<&GateRun> for LastHook {
     fn from(run: &GateRun) -> Self {
         let &GateRun { ended, outcome, connections_served, saved_ms, time, held_on, .. } = run;
-        Self { ended, summary: GateUse { outcome, connections_served, saved_ms, time, held_on } }
+        let obstacle = run.not_moved.obstacle.clone();
+        let summary = GateUse { outcome, connections_served, saved_ms, time, held_on, obstacle };
+        Self { ended, summary }
     }
 }
 

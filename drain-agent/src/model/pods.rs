@@ -45,7 +45,7 @@ impl Model {
         let old = self.pods.0.get(&uid).map(|known| &known.pod);
         // A list can be older than what we have seen, and a deletion is never undone.
         pod.is_terminating |= !pod.is_static && old.is_some_and(|old| old.is_terminating);
-        pod.last_hook = pod.last_hook.or(old.and_then(|old| old.last_hook));
+        pod.last_hook = pod.last_hook.or(old.and_then(|old| old.last_hook.clone()));
         pod.deleted_at_ms = old.and_then(|old| old.deleted_at_ms).or(pod.deleted_at_ms);
         if pod.was_killed.is_some() && old.is_none_or(|old| old.was_killed.is_none()) {
             let (uid, was_killed) = (uid.clone(), pod.was_killed);

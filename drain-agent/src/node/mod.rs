@@ -49,7 +49,7 @@ pub use self::{
 use crate::{
     blocking::Share,
     ebpf::{Attachable, BindWatch, Filters, Pins, Programs, Shield},
-    gate::{self, DeletionCheck, Listener, OwnCalls},
+    gate::{self, Listener, OwnCalls, Questions},
     journal::{Journal, Notice, metrics::Metrics},
     kubelet::Kubelet,
     memory::Memory,
@@ -75,9 +75,9 @@ pub struct Config {
     pub follow_namespaces: Vec<String>,
     pub kubelet: Arc<Kubelet>,
     pub metrics: Arc<Metrics>,
-    /// This and `deletion_checks` are `None` when the agent runs with no cluster.
+    /// This and `cluster` are `None` when the agent runs with no cluster.
     pub notices: Option<mpsc::Sender<Notice>>,
-    pub deletion_checks: Option<mpsc::Sender<DeletionCheck>>,
+    pub cluster: Option<Questions>,
 }
 
 struct Node {
@@ -126,7 +126,7 @@ pub fn start(
         looks: Share::for_hooks(),
         own_calls: OwnCalls::default(),
         messages,
-        deletion_checks: config.deletion_checks,
+        cluster: config.cluster,
     });
     let (handle, inbox) = Handle::new(gate.clone());
     let renewal = allowance::renew(config.memory, programs.maps()?, config.metrics.clone());

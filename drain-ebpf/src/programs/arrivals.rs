@@ -23,11 +23,11 @@ pub fn clients(netns_cookie: u64) -> Option<&'static Clients> {
     unsafe { drain_clients.get(netns_cookie) }
 }
 
-/// `source` is packed.
+/// `source` is packed. Says whether the address must get no GOAWAY.
 #[inline(always)]
-pub fn note_received(netns_cookie: u64, source: u64, from: Address, received: Received) {
+pub fn note_received(netns_cookie: u64, source: u64, from: Address, received: Received) -> bool {
     let [first, second]: [u64; 2] = transmute!(from);
-    drain_note_received(netns_cookie, source, first, second, received);
+    drain_note_received(netns_cookie, source, first, second, received) != 0
 }
 
 /// The verifier checks a global function once, and not for each path that leads to it. Inlined, this
@@ -45,6 +45,5 @@ extern "C" fn drain_note_received(
     let Some((source, tables)) = Source::unpack(source).zip(tables(netns_cookie)) else {
         return 0;
     };
-    tables.note_received(source, &from, received, origin::now_ns());
-    1
+    tables.note_received(source, &from, received, origin::now_ns()).into()
 }

@@ -20,6 +20,7 @@ use crate::{
     address::{V4_MAPPED, is_loopback, leaves_the_pod},
     arrivals, endings,
     gate_port::GATE_PORT,
+    goaway,
     kernel::TcpSock,
     maps::{
         add, atomic_add, drain_counts, drain_cuts, drain_flows, drain_tails, fault, send, spend,
@@ -197,6 +198,9 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
         now_ns,
     };
     endings::note(netns_cookie, Source::tcp(origin_cgroup, port), common, &close, read);
+    if close.is_by_peer {
+        goaway::note_close(common, addresses(ctx).1);
+    }
     Some(())
 }
 

@@ -19,7 +19,7 @@ use crate::{
     sockets::{Socket, stored},
 };
 
-/// It changes and drops nothing.
+/// It changes or drops a segment only to hide a client's answer to its GOAWAY.
 #[classifier]
 pub fn drain_gate_in(ctx: TcContext) -> i32 {
     let Some(packet) = Packet::parse(&ctx) else { return NEXT };
@@ -29,7 +29,7 @@ pub fn drain_gate_in(ctx: TcContext) -> i32 {
         if segment.ports()[1] == GATE_PORT.load() {
             fallback_sleep::note_call(&segment);
         } else if HAS_LOOP.load() != 0 && (segment.payload_len > 0 || Mark::Told.is_on(&ctx)) {
-            received(&ctx, &segment);
+            return received(&ctx, &segment);
         }
     }
     NEXT
@@ -51,33 +51,34 @@ pub fn drain_gate_out(ctx: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn received(ctx: &TcContext, segment: &Segment) {
+fn received(ctx: &TcContext, segment: &Segment) -> i32 {
     let socket = find_socket(ctx, bpf_skc_lookup_tcp, &segment.tuple, segment.is_v4);
     if socket.is_null() {
-        return;
+        return NEXT;
     }
-    if segment.payload_len > 0 && segment.flags & (SYN | RST) == 0 {
-        read_payload(ctx, segment, socket);
-    }
+    let has_payload = segment.payload_len > 0 && segment.flags & (SYN | RST) == 0;
+    let verdict = if has_payload { read_payload(ctx, segment, socket) } else { NEXT };
     if Mark::Told.is_on(ctx) {
         goaway::note_told(socket);
     }
     // SAFETY: the lookup took this reference, and the socket is not used again.
     unsafe { bpf_sk_release(socket.cast()) };
+    verdict
 }
 
 /// A connection gets the state of only one protocol. HTTP/2 is tried first, as its first bytes show it.
 #[inline(always)]
-fn read_payload(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) {
+fn read_payload(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) -> i32 {
     let as_http1 = stored(&drain_connections, socket);
     if as_http1.is_none_or(|state| state.asked() == 0)
         && let Some(state) = http2::state_of_receiver(ctx, segment, socket)
     {
-        http2::received(ctx, segment, state);
-    } else if let Some(state) = as_http1.or_else(|| http1::first_state_of_receiver(socket, segment))
-    {
+        return http2::received(ctx, segment, socket, state);
+    }
+    if let Some(state) = as_http1.or_else(|| http1::first_state_of_receiver(socket, segment)) {
         http1::received(ctx, segment, state);
     }
+    NEXT
 }
 
 #[inline(always)]

@@ -5,7 +5,8 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use drain_ebpf::PodPort;
-use drain_wire::{arrivals::Source, http2::Http2State};
+use drain_wire::{Address, arrivals::Source, http2::Http2State};
+use zerocopy::transmute;
 
 use crate::{
     arrivals,
@@ -43,4 +44,38 @@ pub fn note_told(socket: *mut bpf_sock) -> Option<()> {
     let state = stored(&drain_http2, socket).filter(|state| state.note_told(now_ns()))?;
     arrivals::tables(state.netns_cookie.get())?.note_told(Source::unpack(state.source.get())?);
     Some(())
+}
+
+/// For a connection that its client closes.
+#[inline(always)]
+pub fn note_close(socket: *mut bpf_sock, peer: Address) {
+    if let Some(state) = stored(&drain_http2, socket) {
+        let [first, second]: [u64; 2] = transmute!(peer);
+        // SAFETY: the pointer comes from a reference.
+        unsafe { drain_note_dropped(state, first, second) };
+    }
+}
+
+/// Global, so that the verifier checks it only once.
+///
+/// # Safety
+///
+/// The pointer is null, or valid for the call.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn drain_note_dropped(
+    state: *const Http2State,
+    first_of_address: u64,
+    second_of_address: u64,
+) -> i32 {
+    // SAFETY: by the caller's promise.
+    let state = unsafe { state.as_ref() };
+    let note = |state: &Http2State| {
+        let (peer, now_ns) = (transmute!([first_of_address, second_of_address]), now_ns());
+        let calls = Some(state.calls_dropped(now_ns) as u16).filter(|&calls| calls > 0)?;
+        let source = Source::unpack(state.source.get())?;
+        arrivals::tables(state.netns_cookie.get())?.note_dropped(source, &peer, calls, now_ns);
+        Some(())
+    };
+    state.and_then(note).is_some().into()
 }

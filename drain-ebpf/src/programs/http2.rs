@@ -8,7 +8,7 @@ use aya_ebpf::{
 use drain_ebpf::{Address, Tuple};
 use drain_wire::{
     http1::Received,
-    http2::{Http2State, Http2StateV1, Sent},
+    http2::{HIDDEN_KIND, Http2State, Http2StateV1, Passage, Sent},
     shared::opaque,
 };
 
@@ -37,12 +37,25 @@ fn blank() -> &'static Http2State {
     unsafe { &*ZEROS.as_ptr().cast() }
 }
 
-/// For a segment from the peer, with payload.
+/// For a segment from the peer, with payload. Gives the filter's verdict.
 #[inline(always)]
-pub fn received(ctx: &TcContext, segment: &Segment, state: &Http2State) {
+pub fn received(
+    ctx: &TcContext,
+    segment: &Segment,
+    socket: *mut bpf_sock,
+    state: &Http2State,
+) -> i32 {
     if let Some(received) = state.receive(|| read(ctx, segment, state, client_step)) {
         note_arrival(state, segment.tuple.source, received);
     }
+    // The compiler would share one load between the two, which the verifier refuses.
+    let expected = || Socket::new(socket).map_or(segment.seq, |it| opaque(it.tcp.rcv_nxt));
+    let passed = match state.passage(segment.seq, segment.payload_len, expected) {
+        Passage::Unchanged => Some(()),
+        Passage::Hide(offset) => segment.overwrite(ctx, offset, HIDDEN_KIND),
+        Passage::Drop => None,
+    };
+    passed.map_or(TC_ACT_SHOT, |()| NEXT)
 }
 
 /// For any segment from the pod. Gives the filter's verdict.
@@ -179,7 +192,9 @@ fn note_arrival(state: &Http2State, from: Address, received: Received) {
     if state.was_told() {
         state.note_late_stream(now_ns());
     }
-    arrivals::note_received(state.netns_cookie.get(), state.source.get(), from, received);
+    if arrivals::note_received(state.netns_cookie.get(), state.source.get(), from, received) {
+        state.spare();
+    }
 }
 
 #[inline(always)]

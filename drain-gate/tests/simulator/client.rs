@@ -2,15 +2,17 @@
 
 use crate::{
     frames::{
-        ACK, DATA, END_HEADERS, END_STREAM, HEADERS, PING, PREFACE, RST_STREAM, SETTINGS, frame,
+        ACK, DATA, END_HEADERS, END_STREAM, HEADERS, PING, PREFACE, RST_STREAM, frame, settings,
     },
     kernel::{Cookie, Kernel},
-    world::{Client, Ms, Protocol, Reuse, SECOND, Shape},
+    world::{Client, Ms, Protocol, Reuse, SECOND, Shape, World},
 };
 
 /// A client has this many ports, and each is busy for this long. That allows 100 connections a second.
 const PORTS: usize = 1000;
 const TIME_WAIT: Ms = 10 * SECOND;
+
+const BETWEEN_LOOK_UPS: Ms = 30 * SECOND;
 
 const PIECE: [u8; 100] = [b'x'; 100];
 const CHUNK: &[u8] = b"5\r\nhello\r\n";
@@ -32,13 +34,21 @@ pub struct Exchange {
     pub lost_connection: Option<Ms>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Failure {
     Refused,
     Cut,
     /// Its connection was closed between the challenge and the answer to that.
     NotAuthenticated,
     OutOfPorts,
+    /// Its own end dropped it at a GOAWAY, or the server's did at the answer to that.
+    Dropped,
+    /// The Service's name did not resolve.
+    NoAddress,
+    /// It was refused here, because it had used up its look-up while DNS was stale.
+    StaleAddress,
+    /// A part of its session went to another pod.
+    WrongPod,
 }
 
 #[derive(Clone, Copy)]
@@ -50,7 +60,10 @@ struct Connection {
 }
 
 pub struct Caller<'a> {
+    world: &'a World,
     client: &'a Client,
+    /// When it last asked DNS, if it does so rarely.
+    looked_up: Option<Ms>,
     stream: u32,
     /// The request that is running or comes next.
     number: usize,
@@ -65,10 +78,12 @@ pub struct Caller<'a> {
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(client: &'a Client) -> Self {
+    pub fn new(world: &'a World, client: &'a Client) -> Self {
         let (exchanges, dials) = Default::default();
         Self {
+            world,
             client,
+            looked_up: None,
             stream: 0,
             number: 0,
             connection: None,
@@ -91,6 +106,9 @@ impl<'a> Caller<'a> {
     }
 
     pub fn step(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
+        if self.notice_drop(kernel) {
+            return;
+        }
         self.heed_goaway(kernel, is_listening);
         match (self.pieces, self.connection) {
             (None, None) => self.connect(kernel, is_listening),
@@ -101,6 +119,7 @@ impl<'a> Caller<'a> {
 
     /// At SIGTERM a server closes its idle connections, and at its exit the others.
     pub fn hang_up(&mut self, kernel: &mut Kernel<'_>, spares_requests: bool) {
+        self.notice_drop(kernel);
         if self.pieces.is_some() && spares_requests {
             return;
         }
@@ -110,11 +129,12 @@ impl<'a> Caller<'a> {
         } else if let Some(Connection { made, first_used: None, .. }) = self.connection {
             self.lost_connection = Some(made);
         }
-        self.connection = None;
+        self.disconnect(kernel.now);
     }
 
     /// It leaves once it has no call running.
     pub fn heed_goaway(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
+        self.notice_drop(kernel);
         let reuse = self.client.reuse;
         if self.pieces.is_some()
             || reuse == Reuse::IgnoresClose
@@ -123,10 +143,33 @@ impl<'a> Caller<'a> {
             return;
         }
         kernel.close_by_client(self.cookie());
-        self.connection = None;
-        if reuse == Reuse::Reconnects && is_listening && kernel.now < self.client.hears_at {
+        self.disconnect(kernel.now);
+        if reuse == Reuse::Reconnects && is_listening && kernel.now < self.hears_at() {
             self.connect(kernel, true);
         }
+    }
+
+    /// Says whether a running call has been lost with its connection.
+    fn notice_drop(&mut self, kernel: &Kernel<'_>) -> bool {
+        let Some(&at) = kernel.dropped.get(&self.cookie()) else { return false };
+        let was_running = self.pieces.is_some();
+        if was_running {
+            self.finish(at, Some(Failure::Dropped));
+        }
+        self.disconnect(at);
+        was_running
+    }
+
+    fn disconnect(&mut self, now: Ms) {
+        let may_look_up = self.looked_up.is_none_or(|at| now >= at + BETWEEN_LOOK_UPS);
+        if self.connection.take().is_some() && self.client.resolves_rarely && may_look_up {
+            self.looked_up = Some(now);
+        }
+    }
+
+    fn hears_at(&self) -> Ms {
+        let usual = self.client.hears_at;
+        self.looked_up.filter(|&at| at < usual).map_or(usual, |at| at + BETWEEN_LOOK_UPS)
     }
 
     fn connect(&mut self, kernel: &mut Kernel<'_>, is_listening: bool) {
@@ -134,7 +177,13 @@ impl<'a> Caller<'a> {
             return self.connection =
                 Some(Connection { cookie, made, first_used: Some(made), must_close: false });
         }
-        if kernel.now >= self.client.hears_at {
+        if kernel.now >= self.hears_at() {
+            if self.world.has_no_address(self.client, kernel.now) {
+                return self.finish(kernel.now, Some(Failure::NoAddress));
+            }
+            if self.client.has_session {
+                return self.finish(kernel.now, Some(Failure::WrongPod));
+            }
             return self.number = self.client.schedule.len();
         }
         self.dials.push(kernel.now);
@@ -147,15 +196,16 @@ impl<'a> Caller<'a> {
             kernel.connect(self.client, !is_listening)
         };
         if !is_listening {
-            return self.finish(kernel.now, Some(Failure::Refused));
+            let is_stale = kernel.now >= self.client.hears_at;
+            let failure = if is_stale { Failure::StaleAddress } else { Failure::Refused };
+            return self.finish(kernel.now, Some(failure));
         }
         let first_used = self.is_http2().then_some(kernel.now);
         self.connection =
             Some(Connection { cookie, made: kernel.now, first_used, must_close: false });
         if self.is_http2() {
-            let settings = frame(SETTINGS, 0, 0, &[]);
-            self.say(kernel, &[PREFACE, &settings].concat());
-            self.write(kernel, &settings);
+            self.say(kernel, &[PREFACE, &settings(self.client.library)].concat());
+            self.write(kernel, &settings(self.world.server.library));
         }
     }
 
@@ -231,7 +281,7 @@ impl<'a> Caller<'a> {
         };
         if !is_kept || !is_listening {
             kernel.close_by_client(self.cookie());
-            self.connection = None;
+            self.disconnect(kernel.now);
         }
         self.heed_goaway(kernel, is_listening);
     }
@@ -275,8 +325,8 @@ impl<'a> Caller<'a> {
 
     fn say(&self, kernel: &mut Kernel<'_>, bytes: &[u8]) {
         match self.client.protocol {
-            Protocol::Http1 | Protocol::Http2 => kernel.receive(self.cookie(), bytes),
-            Protocol::Tls => kernel.receive(self.cookie(), TLS_RECORD),
+            Protocol::Http1 | Protocol::Http2 => _ = kernel.receive(self.cookie(), bytes),
+            Protocol::Tls => _ = kernel.receive(self.cookie(), TLS_RECORD),
             Protocol::Udp => {}
         }
     }

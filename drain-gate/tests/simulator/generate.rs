@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use crate::{
     examples::{self, *},
+    service::{Kind, Service, USUAL_TTL},
     world::*,
 };
 
@@ -50,7 +51,9 @@ impl Dice {
 impl World {
     pub fn generate(seed: u64) -> Self {
         let dice = &mut Dice(Rng::with_seed(seed));
-        let server = Server { is_graceful: dice.one_in(3) };
+        let rare = dice.pick(&[Library::Tomcat, Library::Tomcat, Library::PythonH2]);
+        let library = if dice.one_in(4) { rare } else { Library::Tolerant };
+        let server = Server { is_graceful: dice.one_in(3), library };
         let has_proxy = dice.one_in(6);
         let number = if has_proxy { 8443 } else { APP_PORT };
         let mut ports =
@@ -92,6 +95,9 @@ impl World {
             has_proxy,
             calls_out: dice.one_in(4),
             filters,
+            shifter_latency: if dice.one_in(8) { dice.between(1, 5 * SECOND) } else { 0 },
+            service: None,
+            api_latency: if dice.one_in(30) { NEVER } else { dice.between(2, 60) },
             clients,
         };
         match dice.between(0, 9) {
@@ -110,6 +116,9 @@ impl World {
             }
         }
         world.populate(dice);
+        if dice.one_in(3) {
+            world.add_service(dice);
+        }
         world
     }
 
@@ -212,7 +221,10 @@ impl World {
             port,
             role: Role::User,
             protocol: if port.is_udp { Protocol::Udp } else { Protocol::Http1 },
+            library: Library::Tolerant,
             reuse: Reuse::Never,
+            has_session: false,
+            resolves_rarely: false,
             // A pod that restarts is taken out of the balancers only by its readiness probe.
             hears_at: if self.cause == Cause::Restart {
                 lag + dice.between(0, 5 * SECOND)
@@ -284,6 +296,7 @@ impl World {
         use Reuse::*;
 
         user.protocol = Protocol::Http2;
+        user.library = Self::client_library(dice);
         user.reuse =
             dice.pick(&[Never, UntilTold, UntilTold, Reconnects, Reconnects, IgnoresClose]);
         user.gives_up = dice.one_in(8);
@@ -294,6 +307,50 @@ impl World {
             Shape::Challenge(_) => Shape::Think,
             same => same,
         };
+    }
+
+    fn client_library(dice: &mut Dice) -> Library {
+        use Library::*;
+
+        let rare = dice.pick(&[PythonH2, PythonH2, Undici, Undici, TunedUndici]);
+        dice.pick(&[Tolerant, Tolerant, Tolerant, Node, Node, rare])
+    }
+
+    /// Also a client of the kind that such a Service is for.
+    fn add_service(&mut self, dice: &mut Dice) {
+        let stale_for = dice.among(&[(0, USUAL_TTL), (USUAL_TTL, USUAL_TTL), (0, 30 * SECOND)]);
+        let headless = Kind::Headless { stale_for };
+        let kind = dice.pick(&[Kind::ClusterIp, Kind::SessionAffinity, headless, headless]);
+        let other_ready_at = if dice.one_in(3) { dice.between(1, 25 * SECOND) } else { -NEVER };
+        self.service = Some(Service { kind, other_ready_at });
+
+        let (has_session, resolves_rarely) =
+            (kind == Kind::SessionAffinity, kind == headless && dice.one_in(2));
+        let last = if has_session { dice.between(0, 20 * SECOND) } else { 35 * SECOND };
+        let every = dice.between(300, 2 * SECOND) as usize;
+        self.clients.push(Client {
+            port: self.ports[0],
+            protocol: if resolves_rarely || dice.one_in(2) {
+                Protocol::Http2
+            } else {
+                Protocol::Http1
+            },
+            reuse: if resolves_rarely { Reuse::Reconnects } else { Reuse::UntilTold },
+            has_session,
+            resolves_rarely,
+            hears_at: dice.between(0, SECOND),
+            schedule: (-10 * SECOND..last).step_by(every).collect(),
+            ..self.plain_user(dice)
+        });
+        let port = self.ports[0];
+        for client in self.clients.iter_mut().filter(|client| client.is_user()) {
+            match kind {
+                Kind::Headless { stale_for } => client.hears_at = stale_for,
+                // kube-proxy falls back on a terminating pod.
+                _ if client.port == port => client.hears_at += other_ready_at.max(0),
+                _ => {}
+            }
+        }
     }
 
     fn monitor(&self, dice: &mut Dice) -> Client {
@@ -367,6 +424,7 @@ impl World {
             protocol: Protocol::Http2,
             reuse: dice.pick(&[Reuse::UntilTold, Reuse::Reconnects]),
             channel: Some(self.clients.len()),
+            library: Self::client_library(dice),
             ..self.plain_user(dice)
         };
         for _ in 0..dice.pick(&[2, 3, 5, 12]) {

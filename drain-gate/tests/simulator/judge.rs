@@ -8,7 +8,8 @@ use crate::{
     limits::Limit,
     play::{Played, TICK},
     world::{
-        Cause, Client, Filters, Ms, Origin, OwnHook, Protocol, Reuse, Role, SECOND, Shape, World,
+        Cause, Client, Filters, Ms, NEVER, Origin, OwnHook, Protocol, Reuse, Role, SECOND, Shape,
+        World,
     },
 };
 
@@ -127,7 +128,13 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
         let limit = Limit::of(world, history, client, failed);
         let is_worse = !fails_in(of_control, failed.number);
         find(Finding::Broke(Rule::LosesNothing), is_worse && limit.is_none());
-        find(Finding::Broke(Rule::DrainedIsTrue), is_drained && limit.is_none());
+        // A name that does not resolve in the control either is no doing of this pod's.
+        let is_of_dns = failed.failure == Some(Failure::NoAddress) && !is_worse;
+        find(Finding::Broke(Rule::DrainedIsTrue), is_drained && limit.is_none() && !is_of_dns);
+        find(
+            Finding::Broke(Rule::DrainedIsTrue),
+            is_drained && failed.failure == Some(Failure::Dropped),
+        );
         find(Finding::Broke(Rule::AwaitsKnownRequests), is_owed(world, history, client, failed));
         if let Some(limit) = limit {
             find(Finding::Excused(limit), is_worse);
@@ -236,6 +243,9 @@ fn ends_late(world: &World, history: &History<'_>) -> bool {
         || world.hook.is_until_quiet
         || world.is_crowded()
         || world.has_a_sleep_under_the_label()
+        || world.ports.iter().any(|&port| world.moves_from(port) > 0)
+        || world.shifter_latency > 0
+        || history.played.failures.requests_dropped > 0
     {
         return false;
     }
@@ -260,15 +270,14 @@ fn ends_late(world: &World, history: &History<'_>) -> bool {
             && matches!(client.reuse, Reuse::UntilTold | Reuse::IgnoresClose);
         one.ended + client.delay + if stays_unreadable { hook.request_timeout } else { 0 }
     });
-    let early = world
-        .clients
-        .iter()
-        .zip(&history.played.dials)
-        .filter(|(client, _)| client.connects_early_by > 0);
-    let unused = early.flat_map(|(client, dials)| {
-        dials.iter().filter(|&&at| at <= sigterm).map(|at| at + client.connects_early_by)
+    // A connection may be made ahead of its request, and gets its GOAWAY when it is a second old.
+    let dials = world.clients.iter().zip(&history.played.dials).flat_map(|(client, dials)| {
+        let is_told = client.protocol == Protocol::Http2 && holds(client);
+        let lasts =
+            client.connects_early_by.max(if is_told { SECOND + TICK + client.delay } else { 0 });
+        dials.iter().filter(move |&&at| lasts > 0 && at <= sigterm).map(move |at| at + lasts)
     });
-    sigterm > expected.chain(in_use).chain(unused).fold(hook.quiet.max(hook.min), Ms::max) + TICK
+    sigterm > expected.chain(in_use).chain(dials).fold(hook.quiet.max(hook.min), Ms::max) + TICK
 }
 
 fn stays_needlessly(
@@ -278,7 +287,8 @@ fn stays_needlessly(
     all: &[Exchange],
 ) -> bool {
     // A client that came straight back is left alone for a second.
-    let from = client.hears_at.max(0) + 3 * SECOND / 2 + client.delay;
+    let is_free = client.hears_at.max(world.moves_from(client.port)).min(NEVER);
+    let from = is_free + world.shifter_latency + 3 * SECOND / 2 + client.delay;
     let late = all.iter().filter(|one| (from..history.played.sigterm).contains(&one.began));
     // The same goes for one that shares its address with a client that does so all the time.
     let floods = |other: &Client| other.address == client.address && other.schedule.len() > 1000;
@@ -288,13 +298,20 @@ fn stays_needlessly(
         && world.counts(client.port)
         && world.filters.see_packets_at(0)
         && client.role == Role::User
+        && !client.resolves_rarely
+        && history.played.failures.requests_dropped == 0
         && matches!(client.reuse, Reuse::UntilTold | Reuse::Reconnects)
-        && late.filter(|one| history.can_read(client, one)).count() > 1
+        && late.filter(|one| one.failure.is_none() && history.can_read(client, one)).count() > 1
 }
 
 fn miscounts(history: &History<'_>) -> bool {
     let count = |failure, is_meant: &dyn Fn(&Client, &Exchange) -> bool| {
-        let failed = history.exchanges().filter(|(_, one)| one.failure == Some(failure));
+        let as_counted = |one: &Exchange| match one.failure {
+            Some(Failure::Dropped) => Some(Failure::Cut),
+            Some(Failure::StaleAddress) => Some(Failure::Refused),
+            same => same,
+        };
+        let failed = history.exchanges().filter(|(_, one)| as_counted(one) == Some(failure));
         failed.filter(|(client, one)| is_meant(client, one)).count() as u64
     };
     // Nothing tells a client from a monitor that was never read.

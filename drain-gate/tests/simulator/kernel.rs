@@ -20,12 +20,15 @@ use drain_wire::{
     endings::{Close, Ending, Endings},
     heard::{Heard, Protocol},
     http1::{Http1State, ScrapePath},
-    http2::Http2State,
+    http2::{Http2State, Passage},
     payload::Slice,
     pod::Tables,
 };
 
-use crate::world::{APP_PORT, Client, Filters, Ms, Port, Role, SCRAPE_PATH, World};
+use crate::{
+    frames::{GOAWAY, frame},
+    world::{APP_PORT, Client, Filters, Library, Ms, Port, Role, SCRAPE_PATH, World},
+};
 
 pub const KUBELET_CGROUP: u64 = 77;
 
@@ -45,11 +48,14 @@ pub struct Kernel<'a> {
     last_cookie: Cookie,
     pub moves: Moves,
     pub goaways: Cell<u32>,
+    /// The connections that one end has dropped because of a GOAWAY, and when.
+    pub dropped: BTreeMap<Cookie, Ms>,
 }
 
 struct Socket {
     cookie: Cookie,
     channel: Option<usize>,
+    library: Library,
     /// The clients that use it. With none, it goes when the pod has heard of that.
     users: usize,
     left_at: Ms,
@@ -89,6 +95,7 @@ impl<'a> Kernel<'a> {
             last_cookie: 0,
             moves: Moves::default(),
             goaways: Cell::default(),
+            dropped: BTreeMap::new(),
         };
         if let Filters::Since(found) = world.filters {
             kernel.arrivals.unwatched_until_ns.set(kernel.uptime(found).as_nanos());
@@ -118,9 +125,34 @@ impl<'a> Kernel<'a> {
                 socket.acknowledged = socket.acknowledged.max(bytes);
             }
         }
-        for socket in self.sockets.values().filter(|socket| self.has_goaway(socket.cookie)) {
-            if socket.http2.as_ref().is_some_and(|state| state.note_told(self.now_ns())) {
-                self.tables().note_told(socket.source);
+        let is_news = |socket: &&Socket| {
+            self.has_goaway(socket.cookie)
+                && socket.http2.as_ref().is_some_and(|state| state.note_told(self.now_ns()))
+        };
+        for cookie in Vec::from_iter(self.sockets.values().filter(is_news).map(|one| one.cookie)) {
+            self.tables().note_told(self.sockets[&cookie].source);
+            if self.is_dropped_at_goaway(cookie) {
+                self.sockets.remove(&cookie);
+                self.dropped.insert(cookie, now);
+            }
+        }
+    }
+
+    /// Has the client's library react to its GOAWAY, and the server's to that.
+    fn is_dropped_at_goaway(&mut self, cookie: Cookie) -> bool {
+        let Socket { library, source, peer, http2, .. } = &self.sockets[&cookie];
+        match library {
+            Library::Tolerant | Library::Tomcat => false,
+            Library::Node => {
+                let passage = self.receive(cookie, &frame(GOAWAY, 0, 0, &[0; 8]));
+                let is_heard = passage == Passage::Unchanged;
+                let server = self.world.server.library;
+                server == Library::PythonH2 || (server == Library::Tomcat && is_heard)
+            }
+            Library::PythonH2 | Library::Undici | Library::TunedUndici => {
+                let calls = http2.as_ref().unwrap().calls_dropped(self.now_ns()) as u16;
+                self.tables().note_dropped(*source, peer, calls, self.now_ns());
+                true
             }
         }
     }
@@ -148,6 +180,7 @@ impl<'a> Kernel<'a> {
         let socket = Socket {
             cookie: self.last_cookie,
             channel: client.channel,
+            library: client.library,
             users: 1,
             left_at: 0,
             delay: client.delay,
@@ -185,7 +218,8 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    pub fn receive(&mut self, cookie: Cookie, bytes: &[u8]) {
+    pub fn receive(&mut self, cookie: Cookie, bytes: &[u8]) -> Passage {
+        let mut passage = Passage::Unchanged;
         if self.has_filters() && self.sockets[&cookie].received == 0 {
             self.begin(cookie, bytes);
         }
@@ -198,8 +232,11 @@ impl<'a> Kernel<'a> {
                     while state.read_request(&segment, || self.scrape_path.as_ref()) {}
                 }),
             };
-            if let Some(begun) = begun {
-                self.tables().note_received(*source, peer, begun, self.now_ns());
+            let must_be_spared = begun
+                .is_some_and(|it| self.tables().note_received(*source, peer, it, self.now_ns()));
+            if let Some(state) = http2 {
+                must_be_spared.then(|| state.spare());
+                passage = state.passage(segment.seq, bytes.len() as u32, || segment.seq);
             }
         }
         self.hear(&self.sockets[&cookie], bytes);
@@ -211,6 +248,7 @@ impl<'a> Kernel<'a> {
         }
         socket.has_peer_spoken_last = true;
         (socket.received, socket.last_received) = (socket.received + bytes.len() as u32, now);
+        passage
     }
 
     /// Gives the bytes as the client gets them, if they were changed.

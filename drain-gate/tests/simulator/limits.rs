@@ -4,7 +4,8 @@
 use crate::{
     client::{Exchange, Failure},
     history::{History, MINUTE},
-    world::{Cause, Client, Protocol, Reuse, Rhythm, Role, SECOND, Shape, World},
+    service::{Kind, LATE, USUAL_TTL},
+    world::{Cause, Client, Library, Protocol, Reuse, Rhythm, Role, SECOND, Shape, World},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,11 +20,13 @@ pub enum Limit {
     LooksLikeMonitoring,
     UnreadableOnAMonitoringPort,
     NotMovedInAnAddedWait,
+    NeededTheLastSeconds,
+    DropsCallsUnknown,
 }
 
 impl Limit {
     /// Each with the words in which the manual lists it.
-    pub const ALL: [(Self, &str); 10] = [
+    pub const ALL: [(Self, &str); 12] = [
         (Self::NotInPorts, "Clients of a port that `ports` leaves out"),
         (Self::LeftToAGuess, "They are safe only for"),
         (Self::Newcomer, "A client that has not called twice in the last minute"),
@@ -40,6 +43,8 @@ impl Limit {
             Self::NotMovedInAnAddedWait,
             "A request that begins during such a wait, on a connection that was not moved",
         ),
+        (Self::NeededTheLastSeconds, "A client that is moved late, and needed the last 3 s"),
+        (Self::DropsCallsUnknown, "A client that drops its calls at a GOAWAY, and cannot be known"),
     ];
 
     /// The kind that a failed exchange is of, if any.
@@ -102,14 +107,36 @@ impl Limit {
             Self::NotMovedInAnAddedWait => {
                 let is_too_young =
                     client.protocol == Protocol::Http2 && exchange.connected > hook.sleep;
-                let stays =
-                    !world.moves(client) || client.reuse == Reuse::IgnoresClose || is_too_young;
+                let stays = !world.moves(client)
+                    || world.moves_from(client.port) > 0
+                    || client.reuse == Reuse::IgnoresClose
+                    || is_too_young;
                 sigterm > history.sigterm_in_control
                     && exchange.began > history.sigterm_in_control
                     && (stays || !history.can_be_awaited(client, exchange))
             }
+            Self::NeededTheLastSeconds | Self::DropsCallsUnknown => false,
         };
-        let is_by_sigterm = matches!(exchange.failure, Some(Failure::Cut | Failure::Refused));
-        Self::ALL.into_iter().map(|(limit, _)| limit).filter(|_| is_by_sigterm).find(applies)
+        let is_dns_slow = world.service.is_some_and(
+            |service| matches!(service.kind, Kind::Headless { stale_for } if stale_for > USUAL_TTL),
+        );
+        let is_late = exchange.began >= history.sigterm_in_control - LATE;
+        let left_out = [Self::NotInPorts, Self::UnreadableOnAMonitoringPort];
+        match exchange.failure? {
+            _ if hook.is_until_quiet && world.cause != Cause::Deletion => Some(Self::LeftToAGuess),
+            Failure::Cut | Failure::Refused => {
+                Self::ALL.map(|(limit, _)| limit).into_iter().find(applies)
+            }
+            _ if !has_begun && let Some(limit) = left_out.into_iter().find(applies) => Some(limit),
+            Failure::WrongPod => is_late.then_some(Self::NeededTheLastSeconds),
+            Failure::NoAddress => (is_late && is_dns_slow).then_some(Self::NeededTheLastSeconds),
+            Failure::StaleAddress => (client.hears_at >= history.sigterm_in_control - LATE
+                && is_dns_slow)
+                .then_some(Self::NeededTheLastSeconds),
+            Failure::Dropped => {
+                (client.library == Library::TunedUndici).then_some(Self::DropsCallsUnknown)
+            }
+            Failure::NotAuthenticated | Failure::OutOfPorts => None,
+        }
     }
 }

@@ -13,6 +13,7 @@ mod kernel;
 mod limits;
 mod manifest;
 mod play;
+mod service;
 mod timeline;
 mod world;
 
@@ -25,6 +26,7 @@ use std::{
 };
 
 use crate::{
+    client::Failure,
     judge::{Finding, Rule},
     limits::Limit,
     manifest::Stored,
@@ -122,11 +124,31 @@ fn a_world_is_worse_off_only_by_a_limit_that_the_manual_lists() {
 
     // A gate that only slept, or worlds in which nothing is at stake, would pass too.
     let share = |finding| found.get(&finding).map_or(0, Vec::len) as u64 * 100 / worlds;
-    assert!(share(Finding::EndedEarly) >= 15 && share(Finding::SavedWhatTheControlLost) >= 5);
+    assert!(share(Finding::EndedEarly) >= 10 && share(Finding::SavedWhatTheControlLost) >= 5);
     assert!(found.contains_key(&Finding::ShortenedALabelledSleep));
     for (limit, _) in Limit::ALL {
         assert!(found.contains_key(&Finding::Excused(limit)), "no world needs {limit:?}");
     }
+}
+
+/// The control: a gate that takes every client to have somewhere to go.
+#[test]
+fn a_gate_that_knows_no_service_is_found_to_lose_names_look_ups_and_sessions() {
+    let mut lost = BTreeSet::new();
+    for world in (0..WORLDS).map(World::generate).filter(|world| world.service.is_some()) {
+        let blind = play(&world, &Stored { reads_services: false, ..Stored::with_gate(&world) });
+        let findings = judge::judge(&world, &blind, &play(&world, &Stored::control(&world)));
+        for (_, id) in findings.iter().filter(|one| one.0 == Finding::Broke(Rule::LosesNothing)) {
+            lost.extend(blind.exchanges[id.unwrap()].iter().find_map(|exchange| exchange.failure));
+        }
+        if [Failure::NoAddress, Failure::StaleAddress, Failure::WrongPod]
+            .iter()
+            .all(|one| lost.contains(one))
+        {
+            return;
+        }
+    }
+    panic!("it lost only {lost:?}");
 }
 
 #[test]

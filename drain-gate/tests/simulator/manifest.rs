@@ -24,11 +24,13 @@ pub struct Stored {
     pub grace: Ms,
     /// For each container, its gate. With none it has its own hook.
     pub gates: Vec<Option<Parameters>>,
+    /// False only in a control.
+    pub reads_services: bool,
 }
 
 impl Stored {
     pub fn control(world: &World) -> Self {
-        Self { grace: world.grace, gates: vec![None; world.containers.len()] }
+        Self::new(world.grace, vec![None; world.containers.len()])
     }
 
     pub fn with_gate(world: &World) -> Self {
@@ -36,11 +38,15 @@ impl Stored {
             Origin::Label(label) => Self::labelled(world, label),
             Origin::Advice => Self::advised(world),
             // The manual says to raise the grace period by as much as `timeout` is above `sleep`.
-            Origin::Manual => Self {
-                grace: world.grace + world.hook.timeout - world.hook.sleep,
-                gates: vec![Some(parameters(world.query))],
-            },
+            Origin::Manual => Self::new(
+                world.grace + world.hook.timeout - world.hook.sleep,
+                vec![Some(parameters(world.query))],
+            ),
         }
+    }
+
+    fn new(grace: Ms, gates: Vec<Option<Parameters>>) -> Self {
+        Self { grace, gates, reads_services: true }
     }
 
     fn labelled(world: &World, label: Label) -> Self {
@@ -52,7 +58,7 @@ impl Stored {
         let gates = spec.containers.iter().map(|container| {
             Some(parameters(query_of(pre_stop(container)?.http_get.as_ref()?.path.as_ref()?)?))
         });
-        Self { grace: grace_seconds(&spec).cast_signed() * SECOND, gates: gates.collect() }
+        Self::new(grace_seconds(&spec).cast_signed() * SECOND, gates.collect())
     }
 
     /// It reads the words of the advice on an earlier pod, whose clients stayed to the end.
@@ -84,10 +90,10 @@ impl Stored {
         let advice = evidence.advice(Labelling::default()).unwrap().to_string();
         let word_after = |start| advice.split_once(start)?.1.split(' ').next();
         let raised = word_after("terminationGracePeriodSeconds to ");
-        Self {
-            grace: raised.map_or(world.grace, |seconds| seconds.parse::<Ms>().unwrap() * SECOND),
-            gates: vec![word_after("httpGet of ").and_then(query_of).map(parameters)],
-        }
+        Self::new(
+            raised.map_or(world.grace, |seconds| seconds.parse::<Ms>().unwrap() * SECOND),
+            vec![word_after("httpGet of ").and_then(query_of).map(parameters)],
+        )
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use drain_api::{gate::GateRun, time::millis};
-use drain_gate::{Failures, HookCall, HookFacts, Moves, Next, Scope, Wait};
+use drain_gate::{Failures, HookCall, HookFacts, Moves, Next, Scope, Shifter, Wait};
 use drain_pod::{parameters::Parameters, ports::PortHints};
 
 use crate::{
@@ -50,7 +50,7 @@ struct Stage<'a> {
 }
 
 pub fn play(world: &World, pod: &Stored) -> Played {
-    let callers = world.clients.iter().map(Caller::new);
+    let callers = world.clients.iter().map(|client| Caller::new(world, client));
     let mut stage =
         Stage { kernel: Kernel::new(world), callers: callers.collect(), agenda: BinaryHeap::new() };
     stage.kernel.now = -world.uptime;
@@ -118,6 +118,8 @@ impl Stage<'_> {
         }));
         let (mut answers, mut first) = (vec![None; gates.len()], None);
         let grace = world.own_grace.unwrap_or(pod.grace);
+        // When each hook asked for its destination, and when the first asked for the shifter.
+        let (mut asked, mut shifter_asked) = (vec![None; gates.len()], None);
         while let Some(next) = (0..waits.len()).min_by_key(|&place| waits[place].0) {
             let (now, index, mut wait) = waits.swap_remove(next);
             // The server's clients are played on only for as long as it runs.
@@ -131,6 +133,12 @@ impl Stage<'_> {
                 answers[index] = Some(0);
                 continue;
             }
+            if pod.reads_services {
+                wait.set_destination(world.destination(asked[index], now));
+            }
+            if shifter_asked.is_some_and(|at| now > at + world.shifter_latency) {
+                wait.set_shifter(Shifter::Attached);
+            }
             let uptime = self.kernel.uptime(now);
             match self.kernel.read(|reading| wait.look(reading, &facts, uptime)) {
                 Next::LookAgainBy(_) if now >= grace => answers[index] = Some(now),
@@ -142,6 +150,15 @@ impl Stage<'_> {
                     // The hooks of a pod do not look at the same moments.
                     let tick = TICK - 7 * index as Ms;
                     let due = millis(by.since(started)).cast_signed().clamp(now + 1, now + tick);
+                    asked[index] = asked[index].or(wait.moves().wants_destination.then_some(now));
+                    shifter_asked = shifter_asked.or(wait.moves().wants_shifter.then_some(now));
+                    // Each answer wakes the hook.
+                    let answered = [
+                        asked[index].map(|at| at + world.api_latency),
+                        shifter_asked.map(|at| at + world.shifter_latency + 1),
+                    ];
+                    let due =
+                        answered.into_iter().flatten().filter(|&at| at > now).fold(due, Ms::min);
                     waits.push((due.min(grace), index, wait));
                 }
                 Next::Answer => {

@@ -27,6 +27,9 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
         server,
         ports,
         filters,
+        shifter_latency,
+        service,
+        api_latency,
         ..
     } = world;
     let (gate, control) =
@@ -47,6 +50,9 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
             "{server:?}; ports {}; proxy {has_proxy}; filters {filters:?}",
             Vec::from_iter(ports.iter().map(port)).join(", ")
         ),
+        format!(
+            "{service:?}; the API server takes {api_latency} ms, and the shifter {shifter_latency}"
+        ),
     ];
     let mut shown = Vec::from_iter(0..world.clients.len());
     shown.sort_by_key(|&id| !findings.iter().any(|&(_, about)| about == Some(id)));
@@ -61,6 +67,7 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
             port,
             role,
             protocol,
+            library,
             reuse,
             hears_at,
             connects_early_by,
@@ -71,7 +78,7 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
             ..
         } = &world.clients[id];
         lines.push(format!(
-            "client {id}: {role:?} from address {address} to {}, {protocol:?}, reuse {reuse:?}, connects {connects_early_by} ms early, delay {delay} ms, channel {channel:?}, {rhythm:?}, {work:?}",
+            "client {id}: {role:?} from address {address} to {}, {protocol:?} by {library:?}, reuse {reuse:?}, connects {connects_early_by} ms early, delay {delay} ms, channel {channel:?}, {rhythm:?}, {work:?}",
             port.number
         ));
         events.extend(

@@ -1,5 +1,7 @@
 //! What a seed decides: one pod, its clients, and how it is stopped.
 
+use crate::service::Service;
+
 /// Milliseconds from the start of the hook.
 pub type Ms = i64;
 
@@ -38,6 +40,11 @@ pub struct World {
     /// The pod keeps a connection to a database busy.
     pub calls_out: bool,
     pub filters: Filters,
+    /// How long the agent takes to attach the shifter, which is long when many pods go at once.
+    pub shifter_latency: Ms,
+    pub service: Option<Service>,
+    /// `NEVER` if the API server is down, or refuses.
+    pub api_latency: Ms,
     pub clients: Vec<Client>,
 }
 
@@ -75,6 +82,23 @@ pub struct Promise {
 pub struct Server {
     /// After SIGTERM it goes on with the requests that it has, for as long as it needs to stop.
     pub is_graceful: bool,
+    pub library: Library,
+}
+
+/// What an end of an HTTP/2 connection does at a GOAWAY.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Library {
+    Tolerant,
+    /// As a client it answers with one of its own.
+    Node,
+    /// A server that drops its calls at the client's.
+    Tomcat,
+    /// As a client it drops its calls. As a server it does so at the client's, even if that is hidden.
+    PythonH2,
+    /// A client that drops its calls.
+    Undici,
+    /// The same, with settings that do not show it.
+    TunedUndici,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -125,7 +149,12 @@ pub struct Client {
     pub port: Port,
     pub role: Role,
     pub protocol: Protocol,
+    pub library: Library,
     pub reuse: Reuse,
+    /// Its requests are the parts of one upload, which only this pod can take.
+    pub has_session: bool,
+    /// It asks DNS only when it loses its connection, and at most every 30 s, as gRPC does.
+    pub resolves_rarely: bool,
     /// Until then its balancer sends its new connections to this pod.
     pub hears_at: Ms,
     /// How long it takes to acknowledge what the pod sends, or to act on it.
@@ -224,7 +253,12 @@ impl World {
     pub fn moves(&self, client: &Client) -> bool {
         match client.protocol {
             Protocol::Http1 => self.hook.moves_http1,
-            Protocol::Http2 => self.hook.moves_http2 && self.cause == Cause::Deletion,
+            Protocol::Http2 => {
+                self.hook.moves_http2
+                    && self.cause == Cause::Deletion
+                    && matches!(client.library, Library::Tolerant | Library::Node)
+                    && self.server.library != Library::PythonH2
+            }
             Protocol::Tls | Protocol::Udp => false,
         }
     }

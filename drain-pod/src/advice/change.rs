@@ -4,13 +4,16 @@ use std::fmt;
 
 use drain_api::{
     gate::{HeldOn, Unproved},
+    obstacle::Obstacle,
     time::seconds,
 };
 
 use crate::{
     label::{self, Mode},
     parameters::Parameters,
-    remedy::{CLOSE_GRACEFULLY, END_STREAMS, NAME_PORTS, RAISE_MIN, RAISE_TIMEOUT},
+    remedy::{
+        self, CLOSE_GRACEFULLY, END_STREAMS, NAME_PORTS, RAISE_MIN, RAISE_TIMEOUT, SEND_NO_GOAWAY,
+    },
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +36,8 @@ pub enum Advice {
     RaiseSleep,
     RaiseMin,
     RaiseTimeout,
+    SendNoGoaway,
+    NotMovedAtOnce(Obstacle),
     EndStreams,
     CloseGracefully,
     Follow,
@@ -115,6 +120,8 @@ impl fmt::Display for Advice {
             }
             Self::RaiseMin => &format!("refuses clients after its gate: {RAISE_MIN}"),
             Self::RaiseTimeout => &format!("requests outlast its gate: {RAISE_TIMEOUT}"),
+            Self::SendNoGoaway => &format!("its clients drop calls at a GOAWAY: {SEND_NO_GOAWAY}"),
+            Self::NotMovedAtOnce(obstacle) => &remedy::for_obstacle(obstacle),
             Self::EndStreams => &format!("cuts streams: {END_STREAMS}"),
             Self::CloseGracefully => {
                 &format!("drops connections that no gate can move: {CLOSE_GRACEFULLY}")

@@ -6,6 +6,7 @@ mod change;
 
 use drain_api::{
     gate::{DEFAULT_PORT, GateOutcome, Unproved},
+    obstacle::{Obstacle, ObstacleKind},
     record::Outcome,
     termination::{Cost, PreStop, Protocol, Termination},
 };
@@ -97,8 +98,11 @@ impl Evidence {
         };
         // `until=quiet` cuts a gRPC call, a stream and all UDP.
         let is_tls = has_only(&[Tls, Http1]) && cost.protocols.contains(&Tls);
-        if let Some(gate) = cost.gate {
+        if let Some(gate) = &cost.gate {
             let has_slept = matches!(gate.outcome, GateOutcome::Slept | GateOutcome::Busy);
+            if let Some(obstacle) = gate.obstacle.clone().filter(|_| has_slept) {
+                return Some(Advice::NotMovedAtOnce(obstacle));
+            }
             let held_on = gate.held_on.filter(|_| has_slept)?;
             let waits_for_tls = is_tls && held_on.why == Unproved::UnknownProtocol;
             return Some(if waits_for_tls {
@@ -148,9 +152,14 @@ fn on_failure(cost: &Cost, new_gate: Result<NewGate, String>) -> Option<Advice> 
     let has_cut = |protocol| cost.cut_protocols.contains(&protocol);
     let has_cut_requests = has_cut(Protocol::Http1) || has_cut(Protocol::Http2);
     let has_refused = cost.connections_refused > Some(0);
-    let outcome = cost.gate.map(|gate| gate.outcome);
+    let gate = cost.gate.as_ref();
+    let outcome = gate.map(|gate| gate.outcome);
+    // A late move leaves the other remedies as they are.
+    let is_a_bar = |obstacle: &Obstacle| obstacle.why > ObstacleKind::Headless;
+    let bar = gate.and_then(|gate| gate.obstacle.clone()).filter(is_a_bar);
     Some(match cost.pre_stop {
         _ if outcome == Some(GateOutcome::Missed) => Advice::AskWhyMissed,
+        _ if cost.requests_dropped > 0 => Advice::SendNoGoaway,
         // A flow of UDP stays with its pod, however long that waits.
         _ if has_cut(Protocol::Udp) && cost.protocols.iter().all(|&one| one == Protocol::Udp) => {
             return None;
@@ -166,9 +175,10 @@ fn on_failure(cost: &Cost, new_gate: Result<NewGate, String>) -> Option<Advice> 
             new_gate.map_or_else(Advice::NoGateFits, Advice::ReplaceOutlastedSleep)
         }
         PreStop::Sleep => return None,
+        PreStop::Gate if let Some(obstacle) = bar => Advice::NotMovedAtOnce(obstacle),
         // What never stopped coming may be a monitor, which no wait would help.
         PreStop::Gate if has_refused => {
-            let held_on = cost.gate.and_then(|gate| gate.held_on);
+            let held_on = gate.and_then(|gate| gate.held_on);
             let has_slept = outcome != Some(GateOutcome::Drained);
             held_on
                 .filter(|held_on| has_slept && may_be_a_monitor(held_on))
@@ -193,7 +203,7 @@ fn on_cut(cost: &Cost, newest: &Cost) -> Option<Advice> {
 }
 
 fn on_sigkill(cost: &Cost) -> Advice {
-    match cost.gate.map_or(0, |gate| gate.time.grace_taken_ms) {
+    match cost.gate.as_ref().map_or(0, |gate| gate.time.grace_taken_ms) {
         // kubelet counts in whole seconds.
         ..1000 => Advice::ExitAtSigterm,
         taken_ms => Advice::GiveGraceBack { seconds: taken_ms.div_ceil(1000) },

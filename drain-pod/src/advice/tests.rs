@@ -193,3 +193,24 @@ fn no_gate_is_advised_that_the_label_would_refuse() {
         (vec![unfit(slept(14_900, &["tls"]))], ""),
     ]);
 }
+
+#[test]
+fn a_gate_that_could_not_move_its_clients_or_harmed_them_says_so() {
+    let behind =
+        |why| gated(json!({"outcome": "slept", "obstacle": {"why": why, "service": "web"}}));
+    assert_each([
+        (
+            vec![with(cutting(behind("headless"), "http2"), json!({"requestsDropped": 1}))],
+            "its clients drop calls at a GOAWAY: give its gate keepAlive=http1",
+        ),
+        (
+            vec![cutting(behind("no-other-endpoint"), "http1")],
+            "its clients were not moved at once, as the Service web had no other ready endpoint: keep",
+        ),
+        (vec![cutting(behind("headless"), "http1")], "fails despite the gate"),
+        (
+            vec![behind("headless")],
+            "its clients were not moved at once, as the Service web is headless",
+        ),
+    ]);
+}

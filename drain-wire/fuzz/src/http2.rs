@@ -1,5 +1,6 @@
 //! However the streams are split, the follower of HTTP/2 offers a GOAWAY exactly where one may go,
-//! and knows the streams that a plain reading of all the frames leaves open.
+//! and knows the streams that a plain reading of all the frames leaves open. The only byte of the
+//! client's that it ever hides is the type of a GOAWAY.
 //!
 //! An input is the client's frames, `~`, the server's, `~`, and the lengths of some segments. Both
 //! ends' first SETTINGS and the preface are supplied.
@@ -7,7 +8,7 @@
 use std::{cell::Cell, collections::BTreeMap};
 
 use drain_wire::{
-    http2::{Http2State, MOST_STREAMS, OpenStreams},
+    http2::{Http2State, LEAST_AGE_NS, MOST_STREAMS, OpenStreams, Passage},
     payload::Slice,
 };
 
@@ -58,6 +59,13 @@ pub fn check(input: &[u8]) {
         // Each comes twice, as if it had been lost.
         for (_, segment) in segments(&client, FIRST[0], &cuts).flat_map(|one| [one; 2]) {
             state.receive(|| while state.read_client(&segment) {});
+            state.take_turn(0, 0, LEAST_AGE_NS);
+            let passage = state.passage(segment.seq, segment.bytes.len() as u32, || segment.seq);
+            assert_ne!(passage, Passage::Drop, "it is in order");
+            if let Passage::Hide(offset) = passage {
+                let at = (segment.seq.wrapping_sub(FIRST[0]) + offset) as usize;
+                assert!(client[at] == GOAWAY && asked.0.iter().any(|frame| frame.end + 3 == at));
+            }
         }
         for (end, segment) in segments(&server, FIRST[1], &cuts) {
             send(&state, segment);
@@ -106,7 +114,7 @@ fn frames(bytes: &[u8], mut at: usize) -> (Vec<Frame>, bool) {
         let is_expected = frames.last().is_some_and(|last| last.is_continued);
         let stream = match kind {
             _ if is_expected != (kind == CONTINUATION) => None,
-            GOAWAY => number(at + 9).filter(|_| length >= 8),
+            GOAWAY => number(at + 13).and(number(at + 9)).filter(|_| length >= 8),
             _ => number(at + 5),
         };
         let Some(stream) = stream else { return (frames, false) };

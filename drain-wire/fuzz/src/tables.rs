@@ -29,7 +29,7 @@ pub fn check(input: &[u8]) {
             let source = if kind % 4 == 0 { Source::udp(port) } else { Source::tcp(0, port) };
             match kind % 4 {
                 0 => tables.note_datagram(port, &from, now_ns),
-                1 => tables.note_received(source, &from, Received::Request, now_ns),
+                1 => _ = tables.note_received(source, &from, Received::Request, now_ns),
                 2 => {
                     // This is an arrival only if the address has never monitored.
                     tables.note_connection(source, &from, false, now_ns);

@@ -30,6 +30,10 @@ pub struct Frame {
 
 impl Frame {
     pub const HEADER: u32 = 9;
+    /// Where in it the frame's type is.
+    pub const KIND_AT: u32 = 3;
+    /// A GOAWAY's last stream and error code.
+    pub const GOAWAY_READ: u32 = 8;
     /// Up to the identifier of the fourth setting.
     pub const SETTINGS_READ: u32 = 20;
 
@@ -51,8 +55,8 @@ impl Frame {
     #[inline(always)]
     pub fn payload_read(self, is_first: bool) -> u32 {
         match self.kind {
-            Kind::GOAWAY => 4,
-            Kind::SETTINGS if is_first && self.length >= Self::SETTINGS_READ => Self::SETTINGS_READ,
+            Kind::GOAWAY => Self::GOAWAY_READ,
+            Kind::SETTINGS if is_first => self.length.min(Self::SETTINGS_READ),
             _ => 0,
         }
     }

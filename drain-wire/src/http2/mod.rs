@@ -2,13 +2,16 @@
 //! and skips what they carry.
 
 mod frame;
+mod goaway;
+mod library;
 mod reader;
 mod state;
 mod streams;
 mod v1;
 
 pub use self::{
-    state::{Http2State, LEAST_AGE_NS, Sent},
+    goaway::HIDDEN_KIND,
+    state::{Http2State, LEAST_AGE_NS, Passage, Sent},
     streams::{MOST_STREAMS, OpenStreams},
     v1::Http2StateV1,
 };

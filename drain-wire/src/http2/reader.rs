@@ -4,11 +4,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{
     frame::{Frame, Kind},
+    library::Library,
     v1::ReaderV1,
 };
 use crate::{
     payload::{Payload, Window},
-    shared::{Shared, TryLock},
+    shared::{Flag, Shared, TryLock},
 };
 
 const PREFACE: [[u8; 8]; 3] = [*b"PRI * HT", *b"TP/2.0\r\n", *b"\r\nSM\r\n\r\n"];
@@ -32,7 +33,6 @@ pub enum Step {
     /// The segment has no more that can be read.
     Exhausted,
     Advanced,
-    Preface,
     Frame(Frame),
 }
 
@@ -50,7 +50,8 @@ pub struct Reader {
     phase: Shared<u8>,
     /// How much of a header, or of the preface, is in the window.
     taken: Shared<u8>,
-    padding: [Shared<u8>; 2],
+    pub has_preface: Flag,
+    library: Shared<u8>,
 }
 
 impl Reader {
@@ -152,15 +153,49 @@ impl Reader {
         }
     }
 
-    /// Straight after a first SETTINGS of at least four: whether they are these, in this order.
     #[inline(always)]
-    pub fn settings_begin_with(&self, identifiers: [u16; 4]) -> bool {
+    pub fn library(&self) -> Library {
+        Library(self.library.get())
+    }
+
+    #[inline(always)]
+    pub fn set_library(&self, library: Library) {
+        self.library.set(library.0);
+    }
+
+    /// Straight after a GOAWAY: the sequence number of its frame type, if it names no error.
+    #[inline(always)]
+    pub fn graceful_goaway(&self) -> Option<u32> {
+        let read = Frame::HEADER + Frame::GOAWAY_READ;
+        (self.bytes(read as usize - 4) == [0; 4]).then(|| self.kind_at(read))
+    }
+
+    /// The same for one whose frame type has come, and whose error code has not.
+    #[inline(always)]
+    pub fn unfinished_goaway(&self) -> Option<u32> {
+        let taken = u32::from(self.taken.get());
+        let has_kind = self.phase() == Phase::FRAMES && taken > Frame::KIND_AT;
+        (has_kind && self.frame().kind == Kind::GOAWAY).then(|| self.kind_at(taken))
+    }
+
+    #[inline(always)]
+    fn kind_at(&self, bytes_read: u32) -> u32 {
+        self.next().wrapping_sub(bytes_read - Frame::KIND_AT)
+    }
+
+    #[inline(always)]
+    fn note_settings(&self, count: u32) {
+        let setting = |number: usize| Frame::HEADER as usize + 6 * number;
+        let identifiers = core::array::from_fn(|one| u16::from_be_bytes(self.bytes(setting(one))));
+        let second_value = u32::from_be_bytes(self.bytes(setting(1) + 2));
+        self.set_library(Library::of(count, identifiers, second_value));
+    }
+
+    /// From the window.
+    #[inline(always)]
+    fn bytes<const COUNT: usize>(&self, from: usize) -> [u8; COUNT] {
         let byte = |index: usize| (self.window[index / 8].get() >> (index % 8 * 8)) as u8;
-        let found = core::array::from_fn(|number| {
-            let at = Frame::HEADER as usize + 6 * number;
-            u16::from_be_bytes([byte(at), byte(at + 1)])
-        });
-        identifiers == found
+        core::array::from_fn(|offset| byte(from + offset))
     }
 
     #[inline(always)]
@@ -177,7 +212,8 @@ impl Reader {
         }
         self.taken.set(0);
         self.phase.set(Phase::SETTINGS.0);
-        Step::Preface
+        self.has_preface.set(true);
+        Step::Advanced
     }
 
     /// `read` is how much of its payload was taken with the header.
@@ -188,11 +224,14 @@ impl Reader {
             Phase::SETTINGS => frame.is_first_settings(),
             _ => (phase == Phase::CONTINUATION) == (frame.kind == Kind::CONTINUATION),
         };
-        if !is_allowed || (frame.kind == Kind::GOAWAY && frame.length < 8) {
+        if !is_allowed || (frame.kind == Kind::GOAWAY && frame.length < Frame::GOAWAY_READ) {
             return self.malformed();
         }
         if read < frame.payload_read(phase == Phase::SETTINGS) {
             return Step::Advanced;
+        }
+        if phase == Phase::SETTINGS {
+            self.note_settings(frame.length / 6);
         }
         self.taken.set(0);
         self.left.set(frame.length - read);

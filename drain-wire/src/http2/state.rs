@@ -3,38 +3,25 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{
-    frame::{Frame, Kind},
+    frame::Kind,
+    goaway::Goaway,
+    library::Library,
     reader::{Phase, Reader, Step},
     streams::{OpenStreams, Streams},
     v1::Http2StateV1,
 };
 use crate::{
-    endings::Read,
-    heard::Protocol,
-    http1::Received,
-    is_after,
-    payload::Payload,
-    shared::{Flag, Shared},
+    endings::Read, heard::Protocol, http1::Received, is_after, payload::Payload, shared::Shared,
 };
 
 /// A younger connection is not told. Its client may have just been told, and sent here again by a
 /// balancer that has not heard yet.
 pub const LEAST_AGE_NS: u64 = 1_000_000_000;
 
-/// A connection gets its next turn after this, until it has acknowledged a GOAWAY.
-const TURN_GAP_NS: u64 = 100_000_000;
-
-/// For this long after the GOAWAY, a new stream may be one that was on its way.
-const CROSSING_NS: u64 = 1_000_000_000;
-
-/// How Python's `h2` begins its SETTINGS. grpclib and httpx use it, and at any GOAWAY they fail the
-/// calls that they have running.
-const SETTINGS_OF_H2: [u16; 4] = [1, 2, 4, 5];
-
 /// It is kept with each socket of a gated pod whose first bytes may be HTTP/2.
 ///
 /// The two directions may be read on two CPUs at once. Each changes only its own fields, under its
-/// reader's lock. A GOAWAY needs only the server's direction, so that goes on if the client's is lost.
+/// reader's lock.
 #[repr(C)]
 #[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Http2State {
@@ -44,21 +31,22 @@ pub struct Http2State {
     pub netns_cookie: Shared<u64>,
     pub source: Shared<u64>,
     pub began_ns: Shared<u64>,
-    /// When it last had a turn, and when the client had acknowledged its GOAWAY. 0 for never.
-    turn_ns: Shared<u64>,
-    told_ns: Shared<u64>,
+    goaway: Goaway,
     /// The position at which the server's last frame of a response ends. A ping is none.
     responses_end: Shared<u64>,
     streams: Streams,
     /// The newest stream that was answered, and whose request was never read.
     newest_missed: Shared<u32>,
-    has_preface: Flag,
-    has_ignored_goaway: Flag,
-    /// Such a client is told only after two turns in a row have found it with no call.
-    fails_calls_at_goaway: Flag,
-    padding: Shared<u8>,
-    /// One more than the newest stream, if none was open at the last turn. Otherwise 0.
-    idle_after: Shared<u32>,
+}
+
+/// What must become of a segment from the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Passage {
+    Unchanged,
+    /// The byte at this offset is the type of the client's GOAWAY, and becomes `HIDDEN_KIND`.
+    Hide(u32),
+    /// It is out of order, and may have that GOAWAY. TCP sends it again.
+    Drop,
 }
 
 /// What has become of a segment from the pod.
@@ -82,14 +70,16 @@ impl Http2State {
         self.netns_cookie.set(old.netns_cookie.get());
         self.source.set(old.source.get());
         self.began_ns.set(old.began_ns.get());
-        self.turn_ns.set(old.turn_ns.get());
-        self.told_ns.set(old.told_ns.get());
+        self.goaway.turn_ns.set(old.turn_ns.get());
+        self.goaway.told_ns.set(old.told_ns.get());
         self.responses_end.set(old.responses_end.get());
         self.streams.take_over(&old.streams);
         self.newest_missed.set(old.newest_missed.get());
-        self.has_preface.set(old.has_preface.get());
-        self.has_ignored_goaway.set(old.has_ignored_goaway.get());
-        self.fails_calls_at_goaway.set(old.fails_calls_at_goaway.get());
+        self.client.has_preface.set(old.has_preface.get());
+        self.goaway.was_ignored.set(old.has_ignored_goaway.get());
+        if old.fails_calls_at_goaway.get() {
+            self.spare();
+        }
         self.client.take_over(&old.client);
         self.server.take_over(&old.server);
     }
@@ -119,6 +109,9 @@ impl Http2State {
         self.client.lock.with(|| {
             let (newest, was_lost) = (self.streams.newest(), self.client.phase() == Phase::LOST);
             read();
+            if let Some(kind_at) = self.client.unfinished_goaway() {
+                self.goaway.note_answer(kind_at);
+            }
             if self.streams.newest() != newest {
                 return Some(Received::Request);
             }
@@ -135,19 +128,32 @@ impl Http2State {
     /// `note` must call [`Self::note_stream`]. A program does that in a function of its own.
     #[inline(always)]
     pub fn read_client_with(&self, payload: &impl Payload, note: impl FnOnce(u32, bool)) -> bool {
-        let is_first = self.client.phase() == Phase::SETTINGS;
         match self.client.step(payload) {
             Step::Exhausted => return false,
-            Step::Preface => self.has_preface.set(true),
             Step::Frame(frame) if matches!(frame.kind, Kind::HEADERS | Kind::RST_STREAM) => {
                 note(frame.stream, frame.kind == Kind::RST_STREAM);
             }
-            Step::Frame(frame) if is_first && frame.length >= Frame::SETTINGS_READ => {
-                self.fails_calls_at_goaway.set(self.client.settings_begin_with(SETTINGS_OF_H2));
+            Step::Frame(frame) if frame.kind == Kind::GOAWAY => {
+                self.client.graceful_goaway().inspect(|&at| self.goaway.note_answer(at));
             }
             Step::Advanced | Step::Frame(_) => {}
         }
         true
+    }
+
+    /// For a segment that [`Self::receive`] has had. `expected` gives the sequence number that the
+    /// socket awaits.
+    #[inline(always)]
+    pub fn passage(&self, seq: u32, length: u32, expected: impl FnOnce() -> u32) -> Passage {
+        if is_after(seq.wrapping_add(length), self.client.next()) {
+            // One that is in order is never dropped, so the connection always goes on.
+            if self.may_be_answered() && is_after(seq, expected()) && self.goaway.drops_for_answer()
+            {
+                return Passage::Drop;
+            }
+            self.goaway.has_missed_frames.set(true);
+        }
+        self.goaway.answer_in(seq, length).map_or(Passage::Unchanged, Passage::Hide)
     }
 
     /// For the client's HEADERS or RST_STREAM.
@@ -186,7 +192,7 @@ impl Http2State {
     pub fn read_server(&self, payload: &impl Payload) -> bool {
         let frame = match self.server.step(payload) {
             Step::Exhausted => return false,
-            Step::Advanced | Step::Preface => return true,
+            Step::Advanced => return true,
             Step::Frame(frame) => frame,
         };
         match frame.kind {
@@ -212,42 +218,55 @@ impl Http2State {
     /// which shows that no byte has gone out unread.
     #[inline(always)]
     pub fn take_turn(&self, bytes_sent: u64, bytes_received: u64, now_ns: u64) -> bool {
-        let is_due = now_ns >= self.began_ns.get() + LEAST_AGE_NS
-            && now_ns >= self.turn_ns.get() + TURN_GAP_NS
-            && self.server.position() == bytes_sent;
-        if is_due {
-            self.turn_ns.set(now_ns);
+        if self.client.position() < bytes_received {
+            self.goaway.has_missed_frames.set(true);
         }
-        is_due && (!self.fails_calls_at_goaway.get() || self.has_stayed_idle(bytes_received))
+        now_ns >= self.began_ns.get() + LEAST_AGE_NS
+            && self.server.position() == bytes_sent
+            && self.bears_goaway()
+            && self.goaway.take_turn(now_ns)
     }
 
+    /// Whether no call is known to come to harm by a GOAWAY.
     #[inline(always)]
-    fn has_stayed_idle(&self, bytes_received: u64) -> bool {
-        let is_idle = self.knows_streams(bytes_received) && self.streams.is_empty();
-        let (before, now) = (self.idle_after.get(), self.streams.newest() + 1);
-        self.idle_after.set(if is_idle { now } else { 0 });
-        is_idle && before == now
+    pub fn bears_goaway(&self) -> bool {
+        let would_be_heard = self.goaway.has_missed_frames.get() && self.may_be_answered();
+        !matches!(self.client.library(), Library::DROPS_CALLS | Library::PYTHON_H2)
+            && self.server.library() != Library::PYTHON_H2
+            && !would_be_heard
+    }
+
+    /// Whether the client may answer a GOAWAY, and the server may mind that.
+    #[inline(always)]
+    fn may_be_answered(&self) -> bool {
+        self.client.library() == Library::MAYBE_NODE && self.server.library() != Library::GO_SERVER
+    }
+
+    /// For a client that is known to drop its calls at a GOAWAY.
+    #[inline(always)]
+    pub fn spare(&self) {
+        self.client.set_library(Library::DROPS_CALLS);
     }
 
     /// For a segment that acknowledges the GOAWAY. Says whether it is the first.
     #[inline(always)]
     pub fn note_told(&self, now_ns: u64) -> bool {
-        let note = || {
-            let is_first = self.turn_ns.get() != 0 && !self.was_told();
-            if is_first {
-                self.told_ns.set(now_ns);
-            }
-            is_first
-        };
-        self.client.lock.with(note) == Some(true)
+        self.client.lock.with(|| self.goaway.note_told(now_ns)) == Some(true)
     }
 
     /// For each arrival after the GOAWAY.
     #[inline(always)]
     pub fn note_late_stream(&self, now_ns: u64) {
-        if now_ns > self.told_ns.get() + CROSSING_NS {
-            self.has_ignored_goaway.set(true);
+        if !self.goaway.is_recent(now_ns) {
+            self.goaway.was_ignored.set(true);
         }
+    }
+
+    /// For a connection that the client closes: the calls that it has dropped at the GOAWAY.
+    #[inline(always)]
+    pub fn calls_dropped(&self, now_ns: u64) -> u32 {
+        let are_known = self.knows_streams(0) && !self.goaway.has_missed_frames.get();
+        if are_known && self.goaway.is_recent(now_ns) { self.streams.count() } else { 0 }
     }
 
     /// For a segment with more frames than a program may read.
@@ -260,7 +279,7 @@ impl Http2State {
     /// Whether the client began with the preface.
     #[inline(always)]
     pub fn is_http2(&self) -> bool {
-        self.has_preface.get()
+        self.client.has_preface.get()
     }
 
     /// Whether it has had no GOAWAY, and can still get one.
@@ -274,11 +293,11 @@ impl Http2State {
 
     #[inline(always)]
     pub fn was_told(&self) -> bool {
-        self.told_ns.get() != 0
+        self.goaway.was_told()
     }
 
     pub fn has_ignored_goaway(&self) -> bool {
-        self.has_ignored_goaway.get()
+        self.goaway.was_ignored.get()
     }
 
     pub fn newest_stream(&self) -> u32 {

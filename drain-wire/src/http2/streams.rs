@@ -122,11 +122,6 @@ impl Streams {
         self.sum(|slot| served.count(slot))
     }
 
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.count() == 0
-    }
-
     pub fn summary(&self) -> OpenStreams {
         let (served, slots) = (self.served(), (0..MOST_STREAMS).map(|index| self.slot(index)));
         let asking = slots.filter(|&slot| served.count(slot) > 0 && slot & ANSWERED == 0);

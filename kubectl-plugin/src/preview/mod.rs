@@ -13,7 +13,7 @@ use drain_pod::{
 use k8s_openapi::{
     api::{
         batch::v1::JobTemplateSpec,
-        core::v1::{Pod, PodTemplateSpec, Service},
+        core::v1::{Pod, PodTemplateSpec},
     },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
@@ -50,37 +50,22 @@ pub async fn rows(
     policy: &LabelRules,
 ) -> anyhow::Result<Vec<Row>> {
     let namespaces = namespaces(cluster, namespace).await?;
-    let mut services = Vec::new();
-    let add = |service: Service| {
-        let affinity = service.spec.as_ref().and_then(|spec| spec.session_affinity.as_deref());
-        if affinity == Some("ClientIP") {
-            services.push(service);
-        }
-    };
-    cluster
-        .for_each(&path("api/v1", namespace, "services"), &[], add)
-        .await
-        .context("cannot list the Services")?;
-
     let mut rows = BTreeMap::new();
-    let mut add = |object: &ObjectMeta,
-                   workload: Workload,
-                   pod: &Pod,
-                   replacement: &Replacement| {
-        let name = object.namespace.clone().unwrap_or_default();
-        let own = namespaces.get(&name).cloned().unwrap_or_default();
-        let own_mode = Label::on(&ObjectMeta::default(), &own)
-            .filter(Label::is_on)
-            .and_then(|label| label.mode());
-        let namespace = labelled(
-            ObjectMeta { name: Some(name.clone()), ..own },
-            mode.or(own_mode).unwrap_or(Mode::ReplaceSleep),
-        );
-        let surroundings =
-            Surroundings { policy, namespace: &namespace, sticky_services: &services, replacement };
-        rows.entry((name, workload.clone()))
-            .or_insert_with(|| Row::new(workload, pod, &surroundings));
-    };
+    let mut add =
+        |object: &ObjectMeta, workload: Workload, pod: &Pod, replacement: &Replacement| {
+            let name = object.namespace.clone().unwrap_or_default();
+            let own = namespaces.get(&name).cloned().unwrap_or_default();
+            let own_mode = Label::on(&ObjectMeta::default(), &own)
+                .filter(Label::is_on)
+                .and_then(|label| label.mode());
+            let namespace = labelled(
+                ObjectMeta { name: Some(name.clone()), ..own },
+                mode.or(own_mode).unwrap_or(Mode::ReplaceSleep),
+            );
+            let surroundings = Surroundings { policy, namespace: &namespace, replacement };
+            rows.entry((name, workload.clone()))
+                .or_insert_with(|| Row::new(workload, pod, &surroundings));
+        };
     for kind in KINDS.iter().filter(|kind| kind.template.first() == Some(&"spec")) {
         let take = |Controller { metadata, spec }| {
             let template =

@@ -15,7 +15,7 @@ use drain_pod::{
 use k8s_openapi::{
     api::{
         apps::v1::DeploymentStrategy,
-        core::v1::{Container, Pod, PodSpec, Service},
+        core::v1::{Container, Pod, PodSpec},
     },
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
 };
@@ -61,7 +61,6 @@ pub struct Surroundings<'a> {
     pub policy: &'a LabelRules,
     /// With the label.
     pub namespace: &'a ObjectMeta,
-    pub sticky_services: &'a [Service],
     pub replacement: &'a Replacement,
 }
 
@@ -152,26 +151,14 @@ fn warnings(
     has_gate: bool,
     surroundings: &Surroundings<'_>,
 ) -> Vec<String> {
-    let Surroundings { namespace, sticky_services, replacement, .. } = *surroundings;
+    let Surroundings { namespace, replacement, .. } = *surroundings;
     let (default, metadata) = (PodSpec::default(), &pod.metadata);
     let spec = pod.spec.as_ref().unwrap_or(&default);
     let label_on = |object: &ObjectMeta, key: &str| object.labels.as_ref()?.get(key).cloned();
-    let selects_it = |service: &&Service| {
-        let selector = service.spec.as_ref().and_then(|spec| spec.selector.as_ref());
-        let matches = |(key, value): (&String, _)| label_on(metadata, key).as_ref() == Some(value);
-        service.metadata.namespace == namespace.name
-            && selector.is_some_and(|all| !all.is_empty() && all.iter().all(matches))
-    };
-    let sticky = sticky_services.iter().filter(selects_it).filter(|_| has_gate).map(|service| {
-        format!(
-            "the Service {} has sessionAffinity, and a gate moves its clients sooner than a sleep; if sessions live in the pod, give the gate keepAlive=leave and a min",
-            service.metadata.name.as_deref().unwrap_or_default()
-        )
-    });
     let dataplane = [metadata, namespace]
         .into_iter()
         .find_map(|object| label_on(object, "istio.io/dataplane-mode"));
-    let others = [
+    let all = [
         (
             has_gate && replacement.leaves_a_gap(&workload.kind),
             "it has one replica and no surge, so its clients have nowhere to go while the gate waits; add a replica, or surge with maxUnavailable: 0",
@@ -189,9 +176,7 @@ fn warnings(
             "its grace period is 0, so it is killed at once and no hook runs; raise terminationGracePeriodSeconds to protect its clients",
         ),
     ];
-    sticky
-        .chain(others.into_iter().filter(|&(applies, _)| applies).map(|(_, text)| text.to_owned()))
-        .collect()
+    all.into_iter().filter(|&(applies, _)| applies).map(|(_, text)| text.to_owned()).collect()
 }
 
 pub fn draw(rows: &[Row]) -> String {

@@ -33,14 +33,25 @@ pub fn list(path: &str) -> Vec<Value> {
 /// The pod as the API server would store it, with no kubectl to start.
 #[track_caller]
 pub fn dry_run_quickly(pod: &Value) -> Value {
-    let (namespace, body) = (pod["metadata"]["namespace"].as_str().unwrap(), pod.to_string());
+    post(pod["metadata"]["namespace"].as_str().unwrap(), "pods?dryRun=All", pod)
+}
+
+/// In the default namespace, and with no kubectl to limit the rate.
+#[track_caller]
+pub fn create_quickly(resource: &str, object: &Value) {
+    post("default", resource, object);
+}
+
+#[track_caller]
+fn post(namespace: &str, resource: &str, object: &Value) -> Value {
+    let body = object.to_string();
     let request = format!(
-        "POST /api/v1/namespaces/{namespace}/pods?dryRun=All HTTP/1.0\r\nHost: localhost\r\n\
+        "POST /api/v1/namespaces/{namespace}/{resource} HTTP/1.0\r\nHost: localhost\r\n\
          Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()
     );
     let response = exchange(&request).unwrap();
-    assert!(response.starts_with("HTTP/1.0 201 "), "{response}\n{pod}");
+    assert!(response.starts_with("HTTP/1.0 201 "), "{response}\n{object}");
     serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
 }
 

@@ -3,6 +3,7 @@
 mod api;
 mod balancer;
 mod config;
+mod dns;
 mod node;
 mod pods;
 mod rollout;
@@ -14,11 +15,12 @@ use std::{
     process::{Command, Stdio},
 };
 
-pub use api::{dry_run_quickly, get, list};
+pub use api::{create_quickly, dry_run_quickly, get, list};
 pub use balancer::Balancer;
+pub use dns::Dns;
 pub use node::{ADMIN_CONFIG, CONF_DIR, CONFLIST, NODE_IP, Runtime, STATIC_PODS};
 pub use pods::{HTTP_PORT, Pod, PodSpec};
-pub use rollout::{await_routes, deploy, pods_of, roll};
+pub use rollout::{await_routes, create_deployment, deploy, pods_of, roll};
 use serde_json::{Value, json};
 
 use self::{node::Daemons, second::SecondNode};

@@ -35,6 +35,16 @@ impl PodSpec {
         Self(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}}, "spec": spec})).send_buffer(4 << 20)
     }
 
+    pub fn name(&self) -> &str {
+        self.0["metadata"]["name"].as_str().unwrap()
+    }
+
+    /// Its label `app` follows.
+    pub fn named(self, name: &str) -> Self {
+        self.set(&["metadata", "name"], name.into())
+            .set(&["metadata", "labels", "app"], name.into())
+    }
+
     pub fn send_buffer(self, bytes: usize) -> Self {
         self.set(
             &["spec", "securityContext", "sysctls"],
@@ -193,7 +203,7 @@ impl Cluster {
             &json!({"apiVersion": "v1", "kind": "List", "items": specs.iter().map(|spec| &spec.0).collect::<Vec<_>>()}),
         );
         specs.map(|spec| {
-            let pod = self.await_pod(spec.0["metadata"]["name"].as_str().unwrap());
+            let pod = self.await_pod(spec.name());
             eventually("the server", || pod.is_listening());
             pod
         })

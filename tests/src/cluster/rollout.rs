@@ -7,12 +7,18 @@ use serde_json::{Value, json};
 use super::{NODE_IP, PodSpec, create, expose, kubectl, list};
 use crate::shell::{eventually, sh, wait_for};
 
-/// Starts a Deployment that surges, and gives the address of its Service.
-pub fn deploy(pod: PodSpec, replicas: u32, node_port: u16) -> SocketAddr {
-    let name = pod.0["metadata"]["name"].as_str().unwrap().to_owned();
+/// Starts a Deployment that surges, and waits until it is ready.
+pub fn create_deployment(pod: PodSpec, replicas: u32) {
+    let name = pod.name().to_owned();
     let spec = json!({"replicas": replicas, "strategy": {"rollingUpdate": {"maxSurge": replicas, "maxUnavailable": 0}}});
     create(&pod.readiness_probe().controlled_by("apps/v1", "Deployment", spec));
     kubectl(&format!("rollout status deployment/{name} --timeout=60s"));
+}
+
+/// The same with a Service, whose address it gives.
+pub fn deploy(pod: PodSpec, replicas: u32, node_port: u16) -> SocketAddr {
+    let name = pod.name().to_owned();
+    create_deployment(pod, replicas);
     expose(&name, node_port);
     await_routes(&name);
     (NODE_IP, node_port).into()
