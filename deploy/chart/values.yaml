@@ -34,7 +34,7 @@ cni:
   netnsDir: /var/run/netns
 
 gate:
-  # Give the hook to new pods that have the label cni-drain/gate, or whose namespace has it.
+  # Let the label cni-drain/gate add a wait to new pods that have no hook, or replace a sleep.
   # It takes Kubernetes 1.36, or a feature gate. For other clusters, see docs/injection.md.
   inject: false
   # Pods with a runtimeClassName get the hook only if it is listed here. Before Linux 6.6, the same

@@ -22,6 +22,8 @@ pub enum GateOutcome {
     /// It waited for `sleep`, and something was still unproved.
     Slept,
     Deadline,
+    /// The pod had no hook before, and a longer wait would not have helped.
+    NoGain,
     /// The pod had a hook, and no agent answered it.
     Missed,
     Released,
@@ -33,11 +35,12 @@ pub enum GateOutcome {
 }
 
 impl GateOutcome {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Drained,
         Self::Busy,
         Self::Slept,
         Self::Deadline,
+        Self::NoGain,
         Self::Missed,
         Self::Released,
         Self::OptedOut,
@@ -47,7 +50,15 @@ impl GateOutcome {
 
     /// Whether a connection that arrives afterwards is one that the gate should have waited for.
     pub fn ends_the_pod(self) -> bool {
-        matches!(self, Self::Drained | Self::Busy | Self::Slept | Self::Deadline | Self::Released)
+        matches!(
+            self,
+            Self::Drained
+                | Self::Busy
+                | Self::Slept
+                | Self::Deadline
+                | Self::NoGain
+                | Self::Released
+        )
     }
 }
 
@@ -144,6 +155,8 @@ pub enum Unproved {
     NoDestination,
     AwaitedGoaway,
     DroppedCalls,
+    TooManyClients,
+    ReplacementWaits,
     #[serde(other)]
     Other,
 }
@@ -167,6 +180,8 @@ impl fmt::Display for Unproved {
             Self::NoDestination => "a client could not be moved at once",
             Self::AwaitedGoaway => "a client had yet to get its GOAWAY",
             Self::DroppedCalls => "a client dropped its running calls at the GOAWAY",
+            Self::TooManyClients => "the node's pods had more client addresses than its table holds, which is about 25,000 a minute",
+            Self::ReplacementWaits => "its replacement may be waiting for it to go",
             Self::Other => "something that this version has no name for",
         })
     }
@@ -263,8 +278,8 @@ impl GateRun {
 
     /// Whether a client has likely failed, or the hook has a mistake.
     pub fn is_warning(&self) -> bool {
-        use GateOutcome::{Drained, NotDeleting, OptedOut, Slept};
-        !matches!(self.outcome, Drained | Slept | OptedOut | NotDeleting)
+        use GateOutcome::{Drained, NoGain, NotDeleting, OptedOut, Slept};
+        !matches!(self.outcome, Drained | Slept | NoGain | OptedOut | NotDeleting)
             || !self.unserved_ports.is_empty()
             || self.route == Route::Dropped
     }

@@ -109,6 +109,9 @@ pub struct NetworkCheck {
     pub gate_port: u16,
     /// Its spec sets `terminationGracePeriodSeconds: 0`.
     pub has_no_grace: bool,
+    /// It has the label, and was already serving when it got the filters.
+    #[serde(default)]
+    pub was_followed_late: bool,
 }
 
 /// What became of a call from the node to a pod's gate.

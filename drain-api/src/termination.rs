@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    gate::{GateOutcome, HeldOn, TimeUse},
+    gate::{GateOutcome, HeldOn, NotMoved, TimeUse},
     obstacle::Obstacle,
     record::{Outcome, PodName},
 };
@@ -91,6 +91,15 @@ pub struct Cost {
     pub label: Option<String>,
     pub sleep: Option<SleepUse>,
     pub gate: Option<GateUse>,
+    pub moved: Option<Moved>,
+}
+
+/// What became of a labelled pod's clients while its own hook ran.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Moved {
+    pub connections_moved: u64,
+    pub not_moved: NotMoved,
 }
 
 /// In Unix time. Each is `None` if it did not happen, or was not seen.
@@ -135,6 +144,12 @@ pub struct GateUse {
 impl Cost {
     pub fn failed_requests(&self) -> u64 {
         self.requests_cut.unwrap_or(0).saturating_add(self.connections_refused.unwrap_or(0))
+    }
+
+    /// Why its clients were not moved at once, by the gate or beside its own hook.
+    pub fn obstacle(&self) -> Option<&Obstacle> {
+        let of_gate = self.gate.as_ref().and_then(|gate| gate.obstacle.as_ref());
+        of_gate.or(self.moved.as_ref().and_then(|moved| moved.not_moved.obstacle.as_ref()))
     }
 
     /// In words, to follow "it".

@@ -2,7 +2,7 @@
 
 use drain_wire::{
     arrivals::Arrivals,
-    clients::Clients,
+    clients::{Clients, Crowd},
     endings::Endings,
     heard::Heard,
     http1::{Http1State, ScrapePath},
@@ -28,14 +28,15 @@ const fn map<K, V>(name: &'static str, version: u32) -> PinnedMap {
     PinnedMap { name, version, key_size: size_of::<K>(), value_size: size_of::<V>() }
 }
 
-pub const PINNED_MAPS: [PinnedMap; 25] = [
+pub const PINNED_MAPS: [PinnedMap; 26] = [
     map::<u32, Allowance>("drain_allowance", 1),
     map::<u64, Arrivals>("drain_arrivals", 1),
     map::<Tuple, PendingCall>("drain_calls", 1),
-    map::<u64, Clients>("drain_clients", 1),
+    map::<u64, Clients>("drain_clients", 2),
     map::<PodPort, u64>("drain_closing", 1),
     map::<u32, Http1State>("drain_connections", 1),
     map::<u64, Counts>("drain_counts", 1),
+    map::<u32, Crowd>("drain_crowd", 1),
     map::<CutSecond, u64>("drain_cuts", 1),
     map::<Tuple, Http1State>("drain_early", 1),
     map::<u64, Endings>("drain_endings", 1),

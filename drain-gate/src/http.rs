@@ -62,6 +62,8 @@ pub struct Http2 {
     /// Whether the client has every response so far. What else is in flight is a ping or the like.
     pub(crate) is_delivered: bool,
     pub(crate) goaway: Goaway,
+    /// About when the youngest of its open streams began.
+    pub(crate) youngest_opened: Option<Uptime>,
     /// The sequence number of the client's next byte.
     pub(crate) next_received: u32,
 }
@@ -97,8 +99,11 @@ impl Http2 {
         } else {
             Goaway::Impossible
         };
+        let streams = state.streams(received, acked);
+        let youngest = streams.and_then(|open| open.youngest);
         Some(Self {
-            requests: state.streams(received, acked).map(|open| Http::of_streams(open, state)),
+            youngest_opened: youngest.map(|stream| Uptime::from_nanos(state.opened_ns(stream))),
+            requests: streams.map(|open| Http::of_streams(open, state)),
             is_delivered: state.is_acknowledged(acked) && flow.info.not_sent == 0,
             goaway,
             next_received: state.first_received().wrapping_add(received as u32),

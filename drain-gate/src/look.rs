@@ -24,6 +24,7 @@ pub struct Look<'a> {
     /// Whether the filters saw the hook's SYN. `None` if there are none, or it never came their way.
     pub filters_saw_hook: Option<bool>,
     pub sends_goaway: bool,
+    pub has_cloud_balancer: bool,
 }
 
 impl Look<'_> {
@@ -40,7 +41,8 @@ impl Look<'_> {
     /// The next moment at which time alone could end the wait.
     pub fn next_milestone(&self) -> Duration {
         let (traffic, quiet) = (&self.snapshot.traffic, self.parameters.quiet);
-        let ends = [traffic.last_connection + quiet, traffic.expected_until];
+        let ends =
+            [traffic.last_connection + quiet, traffic.last_new + quiet, traffic.expected_until];
         let others = [self.quiet_at(), quiet, self.limits.min, self.limits.sleep];
         let milestones = ends.map(|at| self.since_start(at)).into_iter().chain(others);
         milestones.filter(|&at| at > self.now).fold(self.limits.timeout, Duration::min)

@@ -17,7 +17,7 @@ use crate::{
     http::Goaway,
     look::{Judgement, Look},
     stayed::Stayed,
-    timing::Timing,
+    timing::{Means, Timing},
 };
 
 /// A connection that has not acknowledged a GOAWAY so long after its first poke is waited for no more.
@@ -26,7 +26,7 @@ const TIME_TO_TELL: Duration = Duration::from_secs(1);
 /// What the agent and the filters should do until the next look.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Moves {
-    /// Whether there is a client, and so a reason to ask where it could go.
+    /// Whether there is a reason to ask the cluster: a client, or a wait that may not be worth its time.
     pub wants_destination: bool,
     /// Whether a connection awaits a GOAWAY, now or later.
     pub wants_shifter: bool,
@@ -73,9 +73,21 @@ impl Mover {
         self.timing.destination = destination;
     }
 
+    pub fn destination(&self) -> &Destination {
+        &self.timing.destination
+    }
+
     pub fn take_look(&mut self, look: &Look<'_>) {
         self.timing.note_look(look.now);
-        if let Some((_, obstacle)) = self.first_obstructed(look) {
+        // Beside a pod's own hook the looks go on past SIGTERM, which closes connections too.
+        let has_stopped = look.snapshot.serves_nothing()
+            || look.parameters.stated_sleep.is_some_and(|sleep| look.now >= sleep);
+        if look.parameters.control == Control::Kept && has_stopped && self.stayed.is_some() {
+            return;
+        }
+        if let Some((_, obstacle)) = self.first_obstructed(look)
+            && Timing::is_notable(obstacle, look.now)
+        {
             self.obstacle = Some(obstacle.clone());
         }
         let changes_bytes = look.parameters.keep_alive != KeepAlive::Leave;
@@ -88,7 +100,7 @@ impl Mover {
         let kept =
             self.first_obstructed(look).filter(|_| look.parameters.control != Control::NoHook);
         let is_being_told = |flow: &&Flow| {
-            self.timing.is_due(flow.local.port(), look)
+            self.timing.is_due(flow.local.port(), Means::Goaway, look)
                 && self.poked.get(&flow.cookie).is_none_or(|&at| look.now < at + TIME_TO_TELL)
         };
         let untold = awaiting_goaway(look).map(|(flow, ..)| flow).find(is_being_told);
@@ -106,17 +118,21 @@ impl Mover {
 
     /// For a wait that goes on.
     pub fn plan(&mut self, look: &Look<'_>, left_out: &[u16]) {
-        self.moves.wants_destination = look.snapshot.open().next().is_some();
+        self.moves.wants_destination =
+            look.parameters.control == Control::NoHook || look.snapshot.open().next().is_some();
         if self.stayed.is_none() {
             return;
         }
         // A client may yet turn up on a port that is left out. No monitor is ever told to close.
         let ports = look.snapshot.tcp_ports.iter().chain(left_out).copied();
-        self.moves.close_ports = ports.filter(|&port| self.timing.is_due(port, look)).collect();
+        self.moves.close_ports =
+            ports.filter(|&port| self.timing.is_due(port, Means::Close, look)).collect();
         let earlier = std::mem::take(&mut self.poked);
         for (flow, is_old_enough, next_received) in awaiting_goaway(look) {
             self.moves.wants_shifter = true;
-            if self.shifter != Shifter::Attached || !self.timing.is_due(flow.local.port(), look) {
+            if self.shifter != Shifter::Attached
+                || !self.timing.is_due(flow.local.port(), Means::Goaway, look)
+            {
                 continue;
             }
             self.moves.goaway_ports.insert(flow.local.port());

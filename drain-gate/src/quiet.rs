@@ -111,7 +111,7 @@ pub fn is_busy(flow: &Flow, parameters: &Parameters) -> bool {
 }
 
 /// The two timers count in jiffies. A tie is taken for a quick answer, which is the usual cause.
-fn peer_spoke_last(flow: &Flow) -> bool {
+pub(crate) fn peer_spoke_last(flow: &Flow) -> bool {
     let info = &flow.info;
     // The peer's FIN takes one place in the receive queue.
     flow.unread > 1 || info.bytes_sent == 0 || info.since_data_received < info.since_data_sent

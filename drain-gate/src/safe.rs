@@ -1,4 +1,4 @@
-//! The rule of `until=safe`: a sleep that ends early only when that is proved safe.
+//! The rule of `until=safe`: a sleep that ends early only when no traffic that can be seen needs more.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -8,6 +8,7 @@ use std::{
 use drain_api::{
     gate::{GateOutcome, HeldBy, Unproved},
     tcp::Flow,
+    time::Uptime,
 };
 use drain_pod::control::Control;
 use drain_wire::http1::Stage;
@@ -51,7 +52,7 @@ impl Safe {
         let request = if now < limits.sleep {
             requests.first().copied()
         } else {
-            let awaited = self.awaited.get_or_insert_with(|| Awaited::at_sleep(look.snapshot));
+            let awaited = self.awaited.get_or_insert_with(|| Awaited::now(look.snapshot));
             if look.sends_goaway && now < limits.sleep + TIME_TO_MOVE {
                 awaited.add_streams(look.snapshot);
             }
@@ -81,7 +82,7 @@ impl Safe {
     }
 
     fn unsettled<'a>(&mut self, look: &Look<'a>) -> Vec<(&'a Flow, Unproved)> {
-        let longest_pause = (look.limits.sleep / 3 * 2).max(LEAST_READING_PAUSE);
+        let longest_pause = longest_pause(look);
         let earlier = std::mem::take(&mut self.progress);
         let unsettled = look.snapshot.inbound.iter().filter_map(|flow| {
             if look.snapshot.http2.get(&flow.cookie).is_some_and(Http2::is_settled) {
@@ -103,8 +104,8 @@ impl Safe {
     }
 }
 
-/// The requests that hold the gate past `sleep`. Not all do, or they would never end.
-struct Awaited {
+/// The requests that are waited for from some moment on, such as `sleep`. Not all do, or they would never end.
+pub struct Awaited {
     /// For each connection that may be HTTP, by its cookie: the number of its last such request.
     last_request: HashMap<u64, u32>,
     /// The connections of unknown kind that have had a backlog ever since.
@@ -114,7 +115,7 @@ struct Awaited {
 impl Awaited {
     /// A connection gets the request that it has now. If the response to that has begun, it is too
     /// late to say `close`. So it also gets the next, which SIGTERM would have sent elsewhere.
-    fn at_sleep(snapshot: &Snapshot) -> Self {
+    pub fn now(snapshot: &Snapshot) -> Self {
         let last = |http: &Http| http.asked.wrapping_add((http.stage != Stage::Asking).into());
         let cookies = snapshot.inbound.iter().map(|flow| flow.cookie);
         let with_last = |cookie| (cookie, snapshot.http.get(&cookie).map_or(1, last));
@@ -137,11 +138,20 @@ impl Awaited {
         let running = requests.iter().map(|flow| flow.cookie);
         self.downloads = running.filter(|cookie| self.downloads.contains(cookie)).collect();
         requests.iter().copied().find(|flow| match snapshot.http.get(&flow.cookie) {
-            Some(http) => (self.last_request.get(&flow.cookie))
-                .is_some_and(|&last| http.asked <= last || http.answered < last),
+            Some(http) => self.includes(flow, http),
             None => self.downloads.contains(&flow.cookie),
         })
     }
+
+    pub fn includes(&self, flow: &Flow, http: &Http) -> bool {
+        let last = self.last_request.get(&flow.cookie);
+        last.is_some_and(|&last| http.asked <= last || http.answered < last)
+    }
+}
+
+/// A response that pauses for so long makes no progress.
+pub fn longest_pause(look: &Look<'_>) -> Duration {
+    (look.limits.sleep / 3 * 2).max(LEAST_READING_PAUSE)
 }
 
 /// Why SIGTERM may fail the connection's client, or `None` if it is settled.
@@ -191,7 +201,7 @@ pub fn why_unsettled(
 }
 
 /// Whether a gate waits for this past `sleep`.
-fn is_known_request(why: Unproved) -> bool {
+pub fn is_known_request(why: Unproved) -> bool {
     matches!(why, Unproved::Request | Unproved::Download)
 }
 
@@ -200,9 +210,9 @@ fn why_more_may_arrive(look: &Look<'_>) -> impl Iterator<Item = Unproved> {
     let is_served = !snapshot.serves_nothing();
     // With no filters every connection is still counted, and is of unknown kind.
     let misses_traffic = look.filters_saw_hook.map_or(!snapshot.udp_ports.is_empty(), |saw| !saw);
-    let unwatched_until = snapshot.traffic.unwatched_until;
-    let has_missed_pauses = unwatched_until.is_some_and(|at| now < look.since_start(at + MEMORY));
-    let is_unwatched = is_served && (misses_traffic || has_missed_pauses);
+    let is_recent = |at: Option<Uptime>| at.is_some_and(|at| now < look.since_start(at + MEMORY));
+    let is_unwatched = is_served && (misses_traffic || is_recent(snapshot.traffic.unwatched_until));
+    let has_too_many = is_served && is_recent(snapshot.traffic.full_until);
     let of_traffic = if !is_served && !parameters.ports.is_empty() {
         Some(Unproved::UnservedPorts)
     } else if now < look.quiet_at() || (is_served && now < parameters.quiet) {
@@ -214,5 +224,8 @@ fn why_more_may_arrive(look: &Look<'_>) -> impl Iterator<Item = Unproved> {
         (is_replacement && !snapshot.had_steady_clients && !is_unwatched)
             .then_some(Unproved::NoClients)
     };
-    of_traffic.into_iter().chain(is_unwatched.then_some(Unproved::Unwatched))
+    let of_tables = [(is_unwatched, Unproved::Unwatched), (has_too_many, Unproved::TooManyClients)];
+    of_traffic
+        .into_iter()
+        .chain(of_tables.into_iter().filter_map(|(is_so, why)| is_so.then_some(why)))
 }

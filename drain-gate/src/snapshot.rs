@@ -22,6 +22,8 @@ pub struct Reading<'a> {
     /// The requests of the sockets that are plain HTTP/1, by socket cookie.
     pub http: HashMap<u64, Http>,
     pub http2: HashMap<u64, Http2>,
+    /// The sockets that have gone over from HTTP/1 to another protocol, such as WebSocket.
+    pub upgraded: HashSet<u64>,
     /// The cgroup on this node that dialled a socket, by its cookie, or 0.
     pub origin_of: &'a dyn Fn(u64) -> u64,
     /// The UDP ports that take datagrams from anyone outside the pod.
@@ -41,6 +43,7 @@ pub struct Snapshot {
     /// The requests that are known, in either version of HTTP, by socket cookie.
     pub http: HashMap<u64, Http>,
     pub http2: HashMap<u64, Http2>,
+    pub upgraded: HashSet<u64>,
     /// The ports that count, and have a listener or an inbound flow.
     pub tcp_ports: BTreeSet<u16>,
     pub udp_ports: BTreeSet<u16>,
@@ -53,8 +56,16 @@ pub struct Snapshot {
 impl Snapshot {
     /// It first brings the ports that the selector leaves out up to date.
     pub fn new(reading: Reading<'_>, selector: &mut ArrivalSelector, call: &HookCall) -> Self {
-        let Reading { sockets, mut http, http2, origin_of, mut udp_ports, client_ports, tables } =
-            reading;
+        let Reading {
+            sockets,
+            mut http,
+            http2,
+            upgraded,
+            origin_of,
+            mut udp_ports,
+            client_ports,
+            tables,
+        } = reading;
         http.extend(http2.iter().filter_map(|(&cookie, one)| Some((cookie, one.requests?))));
         let proxy = Proxy::new(&sockets, tables, selector.gate_port);
         let forwarded_ports = proxy.forwarded_ports(&call.parameters);
@@ -89,6 +100,7 @@ impl Snapshot {
             inbound,
             http,
             http2,
+            upgraded,
             tcp_ports,
             udp_ports,
             traffic: Traffic::of(tables, selector),

@@ -13,8 +13,18 @@ const LATE: Duration = Duration::from_secs(3);
 /// CoreDNS's default TTL. Until that has passed, a client that asks may not hear of a change.
 const DNS_LAG: Duration = Duration::from_secs(5);
 
+/// The longest TTL that clusters usually have.
+const LONGEST_DNS_LAG: Duration = Duration::from_secs(30);
+
 /// An API server that has not answered by then is taken to be away.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
+
+/// How a client is told to leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Means {
+    Close,
+    Goaway,
+}
 
 #[derive(Default)]
 pub struct Timing {
@@ -34,17 +44,36 @@ impl Timing {
         self.destination.obstacle(port)
     }
 
-    pub fn is_due(&self, port: u16, look: &Look<'_>) -> bool {
-        let (sleep, had_no_hook) = (look.limits.sleep, look.parameters.control == Control::NoHook);
-        // With no hook, SIGTERM would have cut the client at once.
-        let late = if had_no_hook { Duration::ZERO } else { sleep.saturating_sub(LATE) };
+    /// Each wait begins with no answer from the API server, which is not worth a word unless it lasts.
+    pub fn is_notable(obstacle: &Obstacle, now: Duration) -> bool {
+        obstacle.why != ObstacleKind::Unknown || now >= TIME_TO_ANSWER
+    }
+
+    pub fn is_due(&self, port: u16, means: Means, look: &Look<'_>) -> bool {
+        let (sleep, control) = (look.limits.sleep, look.parameters.control);
+        let had_no_hook = control == Control::NoHook;
+        let late = match control {
+            // With no hook, SIGTERM would have cut the client at once.
+            Control::NoHook => Duration::ZERO,
+            Control::Sleep | Control::OwnHook => sleep.saturating_sub(LATE),
+            Control::Kept => look
+                .parameters
+                .stated_sleep
+                .map_or(sleep, |own| own.min(sleep).saturating_sub(LATE)),
+        };
         let from = match self.obstacle(port).map(|obstacle| obstacle.why) {
             None => Duration::ZERO,
+            // A session may need the last of its time, and the label's default takes no such risk.
+            Some(ObstacleKind::SessionAffinity) if control == Control::Kept => sleep,
             Some(ObstacleKind::SessionAffinity) => late,
             Some(ObstacleKind::OwnName) if !had_no_hook => sleep,
             Some(ObstacleKind::Headless | ObstacleKind::OwnName) => {
                 let changed = self.alone_until.or((!had_no_hook).then_some(Duration::ZERO));
-                changed.map_or(late, |changed| late.max(changed + DNS_LAG))
+                // A stale answer harms if it has no address, or uses up gRPC's one look-up in 30 s.
+                let could_harm = self.alone_until.is_some() || means == Means::Goaway;
+                let lag =
+                    if control == Control::Kept && could_harm { LONGEST_DNS_LAG } else { DNS_LAG };
+                changed.map_or(late, |changed| late.max(changed + lag))
             }
             Some(ObstacleKind::Unknown) if had_no_hook => TIME_TO_ANSWER,
             Some(ObstacleKind::NoOtherEndpoint | ObstacleKind::Unknown) => sleep,

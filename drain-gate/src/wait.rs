@@ -16,6 +16,7 @@ use drain_wire::pod::Tables;
 
 use crate::{
     ArrivalSelector, HookCall, HookFacts, Reading,
+    added::AddedWait,
     look::{Held, Judgement, Look},
     moving::{Mover, Moves, Shifter},
     quiet::Gate,
@@ -38,6 +39,7 @@ pub struct Wait {
     safe: Safe,
     /// The rule of `until=quiet` and `until=idle`, which judges in place of `safe`.
     quiet: Option<Gate>,
+    added: AddedWait,
     mover: Mover,
     /// The traffic up to the first look, and the connections that were open then.
     first: Option<(Traffic, u64)>,
@@ -78,6 +80,11 @@ impl Wait {
     pub fn after_failed_look(&self, facts: &HookFacts, now: Uptime) -> Next {
         let end = self.call.started + Limits::new(&self.call.parameters, facts.grace()).sleep;
         if now < end && facts.release.is_none() { Next::LookAgainBy(end) } else { Next::Answer }
+    }
+
+    /// Whether the pod had no hook before.
+    pub fn is_added(&self) -> bool {
+        self.call.parameters.control == Control::NoHook
     }
 
     /// What the filters should do, as of the last look.
@@ -139,7 +146,7 @@ impl Wait {
     }
 
     fn step(&mut self, snapshot: &Snapshot, facts: &HookFacts, now: Uptime) -> Next {
-        let Self { call, safe, quiet, mover, .. } = self;
+        let Self { call, safe, quiet, added, mover, .. } = self;
         self.traffic = snapshot.traffic;
         self.first.get_or_insert((snapshot.traffic, snapshot.inbound.len() as u64));
         mover.moves = Moves::default();
@@ -171,9 +178,14 @@ impl Wait {
             facts,
             filters_saw_hook,
             sends_goaway,
+            has_cloud_balancer: call.hints.has_cloud_balancer,
         };
         self.judgement = match quiet {
             _ if is_proxied => Judgement::of_sleep(&look, Unproved::Proxied),
+            _ if parameters.control == Control::Kept => {
+                let is_over = now >= limits.sleep || snapshot.serves_nothing();
+                Judgement { outcome: is_over.then_some(GateOutcome::Slept), ..Judgement::default() }
+            }
             // Its packets may all be taken to a kernel of its own, as under Kata.
             _ if is_dropped && !was_dropped_outside && snapshot.serves_nothing() => {
                 Judgement::of_sleep(&look, Unproved::Unwatched)
@@ -186,6 +198,9 @@ impl Wait {
         if may_move {
             mover.take_look(&look);
             mover.amend(&mut self.judgement, &look);
+            if parameters.control == Control::NoHook && quiet.is_none() {
+                added.amend(&mut self.judgement, &look, mover.destination());
+            }
         }
         // Containers that stopped together before the label still do.
         if facts.has_twin_ended && parameters.control != Control::OwnHook {

@@ -14,6 +14,8 @@ pub enum Control {
     Sleep,
     /// A hook that the pod's owner wrote: a script, or a call of the gate that names no control.
     OwnHook,
+    /// The pod's own hooks, which go on running. There is no wait of ours, and clients are only moved.
+    Kept,
 }
 
 impl Control {

@@ -12,13 +12,25 @@ use k8s_openapi::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::spec::containers;
+use crate::{owner, spec::containers};
 
 /// What stands in the way of a move, for each port. The default is nothing, as with no Service.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Destination {
     /// Each with the port that it concerns. `None` is all of them.
     obstacles: Vec<(Option<u16>, Obstacle)>,
+    pub may_have_service: bool,
+    pub successor: Successor,
+}
+
+/// Whether the pod's replacement can start while the pod is still there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Successor {
+    #[default]
+    Independent,
+    /// The API server has yet to say.
+    Unknown,
+    MayWait,
 }
 
 /// What it takes to tell a pod's Services, and its own endpoint in them.
@@ -31,6 +43,9 @@ pub struct Backend {
     named_ports: BTreeMap<String, u16>,
     /// The headless Service under which it has a name of its own, as a StatefulSet's pod does.
     subdomain: Option<String>,
+    pub deployment: Option<String>,
+    /// It has a volume or a host's port that its replacement may need.
+    has_exclusive_claim: bool,
 }
 
 /// A Service that selects the pod.
@@ -41,12 +56,25 @@ pub struct Service {
 }
 
 impl Destination {
-    pub fn unknown() -> Self {
+    pub fn unknown(pod: &Backend) -> Self {
         let obstacle = Obstacle { why: ObstacleKind::Unknown, service: String::new() };
-        Self { obstacles: vec![(None, obstacle)] }
+        let may_block = pod.deployment.is_some() || pod.has_exclusive_claim;
+        let successor = if may_block { Successor::Unknown } else { Successor::Independent };
+        Self { obstacles: vec![(None, obstacle)], may_have_service: true, successor }
+    }
+
+    /// For when all of the pod's Services have been added, or none can be read. `is_recreated` says
+    /// that its Deployment has the strategy `Recreate`.
+    pub fn judge_successor(&mut self, pod: &Backend, is_recreated: bool) {
+        let is_unsure =
+            |(_, obstacle): &(_, Obstacle)| obstacle.why >= ObstacleKind::NoOtherEndpoint;
+        let may_be_last = !self.may_have_service || self.obstacles.iter().any(is_unsure);
+        let may_wait = is_recreated || (pod.has_exclusive_claim && may_be_last);
+        self.successor = if may_wait { Successor::MayWait } else { Successor::Independent };
     }
 
     pub fn add(&mut self, pod: &Backend, service: &Service, endpoints: &[Endpoint]) {
+        self.may_have_service = true;
         let Some(why) = pod.obstacle_in(service, endpoints) else { return };
         let obstacle = Obstacle { why, service: service.name.clone() };
         // A headless Service gives an address, whose clients may dial any port.
@@ -70,16 +98,25 @@ impl Destination {
 
 impl Backend {
     pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Self {
-        let ports = containers(spec).flat_map(|container| container.ports.iter().flatten());
+        let ports = || containers(spec).flat_map(|container| container.ports.iter().flatten());
+        let has_claim =
+            spec.volumes.iter().flatten().any(|it| it.persistent_volume_claim.is_some());
+        let workload = owner::workload(metadata);
         let named =
-            ports.filter_map(|it| Some((it.name.clone()?, it.container_port.try_into().ok()?)));
+            ports().filter_map(|it| Some((it.name.clone()?, it.container_port.try_into().ok()?)));
         Self {
             name: metadata.name.clone().unwrap_or_default(),
             node: spec.node_name.clone(),
             labels: metadata.labels.clone().unwrap_or_default(),
             named_ports: named.collect(),
             subdomain: spec.subdomain.clone().filter(|_| spec.hostname.is_some()),
+            deployment: (workload.kind == "Deployment").then_some(workload.name),
+            has_exclusive_claim: has_claim || ports().any(|port| port.host_port > Some(0)),
         }
+    }
+
+    pub fn has_exclusive_claim(&self) -> bool {
+        self.has_exclusive_claim
     }
 
     pub fn is_selected_by(&self, service: &ServiceSpec) -> bool {

@@ -91,10 +91,11 @@ pub fn is_meant_for_us(spec: &PodSpec, name: &str) -> bool {
 
 fn beyond_grace(parameters: &Parameters, seconds: u64) -> Vec<String> {
     let grace = Duration::from_secs(seconds);
-    let most =
-        Limits::new(parameters, Grace { seconds, probe_seconds: None, is_deletion: true }).timeout;
-    let times = [("min", parameters.min), ("timeout", parameters.timeout.unwrap_or_default())];
-    let too_long = times.into_iter().filter(|&(_, asked)| !asked.is_zero() && asked >= grace);
+    let limits = Limits::new(parameters, Grace { seconds, probe_seconds: None, is_deletion: true });
+    let (most, timeout) = (limits.timeout, parameters.timeout.unwrap_or_default());
+    let too_long = [("min", parameters.min), ("timeout", timeout)]
+        .into_iter()
+        .filter(|&(_, asked)| asked > most);
     Vec::from_iter(too_long.map(|(name, asked)| format!(
         "has a {name} of {asked:?}, which the grace period of {grace:?} does not allow, so it waits {most:?} at most: raise terminationGracePeriodSeconds, or lower {name}"
     )))

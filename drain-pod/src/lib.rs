@@ -7,6 +7,7 @@ pub mod advice;
 pub mod control;
 pub mod destination;
 pub mod hooks;
+pub mod kept;
 pub mod label;
 pub mod limits;
 pub mod network;

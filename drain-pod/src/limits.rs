@@ -36,7 +36,7 @@ impl Limits {
         let grace = match control {
             _ if is_deletion => Duration::from_secs(seconds),
             // kubelet knows whether this is a restart, and ends the hook as it did the sleep.
-            Control::Sleep => Duration::MAX,
+            Control::Sleep | Control::Kept => Duration::MAX,
             Control::NoHook | Control::OwnHook => {
                 Duration::from_secs(probe_seconds.map_or(seconds, |own| own.min(seconds)))
             }
@@ -45,7 +45,7 @@ impl Limits {
         let sleep = parameters.sleep.max(min).min(longest);
         // Half of a replaced sleep would often be too little for what that sleep was for.
         let room = match control {
-            Control::Sleep => grace,
+            Control::Sleep | Control::Kept => grace,
             Control::OwnHook if parameters.timeout.is_none() => {
                 longest.max(leaving_time_to_stop(parameters, grace))
             }

@@ -46,3 +46,11 @@ pub fn has_net_admin(container: &Container) -> bool {
     let is_enough = |name: &str| matches!(name, "net_admin" | "cap_net_admin" | "all");
     context.privileged == Some(true) || added.any(|name| is_enough(&name.to_ascii_lowercase()))
 }
+
+/// Whether a cloud's balancer sends straight to it. Their controllers add these readiness gates.
+pub fn has_cloud_balancer(spec: &PodSpec) -> bool {
+    spec.readiness_gates.iter().flatten().any(|gate| {
+        gate.condition_type.starts_with("target-health.elbv2.k8s.aws/")
+            || gate.condition_type == "cloud.google.com/load-balancer-neg-ready"
+    })
+}

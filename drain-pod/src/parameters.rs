@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use drain_api::value::{self, Warning};
 
-use crate::control::Control;
+use crate::{control::Control, kept::KeptHooks};
 
 pub const PATH: &str = "/cni-drain";
 
@@ -126,6 +126,18 @@ impl Parameters {
         (new.timeout, new.min) = (timeout.or(new.timeout), min.unwrap_or(new.min));
         warnings.extend(zero_timeout);
         (new, warnings)
+    }
+
+    /// For moving clients while a pod's own hooks run, which may be to the end of its grace period.
+    pub fn beside(&self, hooks: KeptHooks) -> Self {
+        Self {
+            control: Control::Kept,
+            sleep: Duration::MAX,
+            stated_sleep: hooks.sleep_ms.map(Duration::from_millis),
+            ports: self.ports.clone(),
+            keep_alive: self.keep_alive,
+            ..Self::default()
+        }
     }
 
     /// The sleep that the pod had before it had the gate, if the hook says.

@@ -9,7 +9,7 @@ use k8s_openapi::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    network::is_ambient,
+    network::{has_cloud_balancer, is_ambient},
     spec::{containers, entry},
 };
 
@@ -32,6 +32,7 @@ pub struct PortHints {
     pub has_other_port: bool,
     /// Istio has enrolled it in ambient mode.
     pub is_ambient: bool,
+    pub has_cloud_balancer: bool,
 }
 
 impl PortHints {
@@ -73,6 +74,7 @@ pub fn hints(pod: &ObjectMeta, spec: &PodSpec) -> PortHints {
         side_ports,
         scraped_port: scraped,
         is_ambient: is_ambient(pod),
+        has_cloud_balancer: has_cloud_balancer(spec),
     }
 }
 

@@ -14,6 +14,9 @@ pub const END_STREAMS: &str = "have the server finish or end its streams at SIGT
 pub const CLOSE_GRACEFULLY: &str =
     "have the server close them gracefully at SIGTERM, or limit their age";
 
+/// To go wherever `replace-sleep` is offered.
+pub const UNSEEN_WORK: &str = "only if it does no work after a response and has no sessions that pause, which no traffic shows";
+
 pub const SEND_NO_GOAWAY: &str = "give its gate keepAlive=http1";
 
 /// Why clients were not moved at once, and what can be done where that is no choice of the owner's.

@@ -1,7 +1,7 @@
 //! From Services and their endpoints to what stands in the way of a move.
 
 use drain_api::obstacle::ObstacleKind::{self, *};
-use drain_pod::destination::{Backend, Destination, Service};
+use drain_pod::destination::{Backend, Destination, Service, Successor};
 use k8s_openapi::api::{core::v1::Pod, discovery::v1::Endpoint};
 use serde_json::{Value, from_value, json};
 
@@ -72,7 +72,7 @@ fn each_kind_of_service_has_its_obstacle_at_its_ports() {
         assert_eq!(kinds(&destination), expected, "{case}");
         assert_eq!(destination.lacks_an_endpoint(), expected.contains(&alone), "{case}");
     }
-    assert_eq!(kinds(&Destination::unknown()), [Some(Unknown); 2]);
+    assert_eq!(kinds(&Destination::unknown(&backend())), [Some(Unknown); 2]);
 }
 
 #[test]
@@ -101,5 +101,37 @@ fn a_service_selects_the_pod_by_all_of_its_labels() {
             expected,
             "{spec}"
         );
+    }
+}
+
+#[test]
+fn a_replacement_may_wait_under_recreate_or_for_what_the_last_endpoint_holds() {
+    use Successor::{Independent, MayWait};
+
+    let claim = json!({"containers": [], "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]});
+    let host_port =
+        json!({"containers": [{"name": "main", "ports": [{"containerPort": 80, "hostPort": 80}]}]});
+    // With no Service, as its last endpoint, beside another, with no answer, and under `Recreate`.
+    for (spec, expected) in [
+        (json!({"containers": []}), [Independent, Independent, Independent, Independent, MayWait]),
+        (claim, [MayWait, MayWait, Independent, MayWait, MayWait]),
+        (host_port, [MayWait, MayWait, Independent, MayWait, MayWait]),
+    ] {
+        let pod = Backend::of(&Default::default(), &from_value(spec).unwrap());
+        let [none, mut last, mut beside] = [(); 3].map(|()| Destination::default());
+        add(&mut last, "web", json!({}), None);
+        add(&mut beside, "web", json!({}), Some(json!({})));
+        let cases = [
+            (none, false),
+            (last, false),
+            (beside.clone(), false),
+            (Destination::unknown(&pod), false),
+            (beside, true),
+        ];
+        let judge = |(mut destination, is_recreated): (Destination, bool)| {
+            destination.judge_successor(&pod, is_recreated);
+            destination.successor
+        };
+        assert_eq!(cases.map(judge), expected);
     }
 }

@@ -6,6 +6,7 @@ use drain_api::termination::PreStop;
 use drain_pod::{
     control::Control,
     hooks,
+    kept::KeptHooks,
     label::{CHANGES, Label, LabelRules, Reason, undo},
     network,
     spec::{self, grace_seconds},
@@ -125,7 +126,10 @@ fn an_added_wait_has_time_of_its_own_and_the_owners_parameters() {
         ("", "", 45),
         ("?quiet=5s\r\nSleep = 40s\n", "&quiet=5s&Sleep = 40s", 70),
         ("sleep=7&sleep=2m", "&sleep=7&sleep=2m", 150),
-        ("sleep=1m30s", "&sleep=1m30s", 45),
+        ("sleep=1m30s", "&sleep=1m30s", 120),
+        ("min=26s", "&min=26s", 56),
+        ("timeout=20.5&min=3", "&timeout=20.5&min=3", 51),
+        ("sleep=5&quiet=6s", "&sleep=5&quiet=6s", 36),
         ("sleep=5 # five", "", 45),
         ("\u{e9}", "", 45),
         (&too_long, "", 45),
@@ -143,6 +147,45 @@ fn an_added_wait_has_time_of_its_own_and_the_owners_parameters() {
         assert_eq!(after.metadata.annotations.as_ref().unwrap()[CHANGES], changes);
         assert_eq!(rules().admit(&after, &namespace("off")), before);
         assert_eq!(rules().admit(&after, &ObjectMeta::default()), after);
+    }
+}
+
+#[test]
+fn an_added_wait_outlasts_a_cloud_balancer_unless_the_owner_sets_its_length() {
+    for (condition, typed, more, grace) in [
+        ("target-health.elbv2.k8s.aws/k8s-shop-web", "", "&sleep=150", 180),
+        ("cloud.google.com/load-balancer-neg-ready", "sleep=40", "&sleep=150&sleep=40", 70),
+        ("example.com/warm", "", "", 45),
+    ] {
+        let fields = [
+            ("spec readinessGates", json!([{"conditionType": condition}])),
+            ("metadata annotations cni-drain/gate-parameters", json!(typed)),
+        ];
+        let after = gate(&pod(&[Value::Null], &fields)).unwrap();
+        assert_eq!(queries(&after), [format!("replaces=nothing&reserve=30{more}")]);
+        assert_eq!(grace_seconds(after.spec.as_ref().unwrap()), grace);
+    }
+}
+
+#[test]
+fn clients_are_moved_beside_any_hook_but_the_gate() {
+    let calls = |path, port| json!({"httpGet": {"path": path, "port": port}});
+    let owner = json!([{"apiVersion": "v1", "kind": "StatefulSet", "name": "a", "uid": "1"}]);
+    for (hooks, field, expected) in [
+        (vec![sleep(5), sleep(9)], None, Some(Some(9000))),
+        (vec![sleep(5), Value::Null], None, Some(Some(5000))),
+        (vec![sleep(5), exec(&["stop"])], None, Some(None)),
+        (vec![calls("/quit", 80)], Some(("metadata ownerReferences", owner)), Some(None)),
+        (vec![calls("/cni-drain", 9755), sleep(5)], None, None),
+        (vec![Value::Null], None, None),
+        (vec![sleep(5)], Some(("spec hostNetwork", json!(true))), None),
+        (vec![sleep(5)], Some(("metadata labels cni-drain/gate", json!("off"))), None),
+    ] {
+        let pod = pod(&hooks, field.as_slice());
+        let kept = KeptHooks::of(pod.spec.as_ref().unwrap());
+        let moves = rules().moves_clients(&pod, &namespace("enabled"));
+        assert_eq!(kept.filter(|_| moves).map(|kept| kept.sleep_ms), expected, "{hooks:?}");
+        assert_eq!(moves, expected.is_some());
     }
 }
 
@@ -272,7 +315,10 @@ fn the_labels_value_and_place_decide() {
             .unwrap()
             .starts_with("its namespace's label cni-drain/gate is \"yes\"")
     );
-    assert!(why(Value::Null, &[owned("Job")], "enabled").unwrap().starts_with("a Job starts"));
+    for kind in ["Job", "StatefulSet", "Cluster", "StrimziPodSet"] {
+        let reason = why(Value::Null, &[owned(kind)], "enabled").unwrap();
+        assert!(reason.starts_with(&format!("its {kind} may start")));
+    }
     assert_eq!(why(Value::Null, &[owned("Job"), own("enabled")], "enabled"), None);
     assert_eq!(why(Value::Null, &[owned("ReplicaSet")], "enabled"), None);
     assert_eq!(Label::on(&ObjectMeta::default(), &namespace("off")).unwrap().mistake(false), None);

@@ -110,7 +110,17 @@ impl Pauses {
         last_ns.set(now_ns);
     }
 
+    /// Until when another arrival would be no surprise, after one at `last_ns`.
+    #[inline(always)]
+    pub fn expected_until_ns(&self, last_ns: u64) -> u64 {
+        /// Under sparse traffic, a silence means something only when it is this many times the longest.
+        const PAUSES: u64 = 3;
+
+        last_ns + (u64::from(self.longest_ms(last_ns)) * PAUSES * 1_000_000).min(MEMORY_NS)
+    }
+
     /// The longest that ended in about the minute before `at_ns`.
+    #[inline(always)]
     pub fn longest_ms(&self, at_ns: u64) -> u32 {
         let is_recent = |pause: &&Pause| pause.period.get() + PERIODS as u32 > period_of(at_ns);
         self.0.iter().filter(is_recent).map(|pause| pause.longest_ms.get()).max().unwrap_or(0)

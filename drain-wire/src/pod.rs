@@ -3,7 +3,7 @@
 use crate::{
     Address,
     arrivals::{Arrivals, MEMORY_NS, Source, TALLIES, Tally},
-    clients::{Clients, Peer},
+    clients::{self, Clients, Crowd, Peer, PeerKey},
     endings::{Ending, Endings},
     http1::{Http1State, Patch, Received},
 };
@@ -14,6 +14,8 @@ pub struct Tables<'a> {
     pub arrivals: &'a Arrivals,
     /// Only a pod with a gate has this.
     pub clients: Option<&'a Clients>,
+    /// The node's crowd, and the netns cookie by which the pod is known there. Only a writer needs it.
+    pub crowd: Option<(&'a Crowd, u64)>,
 }
 
 /// Where one event is counted.
@@ -21,6 +23,7 @@ struct Entries<'a> {
     number: usize,
     tally: &'a Tally,
     peer: Option<&'a Peer>,
+    is_in_crowd: bool,
     clients: Option<&'a Clients>,
     now_ns: u64,
 }
@@ -63,7 +66,7 @@ impl<'a> Tables<'a> {
         if let Some(clients) = self.clients.filter(|_| received == Received::Request) {
             clients.has_had_requests[entries.number % TALLIES].set(true);
         }
-        entries.peer.is_some_and(|peer| peer.calls_dropped.get() != 0)
+        entries.peer.is_some_and(|peer| peer.returns.drops_calls.get())
     }
 
     #[inline(always)]
@@ -105,10 +108,11 @@ impl<'a> Tables<'a> {
 
     /// For calls that a client has dropped at its GOAWAY. They count as cut.
     #[inline(always)]
-    pub fn note_dropped(self, source: Source, from: &Address, calls: u16, now_ns: u64) {
+    pub fn note_dropped(self, source: Source, from: &Address, calls: u32, now_ns: u64) {
         let Entries { tally, peer, .. } = self.entries(source, from, now_ns);
         tally.cut.add(calls.into());
-        peer.inspect(|peer| peer.calls_dropped.set(peer.calls_dropped.get().saturating_add(calls)));
+        self.clients.inspect(|clients| clients.calls_dropped.add(calls.into()));
+        peer.inspect(|peer| peer.returns.drops_calls.set(true));
     }
 
     /// For a connection of a terminating pod. `last_used_ns` is 0 if it is not known to have been.
@@ -137,11 +141,18 @@ impl<'a> Tables<'a> {
         // This adds 0 for 36 years of uptime, but the verifier no longer knows the number. Linux 6.1
         // would check all that follows once for each tally, and give up.
         let number = (self.arrivals.claim(source) + (now_ns >> 60) as usize) % TALLIES;
-        let peer = self.clients.and_then(|clients| clients.peer(number, source, address, now_ns));
+        let (crowd, netns_cookie) = self.crowd.map_or((None, 0), |(crowd, pod)| (Some(crowd), pod));
+        let key = PeerKey { netns_cookie, tally: number, hash: clients::hash(source, address) };
+        // A closure this large would not be inlined, and the kernel refuses its type.
+        let found = match self.clients {
+            Some(clients) => clients.peer(crowd, key, now_ns),
+            None => None,
+        };
         Entries {
             number,
             tally: &self.arrivals.tallies[number % TALLIES],
-            peer,
+            peer: found.map(|(peer, _)| peer),
+            is_in_crowd: found.is_some_and(|(_, is_in_crowd)| is_in_crowd),
             clients: self.clients,
             now_ns,
         }
@@ -158,8 +169,13 @@ impl Entries<'_> {
             }
         }
         self.tally.note(self.now_ns);
-        if let Some(peer) = self.peer {
-            peer.pauses.note(&peer.last_ns, self.now_ns);
+        let Some((peer, clients)) = self.peer.zip(self.clients) else { return };
+        let sum = &clients.sums[self.number % TALLIES];
+        if peer.note_arrival(self.now_ns) {
+            sum.newcomers.note(&sum.last_newcomer_ns, self.now_ns);
+        } else if self.is_in_crowd {
+            let expected_ns = peer.pauses.expected_until_ns(self.now_ns);
+            sum.crowd_expected_ns.set(expected_ns.max(sum.crowd_expected_ns.get()));
         }
     }
 }

@@ -171,9 +171,10 @@ fn peers_that_would_fail_their_calls_are_never_told() {
         (GRPC_CORE, GO_SERVER, true),
         (PYTHON_H2, GO_SERVER, false),
         (GRPC_CORE, PYTHON_H2, false),
-        // undici before 7.19 and after it, .NET, Go and nginx.
+        // undici before 7.19, after it and with a window of its own; .NET, Go and nginx.
         (&[(2, 0)], GO_SERVER, false),
         (&[(2, 0), (4, 262_144)], GO_SERVER, false),
+        (&[(2, 0), (4, 1 << 20)], GO_SERVER, false),
         (&[(2, 0), (4, 65_535)], GO_SERVER, true),
         (&[(2, 0), (4, 262_144), (6, 10 << 20)], GO_SERVER, true),
         (&[(1, 0), (2, 0), (4, u32::MAX >> 1)], GO_SERVER, true),
@@ -384,7 +385,7 @@ fn only_a_stream_that_comes_over_a_second_after_the_goaway_ignores_it() {
     let connection = Connection::new();
     assert!(connection.is_told_at(5 * SECOND) && connection.state.note_told(5 * SECOND));
     for (now_ns, expected) in [(6 * SECOND, false), (6 * SECOND + 1, true)] {
-        connection.state.note_late_stream(now_ns);
+        connection.state.note_arrival(now_ns);
         assert_eq!(connection.state.has_ignored_goaway(), expected);
     }
 }
@@ -441,4 +442,16 @@ fn a_state_of_version_1_goes_on_with_its_streams() {
         assert_eq!(connection.summary(), Some(expected), "{stream}");
     }
     assert_eq!([28, 29].map(|taken| converted(taken).state.awaits_goaway()), [true, false]);
+}
+
+#[test]
+fn streams_before_the_newest_are_taken_to_have_come_evenly() {
+    let mut connection = Connection::new();
+    connection.state.began_ns.set(10 * SECOND);
+    connection.receive(&frame(HEADERS, WHOLE, 1, &[]));
+    connection.state.note_arrival(20 * SECOND);
+    assert_eq!(connection.state.opened_ns(1), 20 * SECOND);
+    connection.receive(&frame(HEADERS, WHOLE, 9, &[]));
+    connection.state.note_arrival(50 * SECOND);
+    assert_eq!([1, 3, 9].map(|stream| connection.state.opened_ns(stream) / SECOND), [10, 20, 50]);
 }

@@ -3,7 +3,7 @@
 use drain_wire::{
     Address,
     arrivals::{Arrivals, Source},
-    clients::Clients,
+    clients::{Clients, Crowd},
     endings::{Close, Ending, Endings, Read},
     heard::{Heard, Protocol},
     http1::{Http1State, Received},
@@ -11,6 +11,7 @@ use drain_wire::{
     payload::Slice,
     pod::Tables,
 };
+use zerocopy::FromZeros;
 
 const MS: u64 = 1_000_000;
 const START: u64 = 1_000_000 * MS;
@@ -21,7 +22,7 @@ struct Pod(Arrivals, Clients);
 
 impl Pod {
     fn tables(&self) -> Tables<'_> {
-        Tables { arrivals: &self.0, clients: Some(&self.1) }
+        Tables { arrivals: &self.0, clients: Some(&self.1), crowd: None }
     }
 
     fn ask(&self, address: Address, millis: u64) {
@@ -111,7 +112,7 @@ fn clients_are_told_apart_by_each_part_of_their_address_until_the_table_is_full(
             let is_recent = |last_ns| last_ns == START + millis * MS;
             (
                 pod.1.peers.iter().filter(|peer| is_recent(peer.last_ns.get())).count(),
-                pod.1.unwatched_until_ns.get(),
+                pod.1.full_ns.get(),
             )
         };
         assert_eq!([crowd(0..80, 0), crowd(0..80, 1)], [(80, 0); 2]);
@@ -240,4 +241,23 @@ fn a_guess_has_its_limits_in_time_and_names_what_was_heard() {
         ),
         Ending::default()
     );
+}
+
+#[test]
+fn the_crowd_keeps_the_pauses_of_five_pods_with_5000_clients_each_and_says_when_it_is_full() {
+    let (crowd, pods) = (Crowd::new_box_zeroed().unwrap(), [(); 6].map(|()| Pod::default()));
+    let ask = |number: usize, client: u32, millis: u64| {
+        let tables = Tables { crowd: Some((&crowd, number as u64)), ..pods[number].tables() };
+        let address = [0, 0, 0xffff, 0x0a00_0000 + client].map(u32::to_be);
+        tables.note_received(WEB, &address, Received::Request, START + millis * MS);
+    };
+    let expected_ms = |pod: &Pod| pod.1.sums[0].crowd_expected_ns.get().saturating_sub(START) / MS;
+    (0..5).for_each(|number| (0..5000).for_each(|client| ask(number, client, 0)));
+    // It comes again when its pod's own table has room, and the other pods' clients are not it.
+    ask(0, 4999, 50_000);
+    ask(0, 4999, 61_000);
+    assert_eq!([&pods[0], &pods[1]].map(expected_ms), [121_000, 0]);
+    assert!(pods.iter().all(|pod| pod.1.full_ns.get() == 0));
+    (0..70_000).for_each(|client| ask(5, client, 62_000));
+    assert_eq!(pods[5].1.full_ns.get(), START + 62_000 * MS);
 }

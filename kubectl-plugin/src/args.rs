@@ -82,7 +82,10 @@ pub struct InjectOptions {
 
 #[derive(Args)]
 pub struct Rules {
-    /// The label's value: enabled, which leaves sleeps alone, or replace-sleep [default: replace-sleep]
+    /// The label's value: enabled, which keeps every hook, or replace-sleep [default: enabled]
+    ///
+    /// replace-sleep also ends a sleep early. Choose it only for pods that do no work after a response
+    /// and have no sessions that pause: no traffic shows those.
     #[arg(long, value_parser = mode)]
     pub mode: Option<Mode>,
     /// The chart's gate.port.

@@ -87,7 +87,7 @@ fn inject(options: &InjectOptions) -> anyhow::Result<()> {
         File::open(file).and_then(|mut file| read(&mut file))
     };
     was_read.with_context(|| format!("cannot read {name}"))?;
-    let mode = (!options.undo).then(|| options.rules.mode.unwrap_or(Mode::ReplaceSleep));
+    let mode = (!options.undo).then(|| options.rules.mode.unwrap_or(Mode::Enabled));
     let mut injector = Injector::new(options.rules.policy(), mode);
     let output = injector.run(input).context(name)?;
     for note in &injector.notes {
@@ -216,7 +216,7 @@ impl View<'_> {
         for (name, value) in namespaces {
             let mistake = Label { value, is_the_pods: false }.mistake(has_policy);
             mistake.inspect(|text| {
-                eprintln!("warning: a pod in {} gets no gate, as {}", Plain(name), Plain(text))
+                eprintln!("warning: for a pod in {}, {}", Plain(name), Plain(text))
             });
         }
         let failed = nodes.iter().filter(|one| one.health == Level::Fail).count();

@@ -1,9 +1,13 @@
 //! Applies the label's rules to manifests. Pure.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, btree_map::Entry};
 
 use anyhow::ensure;
-use drain_pod::label::{self, CHANGES, LabelRules, Mode};
+use drain_pod::{
+    kept::KeptHooks,
+    label::{self, CHANGES, KEY, LabelRules, Mode},
+    remedy::UNSEEN_WORK,
+};
 use k8s_openapi::{
     api::core::v1::{Pod, PodTemplateSpec},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -14,6 +18,9 @@ use crate::{
     manifest::{self, LONGEST_INPUT, Node, Problem},
     workload::{Kind, labelled},
 };
+
+/// The annotation that says that the pod's label is ours, and so that `--undo` removes it.
+const ADDED_LABEL: &str = "cni-drain/gate-added-label";
 
 pub struct Injector {
     policy: LabelRules,
@@ -72,21 +79,57 @@ impl Injector {
     }
 
     fn change(&self, pod: &Pod, namespace: &str) -> (Pod, Option<String>) {
-        let original = label::undo(pod, self.policy.gate_port);
+        let original = unlabelled(label::undo(pod, self.policy.gate_port));
         let Some(mode) = self.mode else {
-            let note = (original != *pod).then(|| "it has its own hooks back".to_owned());
+            let note = (original != *pod).then(|| "it is as it was before".to_owned());
             return (original, note);
         };
         let namespace = labelled(self.namespaces.get(namespace).cloned().unwrap_or_default(), mode);
-        match self.policy.gate(pod, &namespace) {
+        match self.policy.gate(&original, &namespace) {
             Ok(gated) => {
-                let note =
-                    gated.metadata.annotations.as_ref().and_then(|all| all.get(CHANGES).cloned());
+                let changes = gated.metadata.annotations.as_ref().and_then(|all| all.get(CHANGES));
+                let has_had_a_hook = original.spec.as_ref().and_then(KeptHooks::of).is_some();
+                let caveat = if has_had_a_hook && mode == Mode::ReplaceSleep {
+                    &format!(", which is right {UNSEEN_WORK}")
+                } else {
+                    ""
+                };
+                let note = changes.map(|changes| format!("{changes}{caveat}"));
                 (gated, note)
+            }
+            Err(reason) if self.policy.moves_clients(&original, &namespace) => {
+                let note = format!(
+                    "it keeps its hook, and its label has its clients moved; it gets no gate, as {reason}"
+                );
+                (with_label(original), Some(note))
             }
             Err(reason) => (original, Some(format!("left alone, as {reason}"))),
         }
     }
+}
+
+/// Unless it has the label already.
+fn with_label(mut pod: Pod) -> Pod {
+    if let Entry::Vacant(label) = pod.metadata.labels.get_or_insert_default().entry(KEY.to_owned())
+    {
+        label.insert(Mode::Enabled.word().to_owned());
+        pod.metadata
+            .annotations
+            .get_or_insert_default()
+            .insert(ADDED_LABEL.to_owned(), "true".to_owned());
+    }
+    pod
+}
+
+/// Without a label that an earlier pass has added.
+fn unlabelled(mut pod: Pod) -> Pod {
+    let ObjectMeta { labels, annotations, .. } = &mut pod.metadata;
+    if annotations.as_mut().and_then(|all| all.remove(ADDED_LABEL)).is_some() {
+        labels.as_mut().and_then(|all| all.remove(KEY));
+        labels.take_if(|all| all.is_empty());
+        annotations.take_if(|all| all.is_empty());
+    }
+    pod
 }
 
 fn as_template(Pod { metadata, spec, .. }: Pod) -> Value {

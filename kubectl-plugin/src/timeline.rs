@@ -4,7 +4,7 @@ use drain_api::{
     gate::GateOutcome,
     record::label,
     tables::seconds,
-    termination::{GateUse, PreStop, Termination},
+    termination::{GateUse, Moved, PreStop, Termination},
     text::Plain,
 };
 use indicatif::HumanBytes;
@@ -63,7 +63,13 @@ pub fn draw(node: &str, termination: &Termination) -> String {
         lines.push(line.trim_end().to_owned());
     }
     lines.push(format!("\nIt {}.", cost.failures()));
-    let obstacle = cost.gate.as_ref().and_then(|gate| gate.obstacle.as_ref());
+    lines.extend(cost.moved.as_ref().map(|Moved { connections_moved, not_moved }| {
+        format!(
+            "While its own hook ran, {connections_moved} connections were moved and {} stayed.",
+            not_moved.total()
+        )
+    }));
+    let obstacle = cost.obstacle();
     lines.extend(
         obstacle.map(|it| format!("Its clients were not moved at once, as {}.", Plain(it))),
     );

@@ -45,7 +45,12 @@ impl Kind {
     pub fn pod(&self, template: PodTemplateSpec) -> Pod {
         let mut metadata = template.metadata.unwrap_or_default();
         if !self.template.is_empty() {
-            let kind = if self.name == "CronJob" { "Job" } else { self.name }.to_owned();
+            let kind = match self.name {
+                "CronJob" => "Job",
+                "Deployment" | "Rollout" | "PodTemplate" => "ReplicaSet",
+                same => same,
+            };
+            let kind = kind.to_owned();
             metadata.owner_references = Some(vec![OwnerReference { kind, ..Default::default() }]);
         }
         Pod { metadata, spec: template.spec, status: None }

@@ -24,7 +24,8 @@ fn an_agent_that_may_not_list_pods_is_not_ready_and_backs_off_and_an_outage_chan
             readiness().is_some_and(|(status, body)| status == 503 && body.contains("may not list"))
         });
         sleep(Duration::from_secs(10));
-        assert!((1.0..=5.0).contains(&failures()));
+        // The pods and the namespaces are each watched.
+        assert!((1.0..=10.0).contains(&failures()));
         kubectl(
             "create clusterrolebinding cni-drain --clusterrole=cni-drain --serviceaccount=kube-system:cni-drain",
         );

@@ -42,9 +42,14 @@ fn with_no_policy_an_injected_chart_rolls_with_no_failure() {
                 .1
                 .failed
         };
-        side_by_side(&[&|| assert!(failures("plain", "cat", 30080) > 0), &|| {
-            assert_eq!(failures("injected", "kubectl cni-drain inject -f -", 30081), 0)
-        }]);
+        side_by_side(&[
+            &|| assert!(failures("plain", "cat", 30080) > 0),
+            &|| assert_eq!(failures("kept", "kubectl cni-drain inject -f -", 30081), 0),
+            &|| {
+                let filter = "kubectl cni-drain inject --mode=replace-sleep";
+                assert_eq!(failures("replaced", filter, 30082), 0);
+            },
+        ]);
     });
 }
 
@@ -80,9 +85,9 @@ fn kubectl_reads_every_other_value_as_it_did_before() {
 #[test]
 fn it_is_a_post_renderer_and_a_transformer() {
     isolated(|| {
-        let has_gate = |manifest: String| manifest.contains("/cni-drain?sleep=12&replaces=sleep");
-        assert!(!has_gate(shell("helm template web shop-chart")));
-        assert!(has_gate(shell(
+        let has_label = |manifest: String| manifest.contains("cni-drain/gate-added-label");
+        assert!(!has_label(shell("helm template web shop-chart")));
+        assert!(has_label(shell(
             "if helm version --short | grep -q ^v3; then renderer='kubectl-cni_drain --post-renderer-args=inject'
             else helm plugin install ../../deploy/helm-plugin; renderer=cni-drain; fi
             helm template web shop-chart --post-renderer $renderer"
@@ -94,7 +99,7 @@ fn it_is_a_post_renderer_and_a_transformer() {
         fs::create_dir("/run/overlay").unwrap();
         fs::write("/run/overlay/gate.yaml", transformer).unwrap();
         fs::write("/run/overlay/kustomization.yaml", kustomization.to_string()).unwrap();
-        assert!(has_gate(shell(
+        assert!(has_label(shell(
             "helm template web shop-chart >/run/overlay/web.yaml
             kustomize build --enable-alpha-plugins --enable-exec /run/overlay"
         )));

@@ -161,15 +161,12 @@ fn a_restart_or_a_lone_replicas_replacement_is_not_delayed() {
         let replacement = || {
             let labelled = stateful("db", web("db"));
             assert_eq!(hooks_and_grace(&stored("db-0")), hooks_and_grace(&stored(&control.name)));
-            assert!(doctor("db-0").contains("a StatefulSet starts the next pod only"));
+            assert!(doctor("db-0").contains("its StatefulSet may start the next pod only"));
             let mut pooled = cluster.client.enter(|| http::connect(labelled.address())).unwrap();
             http::exchange(&mut pooled, "/").unwrap();
             labelled.delete();
             assert!(agent::drain("db-0")["gate"].is_null());
-            stateful(
-                "asks",
-                web("asks").set(&["metadata", "labels", "cni-drain/gate"], "enabled".into()),
-            );
+            stateful("asks", web("asks").labelled("enabled"));
             agent::await_status("asks-0", "gate", "listening");
         };
         side_by_side(&[&restarts, &replacement]);
@@ -272,9 +269,10 @@ fn a_label_that_does_nothing_is_named_by_both_doctors_and_the_advice() {
         agent::drain("ended");
         let says = |words| printed(&cluster::plugin(words).output().unwrap());
         assert!(!(says("doctor") + &says("report")).contains("label"));
-        for (value, mistake) in
-            [("true", "is \"true\": expected enabled"), ("enabled", "does nothing with no policy")]
-        {
+        for (value, mistake) in [
+            ("true", "is \"true\": expected enabled"),
+            ("enabled", "adds no wait and replaces no sleep"),
+        ] {
             kubectl(&format!("label namespace default --overwrite cni-drain/gate={value}"));
             for text in [doctor("running"), says("doctor"), says("report")] {
                 assert!(text.contains(mistake), "{text}");

@@ -1,6 +1,7 @@
 //! A real kubelet and containerd. Run with `cargo xtask test --layer cluster`.
 
 mod access;
+mod added;
 mod against_sleep;
 mod api;
 mod chart;
@@ -15,6 +16,7 @@ mod inject;
 mod injection;
 mod install;
 mod keep_alive;
+mod kept;
 mod label;
 mod meshes;
 mod networks;

@@ -135,6 +135,24 @@ fn any_field(rng: &mut Rng) -> (Vec<&'static str>, Value) {
             pick(rng, &["sleep=3m", "sleep=", "ports=80, 443", "\u{e9}"]),
         ),
         note(
+            "cni-drain/gate-parameters",
+            pick(
+                rng,
+                &[
+                    "min=26s",
+                    "MIN = 1.5m&timeout=20",
+                    "quiet=20.25&sleep=9",
+                    "min=90000ms",
+                    "min=1h1s",
+                    "min=1.m",
+                ],
+            ),
+        ),
+        spec(
+            "readinessGates",
+            json!([{"conditionType": pick(rng, &["target-health.elbv2.k8s.aws/web", "cloud.google.com/load-balancer-neg-ready", "example.com/warm"])}]),
+        ),
+        note(
             "cni-drain/gate-original-hooks",
             pick(rng, &["web=exec|rm|-r", "web=sleep|9;proxy=", ";=;"]),
         ),
@@ -174,8 +192,8 @@ fn any_field(rng: &mut Rng) -> (Vec<&'static str>, Value) {
             "resources",
             json!({"limits": {pick(rng, &["vpc.amazonaws.com/pod-eni", "cpu"]): "1"}}),
         ),
-        owner(pick(rng, &["StatefulSet", "DaemonSet", "Job"])),
-        owner("ReplicaSet"),
+        owner(pick(rng, &["StatefulSet", "Cluster", "Job"])),
+        owner(pick(rng, &["ReplicaSet", "ReplicationController"])),
         note("kubernetes.io/config.mirror", "1234"),
     ];
     pick(rng, &fields)

@@ -47,18 +47,19 @@ fn a_viewer_sees_before_the_install_what_the_label_then_does() {
                 serde_json::from_str(&succeed(&mut preview(&format!("-o json {words}")))).unwrap();
             json["workloads"].take().as_array().unwrap().clone()
         };
-        let (all, cautious) = (rows(""), rows("--mode=enabled"));
+        let (all, cautious) = (rows("--mode=replace-sleep"), rows(""));
         let of = |rows: &[Value], name: &str| {
             rows.iter().find(|row| row["workload"] == name).unwrap().clone()
         };
         assert_eq!(all.len(), 8);
         for (name, key, words) in [
             ("bare", "warnings", "[]"),
+            ("sleepy", "warnings", "no work after a response"),
             ("lone", "warnings", "one replica and no surge"),
             ("meshed", "warnings", "mesh sidecar"),
             ("hasty", "warnings", "grace period is 0"),
-            ("db", "leftAloneBecause", "a StatefulSet starts the next pod"),
-            ("backup", "leftAloneBecause", "a Job starts"),
+            ("db", "leftAloneBecause", "its StatefulSet may start the next pod"),
+            ("backup", "leftAloneBecause", "its Job may start"),
             ("solo", "leftAloneBecause", "has the gate already"),
         ] {
             assert!(of(&all, name)[key].to_string().contains(words), "{}", of(&all, name));
@@ -66,6 +67,7 @@ fn a_viewer_sees_before_the_install_what_the_label_then_does() {
         assert!(
             of(&cautious, "sleepy")["leftAloneBecause"].to_string().contains("only replace-sleep")
         );
+        assert_eq!(of(&cautious, "sleepy")["movesClients"], true);
         assert!(succeed(&mut cluster::plugin("preview -A")).contains("deployment/sleepy"));
 
         cluster::apply_chart(&["gate.inject=true"]);

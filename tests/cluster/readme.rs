@@ -8,7 +8,6 @@ use drain_tests::{
     isolated,
     shell::{eventually, project, succeed},
 };
-use serde_json::json;
 
 use crate::{assert_rescued, nginx};
 
@@ -74,12 +73,9 @@ fn its_commands_work_as_typed() {
         type_in("kubectl cni-drain report deployment/web");
 
         type_in("kubectl label");
-        let sleepy = nginx("sleepy")
-            .container("ports", json!([{"containerPort": 8080}]))
-            .sleep(15)
-            .set(&["metadata", "namespace"], "shop".into());
+        let bare = nginx("bare").set(&["metadata", "namespace"], "shop".into());
         eventually("the hook", || {
-            let stored = cluster::dry_run(&sleepy.0);
+            let stored = cluster::dry_run(&bare.0);
             stored["spec"]["containers"][0]["lifecycle"]["preStop"]["httpGet"]["port"] == 9755
         });
     });

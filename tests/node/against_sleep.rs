@@ -31,7 +31,8 @@ use crate::on_node;
 /// How late the balancers hear of a deletion.
 const LAG: Duration = Duration::from_secs(7);
 
-const SECOND_CLIENT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 3);
+/// The client also has this network of 16 bits.
+const MORE_SOURCES: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 
 /// A client's view of one pod.
 struct Target<'a> {
@@ -112,7 +113,8 @@ impl Rivals {
         on_node(|lab| {
             gate::declare_with("gate", self.query, self.facts);
             let _agent = Agent::start();
-            lab.client.sh(format!("ip address add {SECOND_CLIENT}/24 dev eth0"));
+            lab.client.sh(format!("ip route add local {MORE_SOURCES}/16 dev lo"));
+            shell::sh(format!("ip route add {MORE_SOURCES}/16 via 192.0.2.2"));
             let pods = [lab.pod("no-hook"), lab.pod("sleep"), lab.gated_pod("gate")];
             let passed = thread::scope(|scope| {
                 let clients = pods.each_ref().map(|pod| {
@@ -301,29 +303,66 @@ fn clients_of_a_port_that_is_named_for_metrics() {
     Rivals { facts: json!({"sidePorts": [8080]}), ..Rivals::default() }.compare(client, is_drained);
 }
 
+fn get_from(source: Ipv4Addr, address: SocketAddr) -> bool {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.bind(&SocketAddr::from((source, 0)).into()).unwrap();
+    socket.connect(&address.into()).and_then(|()| http::exchange(&mut socket.into(), "/")).is_ok()
+}
+
+/// One of the client's further addresses.
+fn source(number: u32) -> Ipv4Addr {
+    (MORE_SOURCES.to_bits() + number).into()
+}
+
+/// A client that hears late, beside a busy one that hears at once. `source` has each call's address.
+fn sparse_beside_busy(target: &Target<'_>, seconds: u64, source: fn(u32) -> Ipv4Addr) -> bool {
+    let is_deleted = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_deleted.load(Ordering::Relaxed) {
+                let _ = http::get(target.address(8080), "/");
+                sleep(Duration::from_millis(50));
+            }
+        });
+        let mut calls = 0;
+        target.lagging(Duration::from_secs(seconds), || {
+            calls += 1;
+            is_deleted.store(calls > 1, Ordering::Relaxed);
+            get_from(source(calls), target.address(8080))
+        })
+    })
+}
+
 #[test]
 fn a_sparse_client_that_hears_late_beside_a_busy_one_that_hears_at_once() {
+    compare("", |target| sparse_beside_busy(target, 5, |_| source(1)), drop);
+}
+
+#[test]
+fn the_same_if_it_has_a_new_address_for_each_request() {
+    compare("sleep=15&replaces=sleep", |target| sparse_beside_busy(target, 6, source), drop);
+}
+
+fn five_thousand_clients(target: &Target<'_>) -> bool {
+    (10..5010).all(|number| get_from(source(number), target.address(8080)))
+}
+
+#[test]
+fn five_thousand_clients_that_stop() {
     let client = |target: &Target<'_>| {
-        let is_deleted = AtomicBool::new(false);
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                while !is_deleted.load(Ordering::Relaxed) {
-                    let _ = http::get(target.address(8080), "/");
-                    sleep(Duration::from_millis(50));
-                }
-            });
-            let mut calls = 0;
-            target.lagging(Duration::from_secs(5), || {
-                let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-                socket.bind(&SocketAddr::from((SECOND_CLIENT, 0)).into()).unwrap();
-                let connected = socket.connect(&target.address(8080).into());
-                calls += 1;
-                is_deleted.store(calls > 1, Ordering::Relaxed);
-                connected.and_then(|()| http::exchange(&mut socket.into(), "/")).is_ok()
-            })
-        })
+        five_thousand_clients(target) && pooled(target, Duration::from_millis(100))
     };
-    compare("", client, drop);
+    compare("sleep=50m", client, is_drained);
+}
+
+#[test]
+fn a_sparse_client_that_comes_after_them() {
+    let client = |target: &Target<'_>| {
+        five_thousand_clients(target) && sparse_beside_busy(target, 5, |_| source(1))
+    };
+    compare("", client, |gate| {
+        assert!(!gate["unproved"].to_string().contains("too-many"), "{gate}")
+    });
 }
 
 #[test]

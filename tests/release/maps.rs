@@ -15,10 +15,10 @@ use drain_tests::{
     http2::{Connection, DATA, END_STREAM, frame},
     isolated,
     lab::{FAMILIES, Family, Lab, Pod},
-    shell::eventually,
+    shell::{eventually, sh},
     traffic::{BODY, Received},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::release;
 
@@ -70,6 +70,27 @@ fn connections_stay_known() {
             eventually("a new connection to be told", || is_told(&mut server, &mut client.stream));
             hook.release();
         }
+    });
+}
+
+#[test]
+fn what_was_known_of_a_pods_clients_is_the_first_part_of_the_new_value() {
+    isolated(|| {
+        let value = |map: &str| {
+            let dump = sh(format!("bpftool --json map dump pinned {}/{map}", agent::PIN_DIR));
+            serde_json::from_str::<Value>(&dump).unwrap()[0]["value"].as_array().unwrap().clone()
+        };
+        let lab = Lab::start();
+        gate::declare("web", ENDLESS);
+        let old = release::agent();
+        let pod = lab.gated_pod("web");
+        let (mut server, mut client) = pod.connect(Family::V4);
+        assert!(!is_told(&mut server, &mut client.stream));
+        let before = value("drain_clients");
+        assert!(before.iter().any(|byte| byte != "0x00"));
+
+        let _new = replace(old, &pod, Agent::start);
+        assert_eq!(value("drain_clients_v2")[..before.len()], before);
     });
 }
 

@@ -53,3 +53,8 @@ pub fn start(words: &str) -> Child {
     assert_ne!(first.read_line(&mut String::new()).unwrap(), 0, "{words} ended");
     child
 }
+
+/// The words that start a Redis which saves nothing.
+pub fn redis(port: u16) -> String {
+    format!("redis-server --save --protected-mode no --port {port}")
+}

@@ -29,7 +29,7 @@ pub enum Client {
     Go,
     Httpx,
     Undici,
-    /// With a window of its own choice, so that its settings do not show what it is.
+    /// With the one window that makes its settings look like those of .NET.
     TunedUndici,
 }
 

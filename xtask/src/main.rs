@@ -143,13 +143,20 @@ fn bench(sh: &Shell, names: &[String]) -> anyhow::Result<()> {
     let wants_any = |those: &[&str]| {
         names.is_empty() || names.iter().any(|name| those.contains(&name.as_str()))
     };
-    let mut lab =
-        if wants_any(&["filters", "gated", "inject", "report", "rollout", "rollout-grpc", "stall"])
-        {
-            Lab::cluster(sh)?
-        } else {
-            Lab::namespaces(sh)?.with_witnesses()?
-        };
+    let mut lab = if wants_any(&[
+        "filters",
+        "fleet",
+        "gated",
+        "inject",
+        "report",
+        "rollout",
+        "rollout-grpc",
+        "stall",
+    ]) {
+        Lab::cluster(sh)?
+    } else {
+        Lab::namespaces(sh)?.with_witnesses()?
+    };
     if wants_any(&["inject", "report"]) {
         lab.use_released_kubectl_plugin()?;
     }

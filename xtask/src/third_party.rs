@@ -80,6 +80,8 @@ pub fn witnesses(sh: &Shell) -> anyhow::Result<Witnesses> {
         "python3-grpclib",
         "python3-httpx",
         "python3-hypercorn",
+        "python3-redis",
+        "redis-server",
     ];
     Ok(Witnesses {
         root: tools::unpack(sh, "witnesses", &packages)?,

@@ -15,6 +15,7 @@
 {{- $port := int .Values.gate.port }}
 {{- $digits := "[0-9]{1,9}" }}
 {{- $time := printf "(%s([.][0-9]{0,9})?|[.]%s)[smhd]?" $digits $digits }}
+{{- $number := "[0-9]{1,5}([.][0-9]{1,3})?" }}
 {{- $directory := "([A-Za-z0-9/._+@-]*/)?" }}
 {{- $sleep := toString .Values.gate.sleep | nospace | lower }}
 {{- $sleep = ternary (printf "%ss" $sleep) $sleep (regexMatch "[0-9.]$" $sleep) }}
@@ -162,8 +163,8 @@ spec:
       expression: >-
         !variables.isLeftAlone
         && variables.chosen.all(index, variables.hooks[index] == '')
-        && ('cni-drain/gate' in variables.labels || !dyn(object.metadata).?ownerReferences.orValue([])
-          .exists(owner, owner.kind in ['StatefulSet', 'DaemonSet', 'Job']))
+        && ('cni-drain/gate' in variables.labels || dyn(object.metadata).?ownerReferences.orValue([])
+          .all(owner, owner.kind in ['ReplicaSet', 'ReplicationController']))
     - name: replacesASleep
       expression: >-
         !variables.isLeftAlone
@@ -182,20 +183,33 @@ spec:
       expression: >-
         variables.annotations[?'cni-drain/gate-parameters'].orValue('').trim().replace('\r', '').replace('\n', '&')
     # kubelet cannot send anything else. The agent leaves an Event for what is dropped here.
-    - name: query
+    - name: ownQuery
       expression: >-
         !variables.typed.matches('^[?]?[ -"$-~]{0,512}$') ? ''
         : variables.typed.startsWith('?') ? variables.typed.substring(1) : variables.typed
-    - name: ownSleep
+    - name: defaultSleep
+      expression: (duration('{{ $sleep }}') + duration('999999999ns')).getSeconds()
+    - name: hasCloudBalancer
       expression: >-
-        [['sleep='] + variables.query.replace(' ', '').lowerAscii().split('&').filter(pair, pair.startsWith('sleep='))]
-          .map(pairs, pairs[size(pairs) - 1].substring(6))[0]
+        object.spec.?readinessGates.orValue([]).exists(gate,
+          gate.conditionType.startsWith('target-health.elbv2.k8s.aws/')
+          || gate.conditionType == 'cloud.google.com/load-balancer-neg-ready')
+    - name: query
+      expression: >-
+        !variables.addsAWait || !variables.hasCloudBalancer ? variables.ownQuery
+        : 'sleep=' + string([variables.defaultSleep, 150].max()) + (variables.ownQuery == '' ? '' : '&' + variables.ownQuery)
+    - name: pairs
+      expression: variables.query.replace(' ', '').lowerAscii().split('&')
+    # For each parameter that can lengthen a wait, the seconds of its last value that can be read.
+    - name: waits
+      expression: >-
+        ['sleep=', 'min=', 'timeout=', 'quiet='].map(key, [key == 'sleep=' ? variables.defaultSleep : 0]
+          + variables.pairs.filter(pair, pair.startsWith(key)).map(pair, pair.substring(size(key)))
+            .filter(text, size(text) <= 20 && text.matches('^({{ $number }}|({{ $number }}(ms|s|m|h))+)$'))
+            .map(text, (duration(text.matches('[0-9]$') ? text + 's' : text) + duration('999999999ns')).getSeconds()))
+          .map(all, all[size(all) - 1])
     - name: newGrace
-      expression: >-
-        variables.grace + (!variables.addsAWait ? 0
-          : variables.ownSleep.matches('^{{ $digits }}[sm]?$')
-          ? int(variables.ownSleep.find('{{ $digits }}')) * (variables.ownSleep.endsWith('m') ? 60 : 1)
-          : (duration('{{ $sleep }}') + duration('999999999ns')).getSeconds())
+      expression: "variables.grace + (variables.addsAWait ? variables.waits.max() : 0)"
     - name: path
       expression: >-
         '/cni-drain?' + (variables.addsAWait ? 'replaces=nothing&reserve=' + string(variables.grace)

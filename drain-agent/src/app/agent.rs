@@ -161,6 +161,10 @@ async fn start(options: &Options, pins: Option<&Pins>, cgroup: PathBuf) -> anyho
             "the destinations",
             kube::answer_destinations(client.clone(), metrics.clone(), destination_queue),
         );
+        tasks.spawn(
+            "the namespaces",
+            kube::follow_namespaces(client.clone(), node.clone(), metrics.clone()),
+        );
         tasks.spawn("Events", kube::send_events(client.clone(), node_name.clone(), notice_queue));
         if options.runtime.is_none() {
             tasks.spawn(

@@ -18,6 +18,9 @@ use zerocopy::transmute;
 
 use super::maps::{BPF_ANY, BPF_EXIST, BPF_NOEXIST, Find, open};
 
+/// Version 1 of `drain_clients`, whose values are the first part of today's.
+pub type FirstClients = HashMap<MapData, u64, [u8; std::mem::offset_of!(Clients, sums)]>;
+
 pub struct GateMaps {
     arrivals: HashMap<MapData, u64, [u8; size_of::<Arrivals>()]>,
     /// The calls from the node, and all other calls.
@@ -39,7 +42,7 @@ pub struct TablesCopy {
 
 impl TablesCopy {
     pub fn tables(&self) -> Tables<'_> {
-        Tables { arrivals: &self.arrivals, clients: self.clients.as_ref() }
+        Tables { arrivals: &self.arrivals, clients: self.clients.as_ref(), crowd: None }
     }
 }
 
@@ -77,6 +80,14 @@ impl GateMaps {
         let arrivals = self.tables(netns).map(|copy| copy.arrivals).unwrap_or_default();
         let has_had_traffic = !is_new || arrivals.tallies.iter().any(|one| one.source().is_some());
         self.clients.insert(netns, no_clients(has_had_traffic), BPF_NOEXIST)
+    }
+
+    pub fn migrate_clients(&mut self, old: &FirstClients) -> Result<(), MapError> {
+        old.iter().flatten().try_for_each(|(netns, first_part)| {
+            let mut clients = [0; _];
+            clients[..first_part.len()].copy_from_slice(&first_part);
+            self.clients.insert(netns, clients, BPF_ANY)
+        })
     }
 
     /// Starts counting how a terminating netns's connections end, unless an earlier agent has.

@@ -100,7 +100,8 @@ pub fn load(setup: Setup<'_>, root: &Path) -> anyhow::Result<Loaded> {
         netns::current_cookie().context("the kernel has no netns cookies: it takes Linux 5.15")?;
     let cgroup = File::open(root).with_context(|| format!("cannot open {}", root.display()))?;
     let cgroup_id = cgroup.metadata()?.ino();
-    let first_tails = pins.and_then(Pins::first_tails);
+    let (first_tails, first_clients) =
+        (pins.and_then(Pins::first_tails), pins.and_then(Pins::first_clients));
     if let Some(pins) = pins {
         pins.prepare(cgroup_id, max_flows)
             .with_context(|| format!("cannot use {}", pins.dir().display()))?;
@@ -120,12 +121,15 @@ pub fn load(setup: Setup<'_>, root: &Path) -> anyhow::Result<Loaded> {
     let mut maps = programs.maps()?;
     maps.set_layout(Layout { version: LAYOUT_VERSION, cgroup_id })?;
     maps.set_allowance(setup.allowance)?;
-    let ebpf = &mut programs.0;
-    attach_counter(program(ebpf, COUNT_PROGRAM)?, pins, &cgroup)
+    attach_counter(program(&mut programs.0, COUNT_PROGRAM)?, pins, &cgroup)
         .context("cannot attach to the cgroup: another sock_ops program may be attached without the multi flag, as Calico's is under sidecarAccelerationEnabled")?;
 
     // Only now has the earlier program stopped adding to them.
     first_tails.iter().try_for_each(|old| maps.migrate_tails(old))?;
+    if let Some(old) = first_clients {
+        programs.gate_maps()?.migrate_clients(&old)?;
+    }
+    let ebpf = &mut programs.0;
 
     let bind_watch = BindWatch::load(ebpf, root)
         .inspect_err(|error| {

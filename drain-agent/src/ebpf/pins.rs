@@ -15,7 +15,7 @@ use drain_ebpf::{
 };
 use tracing::info;
 
-use super::{link::Link, maps::open, tc::slot::SHIELD};
+use super::{gate_maps::FirstClients, link::Link, maps::open, tc::slot::SHIELD};
 
 const PREFIX: &str = "drain_";
 
@@ -65,7 +65,9 @@ impl Pins {
         for (old, new) in RENAMED_MAPS.into_iter().filter(|(old, _)| self.path(old).exists()) {
             fs::rename(self.path(old), self.path(new))?;
             // Version 0.2.0 ran last, and it does not keep this map up to date.
-            self.remove("drain_clients")?;
+            ["drain_clients", "drain_clients_v2"]
+                .into_iter()
+                .try_for_each(|name| self.remove(name))?;
         }
         let fits = |map: &PinnedMap| {
             MapInfo::from_pin(self.path_of(map)).is_ok_and(|pinned| {
@@ -94,6 +96,14 @@ impl Pins {
     /// Version 1 of `drain_tails`, if that is what is pinned.
     pub fn first_tails(&self) -> Option<HashMap<MapData, u64, Tail>> {
         open(&|name| Ok(MapData::from_pin(self.path(name))?), "drain_tails").ok()
+    }
+
+    /// The same for `drain_clients`, unless version 0.2.0 has run since.
+    pub fn first_clients(&self) -> Option<FirstClients> {
+        let is_stale = RENAMED_MAPS.iter().any(|(old, _)| self.path(old).exists());
+        open(&|name| Ok(MapData::from_pin(self.path(name))?), "drain_clients")
+            .ok()
+            .filter(|_| !is_stale)
     }
 
     /// For `doctor`: that the counter is attached, and whether the shield is loaded.

@@ -12,6 +12,8 @@ use crate::model::Pod;
 pub struct DestinationQuery {
     pub namespace: String,
     pub backend: Backend,
+    /// Whether it matters if the pod's replacement waits for it.
+    pub asks_for_successor: bool,
     pub answers: watch::Sender<Destination>,
 }
 
@@ -22,11 +24,16 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    pub fn new(pod: &Pod, context: &Context) -> Self {
+    pub fn new(pod: &Pod, asks_for_successor: bool, context: &Context) -> Self {
         // With no cluster there are no Services.
-        let first = context.cluster.as_ref().map(|_| Destination::unknown()).unwrap_or_default();
+        let first = context
+            .cluster
+            .as_ref()
+            .map(|_| Destination::unknown(&pod.backend.clone().unwrap_or_default()))
+            .unwrap_or_default();
         let ((sender, answers), namespace) = (watch::channel(first), pod.name.namespace.clone());
-        let query = |backend| DestinationQuery { namespace, backend, answers: sender };
+        let query =
+            |backend| DestinationQuery { namespace, backend, asks_for_successor, answers: sender };
         Self { query: pod.backend.clone().map(query), answers }
     }
 

@@ -1,22 +1,20 @@
-//! Drives one hook: read the netns on another thread, ask `drain-gate`, sleep, and read again.
+//! Drives one hook, from what is known of its call to its record.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use drain_api::{
     gate::{GateOutcome, GateRun, Route},
     time::{Uptime, millis, unix_millis},
 };
-use drain_core::{diag, protocol::Fault};
+use drain_core::protocol::Fault;
 use drain_gate::{Answered, HookCall, Next, Wait};
 use tokio::{sync::oneshot, time};
 
 use super::{
     Admitted, Context, DeletionCheck, LEASE, Message,
     caller::{Caller, Place, Site},
-    closing::Closing,
-    destination::Lookup,
     dial::filters_see_a_call,
-    sockets,
+    looking,
 };
 use crate::model::Target;
 
@@ -73,7 +71,11 @@ pub async fn run(
         if lives_on(admitted, is_for_deletions_only, context).await {
             return Some((GateOutcome::NotDeleting, None));
         }
-        let error = look_until_answer(wait, admitted, &mut answered, context).await.err()?;
+        let Admitted { record, pod, facts, .. } = admitted;
+        let target = Target { path: record.netns.clone(), cookie: record.netns_cookie };
+        let note = |wait: &Wait| answered = wait.record(GateRun::new(record));
+        let error =
+            looking::until_answer(wait, (target, pod), facts.clone(), note, context).await.err()?;
         let problem = format!("cannot read the pod's sockets: {error}");
         context.metrics.fault(Fault::Gate, format_args!("{}: {problem}", admitted.record.name));
         Some((GateOutcome::Unknown, Some(problem)))
@@ -115,55 +117,6 @@ async fn sleep_until_answer(mut wait: Box<Wait>, admitted: &Admitted, answered: 
         let Next::LookAgainBy(at) = next else { return };
         tokio::select! {
             () = time::sleep(at.remaining()) => {}
-            Ok(()) = facts.changed() => {}
-        }
-    }
-}
-
-/// `answered` is kept up to date, because kubelet may hang up at any moment.
-async fn look_until_answer(
-    mut wait: Box<Wait>,
-    admitted: &Admitted,
-    answered: &mut Answered,
-    context: &Arc<Context>,
-) -> io::Result<()> {
-    let (record, mut facts) = (&admitted.record, admitted.facts.clone());
-    let target = Target { path: record.netns.clone(), cookie: record.netns_cookie };
-    let mut closing = Closing::new(target.clone(), context.clone());
-    let mut destination = Lookup::new(&admitted.pod, context);
-    loop {
-        wait.set_destination(destination.current());
-        wait.set_shifter(closing.shifter());
-        let (began, known) = (Uptime::now(), facts.borrow_and_update().clone());
-        let (target, shared) = (target.clone(), context.clone());
-        // A pod can have so many flows that even judging them would hold up the other tasks.
-        let look = move || {
-            let next = sockets::read(&target, &shared, |reading| {
-                wait.look(reading, &known, Uptime::now())
-            });
-            (wait, next)
-        };
-        let next;
-        (wait, next) = context.looks.run(look).await?;
-        *answered = wait.record(GateRun::new(record));
-        let by = match next {
-            Ok(Next::Answer) => return Ok(()),
-            Ok(Next::LookAgainBy(at)) => {
-                if wait.moves().wants_destination {
-                    destination.ask(context);
-                }
-                closing.renew(wait.moves()).await;
-                at
-            }
-            Err(error) => match wait.after_failed_look(&facts.borrow(), Uptime::now()) {
-                Next::Answer => return Err(error),
-                Next::LookAgainBy(at) => at,
-            },
-        };
-        tokio::select! {
-            () = time::sleep(by.remaining().min(diag::tick(began.elapsed()))) => {}
-            () = destination.changed() => {}
-            () = closing.shifter_changed() => {}
             Ok(()) = facts.changed() => {}
         }
     }

@@ -7,7 +7,9 @@ mod destination;
 mod dial;
 mod goaway;
 mod hook;
+mod kept;
 mod listener;
+mod looking;
 mod request;
 mod sockets;
 pub mod stranded;
@@ -21,6 +23,7 @@ use std::{
 use drain_api::{
     gate::Route,
     record::{PodName, Sandbox},
+    termination::Moved,
 };
 use drain_gate::{Answered, HookFacts};
 use drain_pod::{hooks::GateHook, parameters::Parameters};
@@ -30,6 +33,7 @@ pub use self::{
     caller::{Place, Site},
     destination::DestinationQuery,
     dial::{OwnCalls, filters_see_a_call, reach},
+    kept::Mover,
     listener::{Listener, bind, own_addresses},
     request::Request,
 };
@@ -91,6 +95,11 @@ pub enum Message {
     WantsShifter {
         cookie: Cookie,
         reply: oneshot::Sender<()>,
+    },
+    /// From a [`Mover`], each time that its counts change.
+    Moved {
+        cookie: Cookie,
+        moved: Box<Moved>,
     },
     Ended {
         id: HookId,

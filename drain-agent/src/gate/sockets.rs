@@ -1,7 +1,7 @@
 //! Reads a gated netns from the kernel. That can take long, and so needs a thread.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     fs, io,
     ops::RangeInclusive,
     os::fd::AsFd,
@@ -26,14 +26,15 @@ pub fn read<T>(
     let netns = Netns::reopen(&target.path, target.cookie).map_err(io::Error::other)?;
     let (mut diag, udp_ports, client_ports) =
         netns.enter(|| Ok((Diag::open()?, udp_ports()?, client_ports())))?;
-    let (mut http, mut http2) = (HashMap::new(), HashMap::new());
+    let (mut http, mut http2, mut upgraded) = (HashMap::new(), HashMap::new(), HashSet::new());
     let maps = context.connections.each_ref().map(AsFd::as_fd);
     let sockets =
         diag.snapshot_with_storages(&maps, context.memory.most_sockets(), |flow, bytes| {
             // A value's size says which map it is from.
-            let known =
-                Http1State::read_from_bytes(bytes).ok().and_then(|state| Http::of(flow, &state));
-            http.extend(known.map(|known| (flow.cookie, known)));
+            if let Ok(state) = Http1State::read_from_bytes(bytes) {
+                http.extend(Http::of(flow, &state).map(|known| (flow.cookie, known)));
+                upgraded.extend(state.is_upgraded().then_some(flow.cookie));
+            }
             let known = http2_state(bytes).and_then(|state| Http2::of(flow, &state));
             http2.extend(known.map(|known| (flow.cookie, known)));
         })?;
@@ -43,6 +44,7 @@ pub fn read<T>(
         sockets,
         http,
         http2,
+        upgraded,
         origin_of,
         udp_ports,
         client_ports,

@@ -118,6 +118,10 @@ impl Journal {
             "sandbox finished"
         );
         self.metrics.count_drain(&drain);
+        if let Some(moved) = &drain.cost.moved {
+            self.metrics.gate_connections_moved.inc_by(moved.connections_moved);
+            self.metrics.gate_connections_not_moved.inc_by(moved.not_moved.total());
+        }
         self.workloads.change(&drain.name.namespace, &drain.cost.workload, |totals| {
             totals.add(&(&drain).into())
         });

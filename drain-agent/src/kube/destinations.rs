@@ -11,15 +11,16 @@ use std::{
 
 use anyhow::Context;
 use drain_core::protocol::Fault;
-use drain_pod::destination::{Destination, Service};
+use drain_pod::destination::{Destination, Service, Successor};
 use k8s_openapi::{
     api::{
+        apps::v1::Deployment,
         core::v1::{self, ServiceSpec},
         discovery::v1::{Endpoint, EndpointSlice},
     },
     apimachinery::pkg::apis::meta::v1::ListMeta,
 };
-use kube::{Client, Resource, api::ListParams, core::Request};
+use kube::{Api, Client, Resource, api::ListParams, core::Request};
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::{
     sync::mpsc,
@@ -69,7 +70,31 @@ struct Asker {
     query: DestinationQuery,
     /// Those that select its pod. `None` until they have been listed.
     services: Option<Vec<Service>>,
+    /// Whether its pod's Deployment has the strategy `Recreate`. `None` until that has been read.
+    is_recreated: Option<bool>,
     due: Instant,
+}
+
+impl Asker {
+    fn new(query: DestinationQuery, due: Instant) -> Self {
+        let must_read = query.asks_for_successor && query.backend.deployment.is_some();
+        Self { query, services: None, is_recreated: (!must_read).then_some(false), due }
+    }
+
+    /// What could not be read is taken to stand in the way.
+    fn fail(&mut self, again: Instant) {
+        self.due = again;
+        self.publish_successor();
+    }
+
+    fn publish_successor(&self) {
+        let DestinationQuery { backend, answers, .. } = &self.query;
+        answers.send_modify(|last| {
+            if last.successor == Successor::Unknown {
+                last.judge_successor(backend, self.is_recreated.unwrap_or(true));
+            }
+        });
+    }
 }
 
 /// Returns only when no hook can ask any more.
@@ -86,7 +111,7 @@ pub async fn answer_destinations(
             () = time::sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
         }
         let now = Instant::now();
-        askers.extend(new.into_iter().map(|query| Asker { query, services: None, due: now }));
+        askers.extend(new.into_iter().map(|query| Asker::new(query, now)));
         askers.retain(|asker| !asker.query.answers.is_closed());
 
         let mut by_namespace: BTreeMap<String, Vec<&mut Asker>> = BTreeMap::new();
@@ -100,13 +125,14 @@ pub async fn answer_destinations(
                     format_args!("cannot tell where clients in {namespace} could go: {error:#}");
                 metrics.fault(Fault::Api, problem);
                 let again = Instant::now() + AFTER_FAILURE;
-                due.into_iter().for_each(|asker| asker.due = again);
+                due.into_iter().for_each(|asker| asker.fail(again));
             }
         }
     }
 }
 
 async fn answer(client: &Client, namespace: &str, askers: &mut [&mut Asker]) -> anyhow::Result<()> {
+    read_strategies(client, namespace, askers).await?;
     find_services(client, namespace, askers).await?;
     let services = askers.iter().flat_map(|asker| asker.services.iter().flatten());
     let mut endpoints = BTreeMap::new();
@@ -115,7 +141,7 @@ async fn answer(client: &Client, namespace: &str, askers: &mut [&mut Asker]) -> 
         endpoints.insert(name, found);
     }
     let now = Instant::now();
-    for Asker { query: DestinationQuery { backend, answers, .. }, services, due } in
+    for Asker { query: DestinationQuery { backend, answers, .. }, services, is_recreated, due } in
         askers.iter_mut().map(|asker| &mut **asker)
     {
         let (mut destination, mut fewest) = (Destination::default(), u32::MAX);
@@ -124,8 +150,33 @@ async fn answer(client: &Client, namespace: &str, askers: &mut [&mut Asker]) -> 
             destination.add(backend, service, endpoints);
             fewest = fewest.min(backend.count_others(&service.spec, endpoints) as u32);
         }
+        destination.judge_successor(backend, *is_recreated == Some(true));
         answers.send_if_modified(|last| std::mem::replace(last, destination) != *last);
         *due = now + (PAUSE_PER_ENDPOINT * fewest.min(1000)).max(LEAST_PAUSE);
+    }
+    Ok(())
+}
+
+/// It comes first, because it is quick and can end a wait.
+async fn read_strategies(
+    client: &Client,
+    namespace: &str,
+    askers: &mut [&mut Asker],
+) -> anyhow::Result<()> {
+    let (deployments, mut read) =
+        (Api::<Deployment>::namespaced(client.clone(), namespace), BTreeMap::new());
+    for asker in askers.iter_mut().filter(|asker| asker.is_recreated.is_none()) {
+        let name = asker.query.backend.deployment.clone().unwrap_or_default();
+        if !read.contains_key(&name) {
+            let found =
+                patiently(deployments.get_opt(&name)).await.context("cannot get a Deployment")?;
+            let strategy = found.and_then(|deployment| deployment.spec?.strategy?.type_);
+            read.insert(name.clone(), strategy.as_deref() == Some("Recreate"));
+        }
+        asker.is_recreated = Some(read[&name]);
+        if read[&name] || !asker.query.backend.has_exclusive_claim() {
+            asker.publish_successor();
+        }
     }
     Ok(())
 }
@@ -174,7 +225,11 @@ async fn list<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
     params: &ListParams,
 ) -> anyhow::Result<Page<T>> {
     let request = Request::new(K::url_path(&(), Some(namespace))).list(params)?;
-    let answer = time::timeout(PATIENCE, client.request(request)).await;
-    let page = answer.map_err(anyhow::Error::from).and_then(|page| Ok(page?));
-    page.with_context(|| format!("cannot list {}", K::plural(&())))
+    patiently(client.request(request))
+        .await
+        .with_context(|| format!("cannot list {}", K::plural(&())))
+}
+
+async fn patiently<T>(request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    Ok(time::timeout(PATIENCE, request).await??)
 }

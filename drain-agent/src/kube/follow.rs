@@ -31,13 +31,20 @@ pub struct Failure {
     pub message: String,
 }
 
-/// The objects with one value of a field. Every node lists at once after an outage, so the API
-/// server's cache must do, and kube asks for that only if the list is not paged.
+/// The objects with one value of a field.
 pub fn only(field: &str, value: &str) -> Config {
-    Config {
-        page_size: None,
-        ..Config::default().fields(&format!("{field}={value}")).any_semantic()
-    }
+    from_cache().fields(&format!("{field}={value}"))
+}
+
+/// The objects that have a label, whatever its value.
+pub fn labelled(key: &str) -> Config {
+    from_cache().labels(key)
+}
+
+/// Every node lists at once after an outage, so the API server's cache must do, and kube asks for
+/// that only if the list is not paged.
+fn from_cache() -> Config {
+    Config { page_size: None, ..Config::default().any_semantic() }
 }
 
 pub fn updates<K>(api: Api<K>, config: Config) -> impl Stream<Item = Update<K>> + Unpin

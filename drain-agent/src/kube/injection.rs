@@ -60,10 +60,15 @@ fn explain(
     }
     let label = Label::on(&object.metadata, namespace);
     let gated = rules.gate(object, namespace);
-    // With no policy, a pod's own label still lets its script call the gate.
-    let is_for_a_script =
-        gated == Err(Reason::OwnHooks) && label.as_ref().is_some_and(|one| one.is_the_pods);
-    match (label.and_then(|label| label.mistake(has_policy || is_for_a_script)), gated) {
+    let moves_clients = rules.moves_clients(object, namespace);
+    if let Some(reason) =
+        gated.as_ref().err().filter(|it| moves_clients && !matches!(it, Reason::NoSuchContainer(_)))
+    {
+        return AsAsked(format!(
+            "its own, and its clients are moved while that runs; it gets no gate, as {reason}"
+        ));
+    }
+    match (label.and_then(|label| label.mistake(has_policy)), gated) {
         (Some(mistake), _) => Mistake(format!("none, as {mistake}")),
         (None, Err(reason @ Reason::NoSuchContainer(_))) => Mistake(format!("none, as {reason}")),
         (None, Err(reason)) => AsAsked(format!("none, as {reason}")),

@@ -9,6 +9,7 @@ mod events;
 mod follow;
 pub mod injection;
 mod installation;
+mod namespaces;
 mod placement;
 mod pod;
 mod policy;
@@ -27,6 +28,7 @@ pub use self::{
     due::DuePods,
     events::send_events,
     installation::Installation,
+    namespaces::follow_namespaces,
     policy::{apply_policy, remove_policy},
     runtime::follow_runtime,
     taints::EvacuateAfter,

@@ -10,6 +10,7 @@ use drain_pod::{
     control::Control,
     destination::Backend,
     hooks::{self, GateHook, Hooks},
+    kept::KeptHooks,
     label::{self, CHANGES, FOLLOW, LONGEST_QUERY, Label, LabelRules, PARAMETERS},
     network, owner,
     parameters::Parameters,
@@ -65,6 +66,8 @@ pub fn read(object: &PodObject, rules: &LabelRules, gate_defaults: &Parameters) 
         has_rewritten_hooks: found.are_rewritten,
         hook_problems: found.problems,
         pre_stop,
+        kept_hooks: KeptHooks::of(spec),
+        suits_label: rules.would_follow(object, &ObjectMeta::default()),
         sleep_ms: sleep.map(millis),
         do_hooks_differ: Control::of_pod(spec).is_none(),
         left_alone_because: rules.why_unfit(object).map(|reason| reason.to_string()),
@@ -87,7 +90,7 @@ pub fn read(object: &PodObject, rules: &LabelRules, gate_defaults: &Parameters) 
     }
     read_own_settings(object, rules.gate_port, &mut pod);
     read_follow(object, &mut pod);
-    pod.backend = pod.has_gate().then(|| Backend::of(metadata, spec));
+    pod.backend = (pod.has_gate() || pod.kept_hooks.is_some()).then(|| Backend::of(metadata, spec));
     if pod.is_terminating {
         (pod.deleted_at_ms, pod.was_killed) =
             (stop::deleted_at_ms(object, unix_millis()), stop::was_killed(object));

@@ -135,8 +135,10 @@ fn gate_opened(run: GateRun) -> Option<PodEvent> {
                 format!("outcome missed: {why}; `drain-agent doctor` on the node says more");
             return Some(PodEvent::warning(run.name, "GateMissed", message));
         }
-        GateOutcome::Drained | GateOutcome::Slept if run.is_warning() => "GateMisconfigured",
-        GateOutcome::Drained => "GateOpened",
+        GateOutcome::Drained | GateOutcome::Slept | GateOutcome::NoGain if run.is_warning() => {
+            "GateMisconfigured"
+        }
+        GateOutcome::Drained | GateOutcome::NoGain => "GateOpened",
         GateOutcome::Slept => "GateSlept",
         GateOutcome::Busy => "GateOpenedBusy",
         GateOutcome::Deadline => "GateTimedOut",

@@ -98,6 +98,9 @@ impl Model {
             pre_stop: if gate.is_some() { PreStop::Gate } else { pod.pre_stop },
             label: pod.label.clone(),
             sleep,
+            moved: netns
+                .and_then(|netns| netns.moved.as_deref().cloned())
+                .filter(|_| gate.is_none()),
             gate,
         };
     }

@@ -1,7 +1,7 @@
 //! What goes into the model, and what comes out.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     path::PathBuf,
 };
 
@@ -9,6 +9,7 @@ use drain_api::{
     drain::Drain,
     gate::GateRun,
     record::{Key, PodName, Sandbox},
+    termination::Moved,
     time::Uptime,
 };
 use drain_core::{attachment::InterfaceAddress, protocol::Release};
@@ -76,6 +77,8 @@ pub enum Input {
     PodsListed {
         uids: HashSet<String>,
     },
+    /// The value of the label on each namespace that has it.
+    NamespacesLabelled(HashMap<String, String>),
     /// Why nothing may wait for the pod, or `None` once something may again.
     PodDue {
         uid: String,
@@ -96,6 +99,12 @@ pub enum Input {
         id: HookId,
         cookie: Cookie,
         answered: Option<Box<Answered>>,
+    },
+
+    /// What has become of a pod's clients so far, beside its own hook.
+    ClientsMoved {
+        cookie: Cookie,
+        moved: Box<Moved>,
     },
 
     /// A call that may be meant as a hook was answered at once.

@@ -62,6 +62,8 @@ pub struct Model {
     /// By the namespace and name that the runtime gave. Not every runtime gives the UID.
     by_pod_name: HashMap<(String, String), BTreeSet<Cookie>>,
     pods: Pods,
+    /// `None` until the cluster has said.
+    namespace_labels: Option<HashMap<String, String>>,
     ended: Ended,
     /// What the input that is being applied has changed so far.
     changes: Changes,
@@ -88,6 +90,10 @@ impl Model {
             Input::PodSeen(pod) => self.see_pod(*pod),
             Input::PodDeleted { uid } => self.lose_pod(&uid, true),
             Input::PodsListed { uids } => self.keep_listed(&uids),
+            Input::NamespacesLabelled(labels) => self.label_namespaces(labels),
+            Input::ClientsMoved { cookie, moved } => {
+                self.change(cookie, |netns| netns.moved = Some(moved))
+            }
             Input::PodDue { uid, reason } => self.change_pod(&uid, |pod| pod.release = reason),
             Input::HookBegan { id, cookie } => self.begin_hook(id, cookie),
             Input::ProxiedCallBegan { id, cookie } => self.begin_proxied_call(id, cookie),

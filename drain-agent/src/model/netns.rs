@@ -8,6 +8,7 @@ use std::{
 use drain_api::{
     gate::GateRun,
     record::{PodName, Sandbox},
+    termination::Moved,
     time::Uptime,
 };
 use drain_core::protocol::Release;
@@ -34,6 +35,7 @@ pub struct Netns {
     pub has_twin_ended: bool,
     /// The hooks that have ended while another still runs.
     pub unreported: Vec<GateRun>,
+    pub moved: Option<Box<Moved>>,
     /// Why a call that may have been meant as a hook was answered at once, if one was.
     pub unrecognised: Option<String>,
     /// What is said of it, if something in the pod has been refused the gate's port.

@@ -18,6 +18,8 @@ pub enum Part {
     Follow,
     /// The entries by which eBPF counts what a terminating pod fails.
     Meter,
+    /// Moves the clients of a deleted pod while its own hook runs.
+    Mover,
     Filters {
         ifname: String,
     },

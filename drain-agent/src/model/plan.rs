@@ -97,6 +97,13 @@ impl Model {
                 };
                 plan.fallback_sleep = pod.hooks.iter().map(of).max();
             }
+            // A script may call the gate, which then moves the clients itself.
+            let has_called_gate = !netns.hooks.is_empty() || !netns.answered.is_empty();
+            let is_stopping = pod.is_terminating && !netns.is_held() && pod.release.is_none();
+            let can_be_moved = pod.is_labelled() && pod.kept_hooks.is_some() && netns.has_filters();
+            if can_be_moved && is_stopping && !has_called_gate && !is_opted_out {
+                plan.parts.insert(Part::Mover);
+            }
             plan.scrape_path = pod.scrape_path.as_deref().and_then(ScrapePath::new);
             let facts = |release: &Option<String>| HookFacts {
                 is_terminating: pod.is_terminating,
@@ -136,7 +143,8 @@ impl Model {
 
     /// The pod's own annotation wins.
     fn follows(&self, pod: &Pod) -> bool {
-        pod.follow.unwrap_or_else(|| self.setup.follow_namespaces.contains(&pod.name.namespace))
+        let is_listed = || self.setup.follow_namespaces.contains(&pod.name.namespace);
+        pod.follow.unwrap_or_else(|| pod.is_labelled() || is_listed())
     }
 
     /// It is armed as soon as the pod terminates, to cover the time from the server's close to DEL.

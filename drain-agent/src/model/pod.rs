@@ -9,7 +9,10 @@ use drain_api::{
     termination::{GateUse, PreStop, Workload},
     time::Uptime,
 };
-use drain_pod::{destination::Backend, hooks::GateHook, parameters::Parameters, ports::PortHints};
+use drain_pod::{
+    destination::Backend, hooks::GateHook, kept::KeptHooks, label::Label, parameters::Parameters,
+    ports::PortHints,
+};
 use serde::{Deserialize, Serialize};
 
 use super::Part;
@@ -58,6 +61,12 @@ pub struct Pod {
     pub follow: Option<bool>,
     /// The value of its own label.
     pub label: Option<String>,
+    /// The model keeps this up to date.
+    pub namespace_label: Option<String>,
+    /// Whether the label, if it had that, would have it followed.
+    pub suits_label: bool,
+    /// Its hooks, unless one is the gate.
+    pub kept_hooks: Option<KeptHooks>,
     /// The longest of its hooks that are only a sleep.
     pub sleep_ms: Option<u64>,
     /// In Unix time.
@@ -66,7 +75,7 @@ pub struct Pod {
     pub was_killed: Option<bool>,
     #[serde(flatten)]
     pub hints: PortHints,
-    /// What tells its Services, if it has a gate.
+    /// What tells its Services, if it has any hook.
     pub backend: Option<Backend>,
     /// The path at which Prometheus is told to scrape it.
     pub scrape_path: Option<String>,
@@ -99,6 +108,12 @@ impl Pod {
 
         del_ended.since(hook.ended)
             < Duration::from_secs(self.grace_seconds).saturating_add(STOP_TO_DEL)
+    }
+
+    /// Whether the label has it followed, and its clients moved beside its own hooks.
+    pub fn is_labelled(&self) -> bool {
+        let label = Label::of(self.label.as_ref(), self.namespace_label.as_ref());
+        self.suits_label && label.is_some_and(|label| label.is_on())
     }
 
     pub fn has_gate(&self) -> bool {

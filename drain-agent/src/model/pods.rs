@@ -1,6 +1,6 @@
 //! The one copy of each pod's facts, and which netns each belongs to.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use drain_api::record::PodName;
 
@@ -46,6 +46,10 @@ impl Model {
         // A list can be older than what we have seen, and a deletion is never undone.
         pod.is_terminating |= !pod.is_static && old.is_some_and(|old| old.is_terminating);
         pod.last_hook = pod.last_hook.or(old.and_then(|old| old.last_hook.clone()));
+        pod.namespace_label = match &self.namespace_labels {
+            Some(labels) => labels.get(&pod.name.namespace).cloned(),
+            None => pod.namespace_label.or(old.and_then(|old| old.namespace_label.clone())),
+        };
         pod.deleted_at_ms = old.and_then(|old| old.deleted_at_ms).or(pod.deleted_at_ms);
         if pod.was_killed.is_some() && old.is_none_or(|old| old.was_killed.is_none()) {
             let (uid, was_killed) = (uid.clone(), pod.was_killed);
@@ -76,6 +80,15 @@ impl Model {
         self.change_pod(uid, |pod| pod.is_terminating |= was_deleted && !pod.is_static);
         self.pods.0.entry(uid.to_owned()).and_modify(|known| known.is_listed = false);
         self.forget_pod_if_unused(uid);
+    }
+
+    pub(super) fn label_namespaces(&mut self, labels: HashMap<String, String>) {
+        for uid in Vec::from_iter(self.pods.uids().cloned()) {
+            self.change_pod(&uid, |pod| {
+                pod.namespace_label = labels.get(&pod.name.namespace).cloned()
+            });
+        }
+        self.namespace_labels = Some(labels);
     }
 
     pub(super) fn keep_listed(&mut self, listed: &HashSet<String>) {

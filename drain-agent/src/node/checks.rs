@@ -51,7 +51,12 @@ impl Handle {
             Some(address) => Some(gate::reach(address, &self.gate).await),
             None => None,
         };
+        let copy = self.gate.maps().tables(target.cookie);
+        let missed_some = copy.is_some_and(|it| {
+            it.tables().clients.is_some_and(|it| it.unwatched_until_ns.get() != 0)
+        });
         Ok(NetworkCheck {
+            was_followed_late: missed_some && is(Pod::is_labelled),
             mesh: task::spawn_blocking(move || mesh_in(&target)).await??,
             reach,
             gate_port: self.gate.port,

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     ebpf::BindWatch,
-    gate::{self, Listener, Site},
+    gate::{self, Listener, Mover, Site},
     journal::Notice,
     model::{Cookie, Effect, Input, Part, Target},
 };
@@ -41,6 +41,8 @@ impl Node {
                 self.had_filters_put_back.remove(&cookie);
                 self.stop_counting_arrivals(cookie);
             }
+            Effect::Start(target, Part::Mover) => self.start_mover(target),
+            Effect::Stop(cookie, Part::Mover) => drop(self.movers.remove(&cookie)),
             Effect::Start(target, Part::Meter) => {
                 self.handle.tell(Message::StartMeter(target.cookie))
             }
@@ -165,6 +167,14 @@ impl Node {
         self.apply(Input::Tried { cookie, part: Part::Meter, result });
     }
 
+    fn start_mover(&mut self, target: Target) {
+        let cookie = target.cookie;
+        if let Some((_, pod)) = self.model.pod_in(cookie) {
+            self.movers.insert(cookie, Mover::start(target, pod.clone(), self.gate.clone()));
+        }
+        self.handle.send(Input::Tried { cookie, part: Part::Mover, result: Ok(()) });
+    }
+
     fn stop_counting_arrivals(&self, cookie: Cookie) {
         let is_wanted = self.model.plan(cookie).is_some_and(|plan| plan.counts_arrivals());
         if !is_wanted {
@@ -200,7 +210,7 @@ impl Node {
             Part::Access => Fault::Netns,
             Part::Listener | Part::Filters { .. } => Fault::Gate,
             Part::Shield { .. } => Fault::Shield,
-            Part::Meter | Part::Follow | Part::Refusals { .. } => Fault::Other,
+            Part::Meter | Part::Follow | Part::Mover | Part::Refusals { .. } => Fault::Other,
         };
         self.metrics.fault(fault, format_args!("{pod}: {problem}; trying again"));
         if fault == Fault::Gate {

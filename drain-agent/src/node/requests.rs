@@ -107,6 +107,7 @@ impl Node {
             }
             Message::FiltersMissedCall { cookie } => drop(self.note_missed_call(cookie)),
             Message::WantsShifter { cookie, reply } => self.attach_shifter(cookie, reply),
+            Message::Moved { cookie, moved } => self.apply(Input::ClientsMoved { cookie, moved }),
             Message::Ended { id, cookie, answered } => {
                 self.hooks.remove(&id);
                 self.apply(Input::HookEnded { id, cookie, answered });

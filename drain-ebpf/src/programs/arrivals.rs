@@ -4,7 +4,7 @@ use drain_wire::{Address, arrivals::Source, clients::Clients, http1::Received, p
 use zerocopy::transmute;
 
 use crate::{
-    maps::{drain_arrivals, drain_clients},
+    maps::{drain_arrivals, drain_clients, drain_crowd},
     origin,
 };
 
@@ -13,7 +13,8 @@ use crate::{
 pub fn tables(netns_cookie: u64) -> Option<Tables<'static>> {
     // SAFETY: RCU keeps the value until the program returns, and it is made of shared cells.
     let arrivals = unsafe { drain_arrivals.get(netns_cookie) }?;
-    Some(Tables { arrivals, clients: clients(netns_cookie) })
+    let crowd = drain_crowd.get(0).map(|crowd| (crowd, netns_cookie));
+    Some(Tables { arrivals, clients: clients(netns_cookie), crowd })
 }
 
 /// `None` unless the pod has a gate.

@@ -72,7 +72,7 @@ unsafe extern "C" fn drain_note_dropped(
     let state = unsafe { state.as_ref() };
     let note = |state: &Http2State| {
         let (peer, now_ns) = (transmute!([first_of_address, second_of_address]), now_ns());
-        let calls = Some(state.calls_dropped(now_ns) as u16).filter(|&calls| calls > 0)?;
+        let calls = Some(state.calls_dropped(now_ns)).filter(|&calls| calls > 0)?;
         let source = Source::unpack(state.source.get())?;
         arrivals::tables(state.netns_cookie.get())?.note_dropped(source, &peer, calls, now_ns);
         Some(())

@@ -189,9 +189,7 @@ fn begin(state: &Http2State, tuple: &Tuple) -> Option<()> {
 
 #[inline(always)]
 fn note_arrival(state: &Http2State, from: Address, received: Received) {
-    if state.was_told() {
-        state.note_late_stream(now_ns());
-    }
+    state.note_arrival(now_ns());
     if arrivals::note_received(state.netns_cookie.get(), state.source.get(), from, received) {
         state.spare();
     }

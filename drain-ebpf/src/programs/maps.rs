@@ -16,7 +16,7 @@ use drain_ebpf::{
 };
 use drain_wire::{
     arrivals::Arrivals,
-    clients::Clients,
+    clients::{Clients, Crowd},
     endings::Endings,
     heard::Heard,
     http1::{Http1State, ScrapePath},
@@ -48,6 +48,9 @@ pub static drain_arrivals: HashMap<u64, Arrivals, MAX_SANDBOXES, ON_DEMAND> = Ha
 
 #[btf_map]
 pub static drain_clients: HashMap<u64, Clients, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();
+
+#[btf_map]
+pub static drain_crowd: Array<Crowd, 1> = Array::new();
 
 #[btf_map]
 pub static drain_endings: HashMap<u64, Endings, MAX_SANDBOXES, ON_DEMAND> = HashMap::new();

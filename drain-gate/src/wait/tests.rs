@@ -253,7 +253,7 @@ fn time_is_saved_and_added_against_what_the_pod_had() {
     let (idle, request) = (&[][..], &[Load::Request { until: 20 }][..]);
     // The sleep before, and the time saved, added and taken from the app's, in seconds.
     for (query, loads, expected) in [
-        ("replaces=nothing&reserve=15", idle, (Some(0), 0, 2, 0)),
+        ("replaces=nothing&reserve=15", idle, (Some(0), 0, 0, 0)),
         ("replaces=nothing&reserve=15&timeout=25", request, (Some(0), 0, 20, 5)),
         ("sleep=10", idle, (Some(10), 8, 0, 0)),
         ("sleep=10&timeout=25", request, (Some(10), 0, 10, 10)),

@@ -10,6 +10,9 @@ pub const UNTIL_QUIET: &str = "until=quiet";
 pub const QUIET_AND_PORTS: &str = "quiet=5s&ports=8080";
 pub const LEAVE: &str = "keepAlive=leave&min=15";
 
+/// Only for the label, which raises the grace period to cover it.
+pub const MIN: &str = "min=26s";
+
 pub const ALL: [&str; 7] =
     [SLEEP_15, SLEEP_AND_PORTS, TIMEOUT, HTTP1, UNTIL_QUIET, QUIET_AND_PORTS, LEAVE];
 
@@ -34,6 +37,7 @@ pub fn promise(query: &str) -> Promise {
         UNTIL_QUIET => Promise { is_until_quiet: true, request_timeout: 10 * SECOND, ..usual },
         QUIET_AND_PORTS => Promise { quiet: 5 * SECOND, only_port, ..usual },
         LEAVE => Promise { min: SLEEP, moves_http1: false, moves_http2: false, ..usual },
+        MIN => Promise { min: 26 * SECOND, sleep: 26 * SECOND, timeout: 26 * SECOND, ..usual },
         other => panic!("{other} is not an example"),
     }
 }
@@ -43,7 +47,7 @@ fn these_are_the_manuals_examples() {
     let manual =
         [include_str!("../../../docs/gate.md"), include_str!("../../../docs/injection.md")]
             .concat();
-    for query in ALL {
+    for query in ALL.into_iter().chain([MIN]) {
         assert!(manual.contains(&format!("{query}`")), "{query}");
     }
     for rest in manual.split("/cni-drain?").skip(1) {

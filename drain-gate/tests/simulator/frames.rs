@@ -28,7 +28,7 @@ pub fn settings(library: Library) -> Vec<u8> {
         Library::Tomcat => &[(3, 100)],
         Library::PythonH2 => &[(1, 4096), (2, 0), (4, 65_535), (5, 16_384), (8, 0), (3, 100)],
         Library::Undici => &[(2, 0), (4, 262_144)],
-        Library::TunedUndici => &[(2, 0), (4, 1 << 20)],
+        Library::TunedUndici => &[(2, 0), (4, 65_535)],
     };
     let bytes = |(id, value): &(u16, u32)| [&id.to_be_bytes()[..], &value.to_be_bytes()].concat();
     frame(SETTINGS, 0, 0, &Vec::from_iter(settings.iter().flat_map(bytes)))

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use crate::{
     examples::{self, *},
+    history::MINUTE,
     service::{Kind, Service, USUAL_TTL},
     world::*,
 };
@@ -97,12 +98,14 @@ impl World {
             filters,
             shifter_latency: if dice.one_in(8) { dice.between(1, 5 * SECOND) } else { 0 },
             service: None,
+            is_recreated: false,
+            has_cloud_balancer: false,
             api_latency: if dice.one_in(30) { NEVER } else { dice.between(2, 60) },
             clients,
         };
-        match dice.between(0, 9) {
-            0..3 => world.give_label(dice),
-            3 | 4 => world.follow_advice(dice),
+        match dice.between(0, 10) {
+            0..4 => world.give_label(dice),
+            4 | 5 => world.follow_advice(dice),
             _ if cause == Cause::Restart && dice.one_in(4) => {
                 // The probe's grace period cuts the sleep short too, so no client could be judged.
                 world.copy_example(dice, LEAVE);
@@ -118,6 +121,9 @@ impl World {
         world.populate(dice);
         if dice.one_in(3) {
             world.add_service(dice);
+        }
+        if world.has_cloud_balancer {
+            world.add_cloud_balancer(dice);
         }
         world
     }
@@ -153,17 +159,35 @@ impl World {
             self.add_container(dice, hook);
         }
         self.origin = Origin::Label(Label {
-            value: dice.pick(&["replace-sleep", "replace-sleep", "replace-sleep", "enabled"]),
+            value: dice.pick(&["replace-sleep", "enabled"]),
             is_the_pods: dice.one_in(4),
-            owner: dice.pick(&["ReplicaSet", "ReplicaSet", "ReplicaSet", "StatefulSet", "Job"]),
+            owner: dice.pick(&[
+                "ReplicaSet",
+                "ReplicaSet",
+                "ReplicaSet",
+                "ReplicaSet",
+                "StatefulSet",
+                "Cluster",
+            ]),
             names_the_server: dice.one_in(8),
         });
         if self.cause != Cause::Eviction && dice.one_in(4) {
             self.own_grace = Some(dice.between(1, 50) * SECOND);
         }
-        let for_sessions = if self.containers[0].hook == Sleep(SLEEP) { LEAVE } else { "" };
-        self.query = dice.pick(&["", "", "", "", QUIET_AND_PORTS, for_sessions]);
+        let suited = match self.containers[0].hook {
+            Sleep(SLEEP) => LEAVE,
+            None => MIN,
+            _ => "",
+        };
+        self.query = dice.pick(&["", "", "", "", QUIET_AND_PORTS, suited]);
         self.hook = examples::promise(self.query);
+        let is_of_deployment =
+            matches!(self.origin, Origin::Label(Label { owner: "ReplicaSet", .. }));
+        self.is_recreated = is_of_deployment && self.query != MIN && dice.one_in(8);
+        self.has_cloud_balancer = self.had_no_hook() && self.query.is_empty() && dice.one_in(8);
+        if self.has_cloud_balancer {
+            self.hook.sleep = 150 * SECOND;
+        }
         self.promise_the_labels_limits();
     }
 
@@ -175,7 +199,8 @@ impl World {
     }
 
     fn promise_the_labels_limits(&mut self) {
-        let added = self.own_grace.map_or(SLEEP, |allowed| (allowed - self.grace).clamp(0, SLEEP));
+        let sleep = self.hook.sleep;
+        let added = self.own_grace.map_or(sleep, |allowed| (allowed - self.grace).clamp(0, sleep));
         let longest = match (self.containers[0].hook, self.cause) {
             (OwnHook::None, Cause::Deletion) => added,
             (hook, _) => hook.duration().min(self.own_grace.unwrap_or(self.grace)),
@@ -202,6 +227,12 @@ impl World {
             3..8 => self.add_passers_by(dice),
             8..12 => self.add_busy_and_sparse(dice),
             12..24 => self.add_channel(dice),
+            24..27 => {
+                self.add_passers_by(dice);
+                self.add_busy_and_sparse(dice);
+                self.clients.pop();
+            }
+            27..32 => self.leave_one_slow_query(dice),
             _ => {}
         }
     }
@@ -286,17 +317,17 @@ impl World {
         match dice.between(0, 29) {
             0..5 => user.protocol = Protocol::Tls,
             5 => (user.role, user.head) = (Role::LookAlike, "GET /team/7/metrics HTTP/1.1\r\n"),
-            6..14 => Self::speak_http2(dice, &mut user),
+            6..14 => self.speak_http2(dice, &mut user),
             _ => {}
         }
         user
     }
 
-    fn speak_http2(dice: &mut Dice, user: &mut Client) {
+    fn speak_http2(&self, dice: &mut Dice, user: &mut Client) {
         use Reuse::*;
 
         user.protocol = Protocol::Http2;
-        user.library = Self::client_library(dice);
+        user.library = self.client_library(dice);
         user.reuse =
             dice.pick(&[Never, UntilTold, UntilTold, Reconnects, Reconnects, IgnoresClose]);
         user.gives_up = dice.one_in(8);
@@ -309,10 +340,12 @@ impl World {
         };
     }
 
-    fn client_library(dice: &mut Dice) -> Library {
+    fn client_library(&self, dice: &mut Dice) -> Library {
         use Library::*;
 
-        let rare = dice.pick(&[PythonH2, PythonH2, Undici, Undici, TunedUndici]);
+        // Any GOAWAY harms a client that cannot be known, so the manual exempts it from the promise of `enabled`.
+        let unknown = if self.is_enabled() { Undici } else { TunedUndici };
+        let rare = dice.pick(&[PythonH2, PythonH2, Undici, Undici, unknown]);
         dice.pick(&[Tolerant, Tolerant, Tolerant, Node, Node, rare])
     }
 
@@ -350,6 +383,22 @@ impl World {
                 _ if client.port == port => client.hears_at += other_ready_at.max(0),
                 _ => {}
             }
+        }
+    }
+
+    /// It sends a steady trickle, from a new address each time, until it hears.
+    fn add_cloud_balancer(&mut self, dice: &mut Dice) {
+        let (hears_at, every) =
+            (dice.between(25 * SECOND, 120 * SECOND), dice.between(SECOND, 6 * SECOND));
+        let user = Client {
+            port: self.ports[0],
+            protocol: Protocol::Http1,
+            hears_at,
+            ..self.plain_user(dice)
+        };
+        for (address, at) in (5000..).zip((-4 * every..hears_at).step_by(every as usize)) {
+            let (schedule, rhythm) = (vec![at], Rhythm::PasserBy);
+            self.clients.push(Client { address, schedule, rhythm, ..user.clone() });
         }
     }
 
@@ -405,7 +454,7 @@ impl World {
         let last = if dice.one_in(5) {
             dice.between(-10 * SECOND, 10 * SECOND)
         } else {
-            self.hook.timeout.min(self.hook.sleep + 20 * SECOND)
+            self.hook.timeout.min(self.hook.sleep + 20 * SECOND).min(60 * SECOND)
         };
         let mut schedule = Vec::new();
         while at < last {
@@ -417,6 +466,15 @@ impl World {
         client.schedule = schedule;
     }
 
+    /// The only client sends one datagram, whose answer is still owed when the pod is deleted.
+    fn leave_one_slow_query(&mut self, dice: &mut Dice) {
+        let Some(&port) = self.ports.iter().find(|port| port.is_udp) else { return };
+        let user = self.plain_user(dice);
+        let work = Work { gap: dice.between(3 * SECOND, 14 * SECOND), ..user.work };
+        let schedule = vec![-dice.between(1, SECOND)];
+        self.clients = vec![Client { port, protocol: Protocol::Udp, work, schedule, ..user }];
+    }
+
     /// Calls of different lengths on one HTTP/2 connection, as a gRPC channel has them.
     fn add_channel(&mut self, dice: &mut Dice) {
         let first = Client {
@@ -424,7 +482,7 @@ impl World {
             protocol: Protocol::Http2,
             reuse: dice.pick(&[Reuse::UntilTold, Reuse::Reconnects]),
             channel: Some(self.clients.len()),
-            library: Self::client_library(dice),
+            library: self.client_library(dice),
             ..self.plain_user(dice)
         };
         for _ in 0..dice.pick(&[2, 3, 5, 12]) {
@@ -485,7 +543,9 @@ impl World {
     /// Sparse traffic in which no client comes twice.
     fn add_passers_by(&mut self, dice: &mut Dice) {
         let (user, every) = (self.plain_user(dice), dice.between(SECOND, 6 * SECOND));
-        for (address, at) in (1000..).zip((-3 * every..self.hook.sleep).step_by(every as usize)) {
+        for (address, at) in
+            (1000..).zip((-3 * every..self.hook.sleep.min(MINUTE)).step_by(every as usize))
+        {
             self.clients.push(Client {
                 address,
                 schedule: vec![at],

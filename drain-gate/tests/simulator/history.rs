@@ -1,7 +1,7 @@
 //! What an observer of the wire could have known at SIGTERM. It is worked out from the clients' own
 //! records, and shares nothing with the gate.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     client::Exchange,
@@ -127,6 +127,20 @@ impl<'a> History<'a> {
         };
         let times =
             Vec::from_iter(self.arrivals.iter().filter(|one| is_meant(one.1)).map(|one| one.0));
+        self.expected_after(&times)
+    }
+
+    /// The same for each address's first arrival in a minute.
+    pub fn newcomer_expected_until(&self, port: Port) -> Ms {
+        let mut last = BTreeMap::new();
+        let firsts = self.arrivals.iter().filter(|(at, client)| {
+            client.port == port
+                && last.insert(client.address, *at).is_none_or(|before| at - before >= MINUTE)
+        });
+        self.expected_after(&Vec::from_iter(firsts.map(|one| one.0)))
+    }
+
+    fn expected_after(&self, times: &[Ms]) -> Ms {
         let Some(&last) = times.last() else { return self.world.hook.quiet };
         let recent = times.windows(2).filter(|pair| pair[1] >= last - MEMORY);
         let longest = recent.map(|pair| pair[1] - pair[0]).filter(|&pause| pause < MINUTE).max();

@@ -6,10 +6,10 @@ use crate::{
     client::{Exchange, Failure},
     history::{History, MINUTE},
     limits::Limit,
-    play::{Played, TICK},
+    manifest::Stored,
+    play::{Played, TICK, play},
     world::{
-        Cause, Client, Filters, Ms, NEVER, Origin, OwnHook, Protocol, Reuse, Role, SECOND, Shape,
-        World,
+        Cause, Client, Filters, Ms, NEVER, Origin, Protocol, Reuse, Role, SECOND, Shape, World,
     },
 };
 
@@ -17,6 +17,14 @@ use crate::{
 pub enum Rule {
     /// No request that the control served is lost.
     LosesNothing,
+    /// Under `enabled` nothing excuses that.
+    MakesNoBet,
+    /// An added wait lengthens no outage, but for the time that it takes to ask.
+    KeepsOutagesShort,
+    /// An added wait ends within 3 s of the last new connection, unless a long exchange is running.
+    WaitsOnlyWhileItHelps,
+    /// Behind a cloud's balancer, the wait lasts until that has heard.
+    OutlastsCloudBalancers,
     /// No clean stop becomes a SIGKILL.
     StopsCleanly,
     /// Containers get SIGTERM in the same order, unless the pod's owner has said that it does not matter.
@@ -50,6 +58,8 @@ pub enum Finding {
     Broke(Rule),
     Excused(Limit),
     LeftAlone,
+    /// An added wait has moved SIGTERM, which cuts another request of a client that it would have cut anyway.
+    CutAtAnotherInstant,
     EndedEarly,
     ShortenedALabelledSleep,
     SavedWhatTheControlLost,
@@ -84,7 +94,16 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
             Finding::Broke(Rule::BoundsRestarts),
             is_restart_by_hand && world.own_grace.is_some_and(|grace| gate.sigterm >= grace),
         ),
-        (Finding::Broke(Rule::KeepsMin), gate.sigterm < hook.min && world.own_grace.is_none()),
+        (
+            Finding::Broke(Rule::KeepsMin),
+            gate.sigterm < hook.min && world.own_grace.is_none() && !world.keeps_its_hooks(),
+        ),
+        (
+            Finding::Broke(Rule::KeepsOutagesShort),
+            world.is_recreated
+                && gate.sigterm > control.sigterm + world.api_latency.min(2 * SECOND + 1),
+        ),
+        (Finding::Broke(Rule::WaitsOnlyWhileItHelps), waits_in_vain(world, history)),
         (Finding::Broke(Rule::KeepsTimeout), gate.sigterm > hook.timeout),
         (
             Finding::Broke(Rule::ChangesOnlyWhatItMay),
@@ -126,7 +145,19 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
         // What a client meets after its first failure follows from that one.
         let Some(failed) = exchanges.iter().find(has_failed) else { continue };
         let limit = Limit::of(world, history, client, failed);
-        let is_worse = !fails_in(of_control, failed.number);
+        let is_lost = !fails_in(of_control, failed.number);
+        let is_equal = is_lost && world.had_no_hook() && {
+            let (sigterm, grace) = (Some(gate.sigterm), Stored::with_gate(world).grace);
+            let shifted = play(world, &Stored { sigterm, grace, ..Stored::control(world) });
+            failed.failure == Some(Failure::Cut) && fails_in(&shifted.exchanges[id], failed.number)
+        };
+        let is_worse = is_lost && !is_equal;
+        find(Finding::CutAtAnotherInstant, is_equal);
+        find(Finding::Broke(Rule::MakesNoBet), is_worse && world.is_enabled());
+        find(
+            Finding::Broke(Rule::OutlastsCloudBalancers),
+            client.address >= 5000 && can_outlast_its_balancer(world),
+        );
         find(Finding::Broke(Rule::LosesNothing), is_worse && limit.is_none());
         // A name that does not resolve in the control either is no doing of this pod's.
         let is_of_dns = failed.failure == Some(Failure::NoAddress) && !is_worse;
@@ -165,7 +196,7 @@ fn changes_order(world: &World, gate: &Played, control: &Played) -> bool {
 
 fn may_add_a_wait(world: &World) -> bool {
     world.cause == Cause::Deletion
-        && world.containers[0].hook == OwnHook::None
+        && world.had_no_hook()
         && !matches!(world.origin, Origin::Label(label) if !label.is_the_pods && label.owner != "ReplicaSet")
 }
 
@@ -186,9 +217,57 @@ fn is_owed(world: &World, history: &History<'_>, client: &Client, failed: &Excha
     world.cause == Cause::Deletion
         && world.filters.see_packets_at(0)
         && !world.hook.is_until_quiet
+        && (!world.had_no_hook() || is_owed_by_an_added_wait(world, client, failed))
         && failed.failure == Some(Failure::Cut)
         && failed.began <= world.hook.sleep
         && history.can_be_awaited(client, failed)
+}
+
+/// It waits for the requests of a client that it can move, and for what any other has running.
+fn is_owed_by_an_added_wait(world: &World, client: &Client, failed: &Exchange) -> bool {
+    let is_moved = world.moves(client) && client.reuse != Reuse::IgnoresClose;
+    !world.is_recreated
+        && world.api_latency != NEVER
+        && !world.keeps_its_hooks()
+        && (failed.began <= 0 || (is_moved && world.moves_from(client.port) == 0))
+}
+
+fn can_outlast_its_balancer(world: &World) -> bool {
+    // Other new addresses would hide the balancer's.
+    let newcomers =
+        world.clients.iter().filter(|one| one.address < 5000 && one.port == world.ports[0]);
+    world.cause == Cause::Deletion
+        && world.own_grace.is_none()
+        && world.service.is_none()
+        && !world.is_recreated
+        && world.api_latency != NEVER
+        && world.filters == Filters::FromStart
+        && !world.keeps_its_hooks()
+        && newcomers.count() <= 1
+}
+
+fn waits_in_vain(world: &World, history: &History<'_>) -> bool {
+    let (sigterm, hook) = (history.played.sigterm, world.hook);
+    let is_plain = world.had_no_hook()
+        && !world.has_cloud_balancer
+        && !world.keeps_its_hooks()
+        && world.shifter_latency == 0
+        && world.filters == Filters::FromStart
+        && world.ports.iter().all(|&port| world.moves_from(port) == 0)
+        && world
+            .clients
+            .iter()
+            .all(|one| one.work.duration() + one.delay < 200 && one.connects_early_by == 0);
+    let dials = world
+        .clients
+        .iter()
+        .zip(&history.played.dials)
+        .filter(|(one, _)| one.role != Role::Kubelet);
+    let last = dials
+        .flat_map(|(_, dials)| dials)
+        .filter(|&&at| at <= sigterm)
+        .fold(0, |last, &at| at.max(last));
+    is_plain && sigterm > (last + hook.quiet + SECOND).max(hook.min)
 }
 
 fn outlasts_needlessly(world: &World, history: &History<'_>) -> bool {
@@ -243,6 +322,7 @@ fn ends_late(world: &World, history: &History<'_>) -> bool {
         || world.hook.is_until_quiet
         || world.is_crowded()
         || world.has_a_sleep_under_the_label()
+        || world.keeps_its_hooks()
         || world.ports.iter().any(|&port| world.moves_from(port) > 0)
         || world.shifter_latency > 0
         || history.played.failures.requests_dropped > 0
@@ -255,7 +335,9 @@ fn ends_late(world: &World, history: &History<'_>) -> bool {
         .into_iter()
         .filter(|&(port, _)| world.counts(port) && !history.is_left_to_its_name(port));
     let series = sources.flat_map(|(port, address)| [(port, None), (port, Some(address))]);
-    let expected = series.map(|(port, address)| history.expected_until(port, address));
+    let expected = series.flat_map(|(port, address)| {
+        [history.expected_until(port, address), history.newcomer_expected_until(port)]
+    });
 
     let holds = |client: &Client| {
         let is_read_as_monitor = client.role != Role::User && client.protocol == Protocol::Http1;
@@ -294,6 +376,7 @@ fn stays_needlessly(
     let floods = |other: &Client| other.address == client.address && other.schedule.len() > 1000;
     let is_beside_a_flood = world.clients.iter().any(floods) && !floods(client);
     world.moves(client)
+        && (world.cause == Cause::Deletion || !world.keeps_its_hooks())
         && !is_beside_a_flood
         && world.counts(client.port)
         && world.filters.see_packets_at(0)

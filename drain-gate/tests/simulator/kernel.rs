@@ -16,7 +16,7 @@ use drain_gate::{Http, Http2, Moves, Reading};
 use drain_wire::{
     Address,
     arrivals::{Arrivals, Source},
-    clients::Clients,
+    clients::{Clients, Crowd},
     endings::{Close, Ending, Endings},
     heard::{Heard, Protocol},
     http1::{Http1State, ScrapePath},
@@ -24,6 +24,7 @@ use drain_wire::{
     payload::Slice,
     pod::Tables,
 };
+use zerocopy::FromZeros;
 
 use crate::{
     frames::{GOAWAY, frame},
@@ -42,6 +43,8 @@ pub struct Kernel<'a> {
     pub now: Ms,
     arrivals: Arrivals,
     clients: Clients,
+    /// Only for a world with many clients, as it is large.
+    crowd: Option<Box<Crowd>>,
     pub endings: Endings,
     scrape_path: Option<ScrapePath>,
     sockets: BTreeMap<Cookie, Socket>,
@@ -89,6 +92,7 @@ impl<'a> Kernel<'a> {
             now: 0,
             arrivals: Arrivals::default(),
             clients: Clients::default(),
+            crowd: world.is_crowded().then(|| Crowd::new_box_zeroed().unwrap()),
             endings: Endings::default(),
             scrape_path: ScrapePath::new(SCRAPE_PATH),
             sockets: BTreeMap::new(),
@@ -112,7 +116,8 @@ impl<'a> Kernel<'a> {
     }
 
     pub fn tables(&self) -> Tables<'_> {
-        Tables { arrivals: &self.arrivals, clients: Some(&self.clients) }
+        let crowd = self.crowd.as_deref().map(|crowd| (crowd, 1));
+        Tables { arrivals: &self.arrivals, clients: Some(&self.clients), crowd }
     }
 
     /// Moves the clock on, and delivers what has been on its way to the pod.
@@ -150,8 +155,10 @@ impl<'a> Kernel<'a> {
                 server == Library::PythonH2 || (server == Library::Tomcat && is_heard)
             }
             Library::PythonH2 | Library::Undici | Library::TunedUndici => {
-                let calls = http2.as_ref().unwrap().calls_dropped(self.now_ns()) as u16;
-                self.tables().note_dropped(*source, peer, calls, self.now_ns());
+                let calls = http2.as_ref().unwrap().calls_dropped(self.now_ns());
+                if calls > 0 {
+                    self.tables().note_dropped(*source, peer, calls, self.now_ns());
+                }
                 true
             }
         }
@@ -235,6 +242,7 @@ impl<'a> Kernel<'a> {
             let must_be_spared = begun
                 .is_some_and(|it| self.tables().note_received(*source, peer, it, self.now_ns()));
             if let Some(state) = http2 {
+                begun.inspect(|_| state.note_arrival(self.now_ns()));
                 must_be_spared.then(|| state.spare());
                 passage = state.passage(segment.seq, bytes.len() as u32, || segment.seq);
             }
@@ -363,6 +371,7 @@ impl<'a> Kernel<'a> {
             sockets,
             http,
             http2,
+            upgraded: Default::default(),
             origin_of,
             udp_ports,
             client_ports: 32768..=60999,

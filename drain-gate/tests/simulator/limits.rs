@@ -89,8 +89,11 @@ impl Limit {
             Self::SharesAnAddress => {
                 let mut others =
                     world.clients.iter().filter(|one| !is_same(one) && one.port == client.port);
+                let is_new = |one: &Client| one.schedule.first().is_some_and(|&at| at > -MINUTE);
                 is_yet_to_come
-                    && others.any(|one| one.address == client.address || is_passer_by(client))
+                    && others.any(|one| {
+                        one.address == client.address || (is_passer_by(client) && is_new(one))
+                    })
             }
             Self::SilentAndUnreadable => {
                 let last_byte = sigterm - (sigterm - exchange.began) % client.work.gap;
@@ -106,7 +109,7 @@ impl Limit {
             Self::UnreadableOnAMonitoringPort => history.is_left_to_its_name(client.port),
             Self::NotMovedInAnAddedWait => {
                 let is_too_young =
-                    client.protocol == Protocol::Http2 && exchange.connected > hook.sleep;
+                    client.protocol == Protocol::Http2 && exchange.connected >= hook.sleep;
                 let stays = !world.moves(client)
                     || world.moves_from(client.port) > 0
                     || client.reuse == Reuse::IgnoresClose

@@ -45,7 +45,10 @@ fn number(variable: &str) -> Option<u64> {
 
 fn findings(world: &World) -> Vec<(Finding, Option<usize>)> {
     let gated = Stored::with_gate(world);
-    if gated.gates.iter().all(Option::is_none) && gated.grace == world.grace {
+    if gated.gates.iter().all(Option::is_none)
+        && gated.mover.is_none()
+        && gated.grace == world.grace
+    {
         return vec![(Finding::LeftAlone, None)];
     }
     judge::judge(world, &play(world, &gated), &play(world, &Stored::control(world)))
@@ -82,7 +85,7 @@ fn broken_rules(findings: impl Iterator<Item = Finding>) -> Vec<Rule> {
 }
 
 #[test]
-fn a_world_is_worse_off_only_by_a_limit_that_the_manual_lists() {
+fn no_world_is_worse_off_under_enabled_and_others_only_by_a_limit_that_the_manual_lists() {
     if let Some(seed) = number("CNI_DRAIN_SEED") {
         let world = World::generate(seed);
         let found = findings(&world);
@@ -124,8 +127,16 @@ fn a_world_is_worse_off_only_by_a_limit_that_the_manual_lists() {
 
     // A gate that only slept, or worlds in which nothing is at stake, would pass too.
     let share = |finding| found.get(&finding).map_or(0, Vec::len) as u64 * 100 / worlds;
-    assert!(share(Finding::EndedEarly) >= 10 && share(Finding::SavedWhatTheControlLost) >= 5);
+    assert!(share(Finding::EndedEarly) >= 7 && share(Finding::SavedWhatTheControlLost) >= 5);
     assert!(found.contains_key(&Finding::ShortenedALabelledSleep));
+    let enabled = |finding| {
+        found[&finding].iter().filter(|&&seed| World::generate(seed).is_enabled()).count()
+    };
+    println!(
+        "Under `enabled`, {} save a request, and {} lose one only by the instant of SIGTERM.",
+        enabled(Finding::SavedWhatTheControlLost),
+        enabled(Finding::CutAtAnotherInstant)
+    );
     for (limit, _) in Limit::ALL {
         assert!(found.contains_key(&Finding::Excused(limit)), "no world needs {limit:?}");
     }

@@ -6,13 +6,15 @@ use drain_api::{
 };
 use drain_pod::{
     advice::{Evidence, Labelling},
+    kept::KeptHooks,
     label::{self, LabelRules},
     parameters::{Parameters, query_of},
     spec::{grace_seconds, pre_stop},
 };
 use k8s_openapi::{
     api::core::v1::{
-        Container, ExecAction, Lifecycle, LifecycleHandler, Pod, PodSpec, SleepAction,
+        Container, ExecAction, Lifecycle, LifecycleHandler, Pod, PodReadinessGate, PodSpec,
+        SleepAction,
     },
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
@@ -24,6 +26,10 @@ pub struct Stored {
     pub grace: Ms,
     /// For each container, its gate. With none it has its own hook.
     pub gates: Vec<Option<Parameters>>,
+    /// The pod keeps its own hooks, and its clients are moved beside them.
+    pub mover: Option<Parameters>,
+    /// Each container's own hook takes this long instead. Only a control has it.
+    pub sigterm: Option<Ms>,
     /// False only in a control.
     pub reads_services: bool,
 }
@@ -46,7 +52,7 @@ impl Stored {
     }
 
     fn new(grace: Ms, gates: Vec<Option<Parameters>>) -> Self {
-        Self { grace, gates, reads_services: true }
+        Self { grace, gates, mover: None, sigterm: None, reads_services: true }
     }
 
     fn labelled(world: &World, label: Label) -> Self {
@@ -54,24 +60,29 @@ impl Stored {
         let (runtime_classes, node_selector) = Default::default();
         let sleep_seconds = (SLEEP / SECOND).cast_unsigned();
         let rules = LabelRules { gate_port: 9755, sleep_seconds, runtime_classes, node_selector };
-        let spec = rules.admit(&pod, &namespace).spec.unwrap();
+        let admitted = rules.admit(&pod, &namespace);
+        let is_moved = rules.moves_clients(&admitted, &namespace);
+        let spec = admitted.spec.unwrap();
+        let kept = KeptHooks::of(&spec).filter(|_| is_moved);
         let gates = spec.containers.iter().map(|container| {
             Some(parameters(query_of(pre_stop(container)?.http_get.as_ref()?.path.as_ref()?)?))
         });
-        Self::new(grace_seconds(&spec).cast_signed() * SECOND, gates.collect())
+        let mover = kept.map(|hooks| parameters(world.query).beside(hooks));
+        Self { mover, ..Self::new(grace_seconds(&spec).cast_signed() * SECOND, gates.collect()) }
     }
 
-    /// It reads the words of the advice on an earlier pod, whose clients stayed to the end.
+    /// It reads the words of the advice on an earlier pod, whose clients either failed or left early.
     fn advised(world: &World) -> Self {
         let sleep_ms = world.containers[0].hook.duration().cast_unsigned();
         let is_tls = world.hook.is_until_quiet;
         let cost = Cost {
             pre_stop: if sleep_ms > 0 { PreStop::Sleep } else { PreStop::None },
-            sleep: (sleep_ms > 0).then(|| SleepUse::new(sleep_ms, sleep_ms)),
+            sleep: (sleep_ms > 0)
+                .then(|| SleepUse::new(sleep_ms, if is_tls { sleep_ms } else { 1000 })),
             grace_seconds: Some((world.grace / SECOND).cast_unsigned()),
             protocols: vec![if is_tls { Protocol::Tls } else { Protocol::Http1 }],
             cut_protocols: Vec::from_iter((!is_tls).then_some(Protocol::Http1)),
-            requests_cut: Some((!is_tls).into()),
+            requests_cut: Some((sleep_ms == 0).into()),
             connections_cut: Some(0),
             ..Cost::default()
         };
@@ -88,7 +99,7 @@ impl Stored {
             cost,
         });
         let advice = evidence.advice(Labelling::default()).unwrap().to_string();
-        let word_after = |start| advice.split_once(start)?.1.split(' ').next();
+        let word_after = |start| advice.split_once(start)?.1.split([' ', ',']).next();
         let raised = word_after("terminationGracePeriodSeconds to ");
         Self::new(
             raised.map_or(world.grace, |seconds| seconds.parse::<Ms>().unwrap() * SECOND),
@@ -128,6 +139,9 @@ fn objects(world: &World, label: Label) -> (Pod, ObjectMeta) {
     let spec = PodSpec {
         containers: containers.collect(),
         termination_grace_period_seconds: Some(world.grace / SECOND),
+        readiness_gates: world.has_cloud_balancer.then(|| {
+            vec![PodReadinessGate { condition_type: "target-health.elbv2.k8s.aws/web".to_owned() }]
+        }),
         ..PodSpec::default()
     };
     let namespace = ObjectMeta { labels: labels(!label.is_the_pods), ..ObjectMeta::default() };

@@ -10,7 +10,7 @@ use crate::{
     client::{Caller, Exchange},
     kernel::{KUBELET_CGROUP, Kernel},
     manifest::Stored,
-    world::{Cause, Filters, Ms, SECOND, World},
+    world::{Cause, Filters, Ms, NEVER, SECOND, World},
 };
 
 /// The agent looks at least this often.
@@ -62,7 +62,7 @@ pub fn play(world: &World, pod: &Stored) -> Played {
     let grace = world.own_grace.unwrap_or(pod.grace);
     let stops =
         Vec::from_iter(answers.into_iter().zip(&world.containers).map(|(answer, container)| {
-            let sigterm = answer.unwrap_or(container.hook.duration()).min(grace);
+            let sigterm = answer.or(pod.sigterm).unwrap_or(container.hook.duration()).min(grace);
             let allowed = (grace - sigterm / SECOND * SECOND).max(2 * SECOND);
             Stop {
                 sigterm,
@@ -116,12 +116,22 @@ impl Stage<'_> {
         let mut waits = Vec::from_iter(gates.iter().enumerate().filter_map(|(index, gate)| {
             Some((0, index, Wait::new(HookCall { parameters: gate.clone()?, ..call.clone() })))
         }));
+        // It stands where the server's gate would, and nothing waits for its answer.
+        let mover = pod.mover.clone().filter(|_| is_terminating);
+        waits.extend(
+            mover.map(|parameters| (0, 0, Wait::new(HookCall { parameters, ..call.clone() }))),
+        );
+        let own_hook_ends =
+            pod.mover.as_ref().map_or(NEVER, |_| world.containers[0].hook.duration());
         let (mut answers, mut first) = (vec![None; gates.len()], None);
         let grace = world.own_grace.unwrap_or(pod.grace);
         // When each hook asked for its destination, and when the first asked for the shifter.
         let (mut asked, mut shifter_asked) = (vec![None; gates.len()], None);
         while let Some(next) = (0..waits.len()).min_by_key(|&place| waits[place].0) {
             let (now, index, mut wait) = waits.swap_remove(next);
+            if now >= own_hook_ends {
+                break;
+            }
             // The server's clients are played on only for as long as it runs.
             if answers[0].is_none() {
                 self.run_until(now.min(grace), true);
@@ -141,6 +151,7 @@ impl Stage<'_> {
             }
             let uptime = self.kernel.uptime(now);
             match self.kernel.read(|reading| wait.look(reading, &facts, uptime)) {
+                Next::Answer if pod.mover.is_some() => {}
                 Next::LookAgainBy(_) if now >= grace => answers[index] = Some(now),
                 Next::LookAgainBy(by) => {
                     assert!(by > uptime, "the wait of world {} would spin", world.seed);
@@ -211,6 +222,7 @@ fn hints(world: &World) -> PortHints {
     let named = world.ports.iter().filter(|port| port.is_named_for_monitoring);
     PortHints {
         is_ambient: false,
+        has_cloud_balancer: world.has_cloud_balancer,
         side_ports: named.map(|port| port.number).collect(),
         scraped_port: None,
         has_other_port: world.ports.iter().any(|port| !port.is_named_for_monitoring),

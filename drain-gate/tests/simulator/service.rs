@@ -9,7 +9,10 @@ use k8s_openapi::{
     apimachinery::pkg::util::intstr::IntOrString,
 };
 
-use crate::world::{Cause, Client, Ms, NEVER, OwnHook, Port, SECOND, World};
+use crate::{
+    manifest::Stored,
+    world::{Cause, Client, Ms, NEVER, OwnHook, Port, SECOND, World},
+};
 
 /// The agent reads a small Service this often.
 const POLL: Ms = SECOND;
@@ -51,13 +54,26 @@ impl World {
         })
     }
 
+    pub fn keeps_its_hooks(&self) -> bool {
+        Stored::with_gate(self).mover.is_some()
+    }
+
     /// From when the manual promises to move the clients of a port.
     pub fn moves_from(&self, port: Port) -> Ms {
-        let had_no_hook = self.cause == Cause::Deletion && self.containers[0].hook == OwnHook::None;
-        // A grace period can cut the sleep short, and the gate knows that only of a deletion.
-        let own_sleep =
-            if self.cause == Cause::Deletion { 0 } else { self.containers[0].hook.duration() };
-        let late = if had_no_hook { 0 } else { self.hook.sleep.max(own_sleep) - LATE };
+        let is_kept = self.keeps_its_hooks();
+        let longest = self.containers.iter().map(|one| one.hook.duration()).max().unwrap_or(0);
+        let late = match self.containers[0].hook {
+            _ if is_kept
+                && self.containers.iter().any(|one| matches!(one.hook, OwnHook::Script(_))) =>
+            {
+                NEVER
+            }
+            _ if is_kept => longest - LATE,
+            OwnHook::None if self.cause == Cause::Deletion => 0,
+            _ if self.cause == Cause::Deletion => self.hook.sleep - LATE,
+            // A grace period can cut the sleep short, and the gate knows that only of a deletion.
+            own => self.hook.sleep.max(own.duration()) - LATE,
+        };
         let Some(Service { kind, other_ready_at }) = self.service_at(port) else {
             return if self.api_latency == NEVER { NEVER } else { 0 };
         };
@@ -65,16 +81,20 @@ impl World {
         match kind {
             _ if self.api_latency == NEVER => NEVER,
             Kind::ClusterIp => heard,
+            Kind::SessionAffinity if is_kept => NEVER,
             Kind::SessionAffinity => heard.max(late),
+            Kind::Headless { .. } if is_kept => late.max(heard + 30 * SECOND),
             Kind::Headless { .. } => late.max(heard + USUAL_TTL),
         }
     }
 
     /// What the agent knows now, if it first asked then.
     pub fn destination(&self, asked: Option<Ms>, now: Ms) -> Destination {
+        let mut backend = Backend::default();
+        backend.deployment = Some("web".to_owned());
         let Some(since_first) = asked.map(|at| now - at - self.api_latency).filter(|&ms| ms >= 0)
         else {
-            return Destination::unknown();
+            return Destination::unknown(&backend);
         };
         let mut destination = Destination::default();
         if let Some(Service { kind, other_ready_at }) = self.service {
@@ -88,8 +108,9 @@ impl World {
             let has_other = now - since_first % POLL >= other_ready_at;
             let endpoints = Vec::from_iter(has_other.then(Endpoint::default));
             let service = destination::Service { name: "web".to_owned(), spec };
-            destination.add(&Backend::default(), &service, &endpoints);
+            destination.add(&backend, &service, &endpoints);
         }
+        destination.judge_successor(&backend, self.is_recreated);
         destination
     }
 }

@@ -51,7 +51,8 @@ pub fn of(world: &World, findings: &[(Finding, Option<usize>)]) -> String {
             Vec::from_iter(ports.iter().map(port)).join(", ")
         ),
         format!(
-            "{service:?}; the API server takes {api_latency} ms, and the shifter {shifter_latency}"
+            "{service:?}; recreated {}; cloud {}; the API server takes {api_latency} ms, and the shifter {shifter_latency}",
+            world.is_recreated, world.has_cloud_balancer
         ),
     ];
     let mut shown = Vec::from_iter(0..world.clients.len());

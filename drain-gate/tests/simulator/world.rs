@@ -43,6 +43,10 @@ pub struct World {
     /// How long the agent takes to attach the shifter, which is long when many pods go at once.
     pub shifter_latency: Ms,
     pub service: Option<Service>,
+    /// Its Deployment has the strategy `Recreate`, so no pod is ready until this one has gone.
+    pub is_recreated: bool,
+    /// It has the readiness gate of a cloud's balancer.
+    pub has_cloud_balancer: bool,
     /// `NEVER` if the API server is down, or refuses.
     pub api_latency: Ms,
     pub clients: Vec<Client>,
@@ -245,6 +249,15 @@ impl World {
         self.has_the_labels_hook() && matches!(self.containers[0].hook, OwnHook::Sleep(_))
     }
 
+    pub fn is_enabled(&self) -> bool {
+        matches!(self.origin, Origin::Label(Label { value: "enabled", .. }))
+    }
+
+    /// Whether its gate, if it has one, is a wait that it did not have before.
+    pub fn had_no_hook(&self) -> bool {
+        self.containers[0].hook == OwnHook::None
+    }
+
     /// Whether the hook's `ports` leave this one in.
     pub fn counts(&self, port: Port) -> bool {
         self.has_proxy || self.hook.only_port.is_none_or(|only| only == port.number)
@@ -263,7 +276,7 @@ impl World {
         }
     }
 
-    /// Whether the table of clients may be full.
+    /// Whether the pod's own table of clients may be full.
     pub fn is_crowded(&self) -> bool {
         self.clients.len() >= 60
     }

@@ -13,6 +13,7 @@ use crate::{
     parameters::Parameters,
     remedy::{
         self, CLOSE_GRACEFULLY, END_STREAMS, NAME_PORTS, RAISE_MIN, RAISE_TIMEOUT, SEND_NO_GOAWAY,
+        UNSEEN_WORK,
     },
 };
 
@@ -27,7 +28,8 @@ pub enum Advice {
     /// With the reason for which the label would leave it alone.
     NoGateFits(String),
     CallGate,
-    ReplaceOutlastedSleep(NewGate),
+    MoveClients,
+    AskWhoStayed,
     ReplaceLongSleep {
         gate: NewGate,
         sleep_ms: u64,
@@ -106,12 +108,15 @@ impl fmt::Display for Advice {
             Self::CallGate => {
                 &format!("call the gate from its hook, and label its pods {}=enabled", label::KEY)
             }
-            Self::ReplaceOutlastedSleep(gate) => &format!(
-                "HTTP clients outlast its sleep, and the gate moves them: {}",
-                gate.change("")
+            Self::MoveClients => &format!(
+                "HTTP clients outlast its hook, and can be moved while that runs: label its pods {}=enabled",
+                label::KEY
             ),
+            Self::AskWhoStayed => {
+                "fails though its clients are moved: `kubectl cni-drain explain` says how many stayed"
+            }
             Self::ReplaceLongSleep { gate, sleep_ms, needed_seconds } => &format!(
-                "sleeps {} s, needs {needed_seconds} s: {}",
+                "sleeps {} s, needs {needed_seconds} s: {}, but {UNSEEN_WORK}",
                 seconds(*sleep_ms),
                 gate.change("")
             ),
@@ -130,7 +135,9 @@ impl fmt::Display for Advice {
                 "drops connections that may be in use: to count their requests, annotate its pods {}=true",
                 label::FOLLOW
             ),
-            Self::UntilQuiet(Some(gate)) => &format!("{QUIET}: {}", gate.change("until=quiet")),
+            Self::UntilQuiet(Some(gate)) => {
+                &format!("{QUIET}: {}, but {UNSEEN_WORK}", gate.change("until=quiet"))
+            }
             Self::UntilQuiet(None) => &format!("{QUIET}: give its gate until=quiet"),
             Self::GateSlept(held_on) => {
                 let remedy = format!("; {NAME_PORTS}");

@@ -65,7 +65,7 @@ impl Evidence {
         // What happened under another hook, or in a forced deletion, says nothing of this one.
         let current = |kept: &'_ Option<Termination>| {
             let cost = kept.as_ref().map(|termination| termination.cost.clone());
-            cost.filter(|cost| cost.pre_stop == newest.pre_stop && !cost.was_forced)
+            cost.filter(|cost| protection(cost) == protection(newest) && !cost.was_forced)
         };
         let (failed, cut) = (current(&self.failed), current(&self.cut));
         let new_gate = new_gate(newest, labelling);
@@ -82,9 +82,11 @@ impl Evidence {
             (Some(advice), _) => Some(advice),
             (None, Some(cut)) => on_cut(&cut, newest),
             (None, None) => self.on_time(newest, new_gate.ok()).or_else(|| {
-                let had_no_gate = |one: &Termination| one.cost.pre_stop != PreStop::Gate;
-                (newest.pre_stop == PreStop::Gate && self.failed.as_ref().is_some_and(had_no_gate))
-                    .then_some(Advice::FailedBeforeGate)
+                let is_protected =
+                    |cost: &Cost| cost.pre_stop == PreStop::Gate || cost.moved.is_some();
+                (is_protected(newest)
+                    && self.failed.as_ref().is_some_and(|one| !is_protected(&one.cost)))
+                .then_some(Advice::FailedBeforeGate)
             }),
         }
     }
@@ -111,16 +113,23 @@ impl Evidence {
                 Advice::GateSlept(held_on)
             });
         }
-        let (sleep, gate) = (cost.sleep.filter(|_| cost.connections_cut.is_some())?, new_gate?);
+        let sleep = cost.sleep.filter(|_| cost.connections_cut.is_some())?;
         if sleep.outlasted {
-            let of_tls = is_tls.then_some(Advice::UntilQuiet(Some(gate)));
+            let of_tls = new_gate.filter(|_| is_tls).map(|gate| Advice::UntilQuiet(Some(gate)));
+            let can_be_moved = cost.moved.is_none() && cost.left_alone_because.is_none();
             return of_tls
-                .or(has_only(&[Http1, Http2]).then_some(Advice::ReplaceOutlastedSleep(gate)));
+                .or((can_be_moved && has_only(&[Http1, Http2])).then_some(Advice::MoveClients));
         }
+        let gate = new_gate?;
         let (sleep_ms, needed_seconds) = (sleep.sleep_ms, self.needed_ms.div_ceil(1000));
         (needed_seconds > 0 && needed_seconds.saturating_mul(2000) <= sleep_ms)
             .then_some(Advice::ReplaceLongSleep { gate, sleep_ms, needed_seconds })
     }
+}
+
+/// Its hook, and whether its clients were moved beside that.
+fn protection(cost: &Cost) -> (PreStop, bool) {
+    (cost.pre_stop, cost.moved.is_some())
 }
 
 /// How the pod could get the gate, or why the label would refuse that.
@@ -139,13 +148,12 @@ fn new_gate(cost: &Cost, labelling: Labelling<'_>) -> Result<NewGate, String> {
 fn on_label(cost: &Cost, has_failed: bool, labelling: Labelling<'_>) -> Option<Advice> {
     let label = Label::of(cost.label.as_ref(), labelling.of_namespace)
         .filter(|_| cost.pre_stop != PreStop::Gate)?;
-    // A script can call the gate with no policy.
-    let is_script = cost.pre_stop == PreStop::Script;
-    let keeps_sleep = cost.pre_stop == PreStop::Sleep && label.mode() == Some(Mode::Enabled);
-    let was_passed_over = label.is_on() && has_failed && !is_script && !keeps_sleep;
-    let mistake =
-        label.mistake(labelling.has_policy != Some(false) || is_script).map(Advice::MendLabel);
-    mistake.or(was_passed_over.then_some(Advice::AskWhyNoGate))
+    let replaces_sleep =
+        cost.pre_stop == PreStop::Sleep && label.mode() == Some(Mode::ReplaceSleep);
+    let needs_policy = cost.pre_stop == PreStop::None || replaces_sleep;
+    let was_passed_over = label.is_on() && has_failed && cost.moved.is_none();
+    let mistake = label.mistake(labelling.has_policy != Some(false) || !needs_policy);
+    mistake.map(Advice::MendLabel).or(was_passed_over.then_some(Advice::AskWhyNoGate))
 }
 
 fn on_failure(cost: &Cost, new_gate: Result<NewGate, String>) -> Option<Advice> {
@@ -156,7 +164,8 @@ fn on_failure(cost: &Cost, new_gate: Result<NewGate, String>) -> Option<Advice> 
     let outcome = gate.map(|gate| gate.outcome);
     // A late move leaves the other remedies as they are.
     let is_a_bar = |obstacle: &Obstacle| obstacle.why > ObstacleKind::Headless;
-    let bar = gate.and_then(|gate| gate.obstacle.clone()).filter(is_a_bar);
+    let bar = cost.obstacle().cloned().filter(|it| is_a_bar(it) || cost.moved.is_some());
+    let unless_unfit = |advice| cost.left_alone_because.clone().map_or(advice, Advice::NoGateFits);
     Some(match cost.pre_stop {
         _ if outcome == Some(GateOutcome::Missed) => Advice::AskWhyMissed,
         _ if cost.requests_dropped > 0 => Advice::SendNoGoaway,
@@ -166,15 +175,16 @@ fn on_failure(cost: &Cost, new_gate: Result<NewGate, String>) -> Option<Advice> 
         }
         _ if has_cut(Protocol::Stream) && !has_cut_requests && !has_refused => Advice::EndStreams,
         PreStop::None => new_gate.map_or_else(Advice::NoGateFits, Advice::AddGate),
-        PreStop::Script => {
-            cost.left_alone_because.clone().map_or(Advice::CallGate, Advice::NoGateFits)
-        }
         // While new connections still come, moving a client may only bring it back.
         PreStop::Sleep if has_refused => Advice::RaiseSleep,
-        PreStop::Sleep if has_cut_requests => {
-            new_gate.map_or_else(Advice::NoGateFits, Advice::ReplaceOutlastedSleep)
+        PreStop::Script if has_refused => unless_unfit(Advice::CallGate),
+        PreStop::Script | PreStop::Sleep if !has_cut_requests => return None,
+        PreStop::Script | PreStop::Sleep if cost.moved.is_none() => {
+            unless_unfit(Advice::MoveClients)
         }
-        PreStop::Sleep => return None,
+        PreStop::Script | PreStop::Sleep => {
+            bar.map_or(Advice::AskWhoStayed, Advice::NotMovedAtOnce)
+        }
         PreStop::Gate if let Some(obstacle) = bar => Advice::NotMovedAtOnce(obstacle),
         // What never stopped coming may be a monitor, which no wait would help.
         PreStop::Gate if has_refused => {

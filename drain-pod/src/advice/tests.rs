@@ -39,6 +39,10 @@ fn gated(gate: Value) -> Value {
     json!({"preStop": "gate", "gate": gate, "followed": true})
 }
 
+fn moved(hook: Value) -> Value {
+    with(hook, json!({"moved": {}}))
+}
+
 fn cutting(hook: Value, protocol: &str) -> Value {
     with(hook, json!({"requestsCut": 1, "cutProtocols": [protocol]}))
 }
@@ -65,8 +69,11 @@ fn a_failure_gets_the_change_that_helps_its_protocol() {
         (vec![refusing(json!({"forced": true}))], ""),
         (vec![refusing(json!({"protocols": ["udp"], "cutProtocols": ["udp"]}))], ""),
         (vec![cutting(json!({}), "stream")], "cuts streams"),
-        (vec![cutting(json!({"preStop": "script"}), "http1")], "call the gate"),
-        (vec![cutting(sleep(), "http2")], "HTTP clients outlast its sleep"),
+        (vec![refusing(json!({"preStop": "script"}))], "call the gate"),
+        (vec![cutting(json!({"preStop": "script"}), "http1")], "HTTP clients outlast its hook"),
+        (vec![cutting(sleep(), "http2")], "HTTP clients outlast its hook"),
+        (vec![cutting(moved(sleep()), "http2")], "fails though its clients are moved"),
+        (vec![cutting(sleep(), "http2"), moved(slept(0, &[]))], "failed only before"),
         (vec![with(cutting(sleep(), "http1"), json!({"connectionsRefused": 0}))], "HTTP clients"),
         (vec![cutting(sleep(), "stream")], "cuts streams"),
         (vec![refusing(cutting(sleep(), "http1"))], "refuses clients after its sleep"),
@@ -114,7 +121,8 @@ fn a_wait_is_called_too_long_only_on_evidence() {
         (vec![slept(0, &[])], ""),
         (vec![slept(9000, &["udp"])], ""),
         (vec![with(slept(900, &["http1"]), json!({"hooksDiffer": true}))], ""),
-        (vec![slept(14_900, &["http1"])], "HTTP clients outlast its sleep"),
+        (vec![slept(14_900, &["http1"])], "HTTP clients outlast its hook"),
+        (vec![moved(slept(14_900, &["http1"]))], ""),
         (vec![slept(14_900, &["tls"])], "its TLS connections close gracefully"),
         (vec![slept(14_900, &["tls", "udp"])], ""),
         (vec![slept(14_900, &["other"])], ""),
@@ -151,15 +159,16 @@ fn the_label_is_advised_where_it_works_and_named_where_it_does_not() {
     for (fields, of_namespace, has_policy, expected) in [
         (json!({}), "true", true, "its namespace's label cni-drain/gate is \"true\""),
         (json!({"label": "yes"}), "enabled", true, "its label cni-drain/gate is \"yes\""),
-        (json!({}), "enabled", false, "its namespace's label cni-drain/gate does nothing"),
+        (json!({}), "enabled", false, "its namespace's label cni-drain/gate adds no wait"),
         (failed(json!({})), "enabled", true, "failed with no gate, despite"),
         (failed(json!({})), "off", false, "add the gate: set its preStop"),
         (failed(json!({})), "off", true, "add the gate: label its pods cni-drain/gate=enabled"),
+        (failed(slept(14_900, &[])), "off", false, "label its pods cni-drain/gate=enabled"),
         (
-            failed(slept(14_900, &[])),
+            moved(slept(900, &[])),
             "enabled",
             true,
-            "label its pods cni-drain/gate=replace-sleep",
+            "gate=replace-sleep, but only if it does no work",
         ),
         (
             slept(14_900, &["tls"]),
@@ -167,7 +176,7 @@ fn the_label_is_advised_where_it_works_and_named_where_it_does_not() {
             true,
             "annotate them cni-drain/gate-parameters=until=quiet",
         ),
-        (failed(json!({"preStop": "script"})), "enabled", false, "call the gate"),
+        (failed(moved(json!({"preStop": "script"}))), "enabled", false, "fails though"),
         (json!({"preStop": "gate"}), "true", false, ""),
         (json!({}), "enabled", true, ""),
     ] {
@@ -188,7 +197,10 @@ fn no_gate_is_advised_that_the_label_would_refuse() {
         (vec![cutting(unfit(json!({})), "http1")], refusal),
         (vec![cutting(unfit(json!({"preStop": "script"})), "http1")], refusal),
         (vec![cutting(unfit(slept(14_900, &[])), "http1")], refusal),
-        (vec![cutting(with(slept(14_900, &[]), json!({"hooksDiffer": true})), "http1")], refusal),
+        (
+            vec![cutting(with(slept(14_900, &[]), json!({"hooksDiffer": true})), "http1")],
+            "HTTP clients outlast its hook",
+        ),
         (vec![unfit(slept(900, &["http1"]))], ""),
         (vec![unfit(slept(14_900, &["tls"]))], ""),
     ]);

@@ -13,11 +13,11 @@ const VIRTUAL_TAINTS: [&str; 3] =
     ["virtual-kubelet.io/provider", "azure.com/aci", "eks.amazonaws.com/compute-type"];
 const POD_ENI: &str = "vpc.amazonaws.com/pod-eni";
 
-pub fn find(
+/// Why the label does nothing at all.
+pub fn of_pod(
     pod: &ObjectMeta,
     spec: &PodSpec,
     namespace: &ObjectMeta,
-    gate_port: u16,
     runtime_classes: &[String],
 ) -> Option<Reason> {
     let is_windows = spec.os.as_ref().is_some_and(|os| os.name == "windows")
@@ -31,16 +31,26 @@ pub fn find(
         (is_windows, Reason::Windows),
         (entry(&pod.annotations, "kubernetes.io/config.mirror").is_some(), Reason::Static),
         (Settings::default().policy("", &annotations).0 == HoldPolicy::OptedOut, Reason::OptedOut),
-        (owner_of_port(spec, gate_port).is_some(), Reason::DeclaresGatePort),
         (runtime_class(pod, spec).is_some_and(is_unlisted), Reason::RuntimeClass),
         (has_sidecar(pod, spec, namespace), Reason::Mesh),
         (configures_its_network, Reason::ConfiguresItsNetwork),
-        (may_be_on_a_virtual_node(pod, spec), Reason::VirtualNode),
-        (has_security_group(spec), Reason::SecurityGroup),
         (entry(&pod.labels, "app.kubernetes.io/name") == Some("cni-drain"), Reason::OurOwn),
         (grace_seconds(spec) == 0, Reason::NoGracePeriod),
-        (is_applied(pod), Reason::Applied),
     ];
+    first(reasons)
+}
+
+/// Why it gives the pod no hook. The agent follows it all the same.
+pub fn of_hook(pod: &ObjectMeta, spec: &PodSpec, gate_port: u16) -> Option<Reason> {
+    first([
+        (owner_of_port(spec, gate_port).is_some(), Reason::DeclaresGatePort),
+        (may_be_on_a_virtual_node(pod, spec), Reason::VirtualNode),
+        (has_security_group(spec), Reason::SecurityGroup),
+        (is_applied(pod), Reason::Applied),
+    ])
+}
+
+fn first(reasons: impl IntoIterator<Item = (bool, Reason)>) -> Option<Reason> {
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 

@@ -1,5 +1,6 @@
 //! The label by which a namespace or a pod asks for the gate, and what it does to a pod.
 
+mod added;
 mod exemption;
 mod mode;
 mod original;

@@ -59,14 +59,14 @@ impl Label {
         self.mode().is_some_and(|mode| mode != Mode::Off)
     }
 
-    /// Why it does nothing, though someone meant it to. `has_policy` is the chart's `gate.inject`.
+    /// Why it does less than someone meant it to. `has_policy` is the chart's `gate.inject`.
     pub fn mistake(&self, has_policy: bool) -> Option<String> {
         if self.mode().is_none() {
             Some(format!("{self} is {:?}: expected enabled, replace-sleep or off", self.value))
         } else {
             (self.is_on() && !has_policy).then(|| {
                 format!(
-                    "{self} does nothing with no policy: set gate.inject, or use `kubectl cni-drain inject`"
+                    "{self} adds no wait and replaces no sleep with no policy: set gate.inject, or use `kubectl cni-drain inject`"
                 )
             })
         }

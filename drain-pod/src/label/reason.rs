@@ -40,7 +40,7 @@ impl fmt::Display for Reason {
             Self::NoLabel => return write!(f, "neither it nor its namespace has the label {KEY}"),
             Self::NotOn(label) => return f.write_str(&label.mistake(true).unwrap_or_else(|| format!("{label} is off"))),
             Self::NoSuchContainer(name) => return write!(f, "{CONTAINERS} names {name:?}, which is not one of its containers"),
-            Self::ReplacementWaits(kind) => return write!(f, "a {kind} starts the next pod only when this one has gone; to add a wait all the same, give the pod itself the label {KEY}"),
+            Self::ReplacementWaits(kind) => return write!(f, "its {kind} may start the next pod only when this one has gone; to add a wait all the same, give the pod itself the label {KEY}"),
             Self::HooksDiffer => return write!(f, "its containers' hooks differ, which sets the order in which they stop; if that does not matter, name those to gate in {CONTAINERS}"),
             Self::HostNetwork => "it is on the host's network",
             Self::Windows => "it is a Windows pod",

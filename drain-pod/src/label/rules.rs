@@ -12,7 +12,7 @@ use k8s_openapi::{
 };
 
 use super::{
-    exemption,
+    added, exemption,
     mode::{KEY, Label, Mode},
     original::{self, CHANGES, undo},
     reason::Reason,
@@ -20,13 +20,11 @@ use super::{
 };
 use crate::{
     control::Control,
+    kept::KeptHooks,
     parameters::PATH,
-    pre_stop::{OwnHook, is_digits},
+    pre_stop::OwnHook,
     spec::{entry, grace_seconds},
 };
-
-/// The kinds whose pods are replaced only once they have gone.
-const WAITING_KINDS: [&str; 3] = ["StatefulSet", "DaemonSet", "Job"];
 
 /// What the chart was told.
 #[derive(Clone, Debug)]
@@ -57,20 +55,22 @@ impl LabelRules {
         }
         let mut pod = undo(pod, self.gate_port);
         let (metadata, spec) = (&mut pod.metadata, pod.spec.get_or_insert_default());
-        exemption::find(metadata, spec, namespace, self.gate_port, &self.runtime_classes)
+        exemption::of_pod(metadata, spec, namespace, &self.runtime_classes)
+            .or_else(|| exemption::of_hook(metadata, spec, self.gate_port))
             .map_or(Ok(()), Err)?;
         let chosen = choose(metadata, spec)?;
         let hooks =
             Vec::from_iter(chosen.iter().map(|&index| OwnHook::of(&spec.containers[index])));
-        let typed = typed_query(metadata).unwrap_or_default();
+        let mut typed = typed_query(metadata).unwrap_or_default();
 
         let mut changes = Vec::new();
         let grace = grace_seconds(spec);
         match Control::of(&hooks).ok_or(Reason::HooksDiffer)? {
-            Control::OwnHook => return Err(Reason::OwnHooks),
+            Control::OwnHook | Control::Kept => return Err(Reason::OwnHooks),
             Control::NoHook => {
-                may_add_a_wait(metadata, &label)?;
-                let raised = grace + whole_seconds_of_sleep(&typed).unwrap_or(self.sleep_seconds);
+                added::check_owners(metadata, &label)?;
+                typed = added::query(spec, &typed, self.sleep_seconds);
+                let raised = grace + added::longest_seconds(&typed, self.sleep_seconds);
                 original::raise_grace(metadata, spec, raised);
                 changes.push(format!("raised the grace period from {grace} s to {raised} s"));
             }
@@ -98,6 +98,21 @@ impl LabelRules {
                 Some(self.hook(&path));
         }
         Ok(pod)
+    }
+
+    /// Whether the label would have the agent follow a pod, and so move its clients if it has hooks of its own.
+    pub fn would_follow(&self, pod: &Pod, namespace: &ObjectMeta) -> bool {
+        let is_fit = |spec| {
+            exemption::of_pod(&pod.metadata, spec, namespace, &self.runtime_classes).is_none()
+        };
+        pod.spec.as_ref().is_some_and(is_fit)
+    }
+
+    /// Whether a pod, as it is, keeps its hooks and has its clients moved.
+    pub fn moves_clients(&self, pod: &Pod, namespace: &ObjectMeta) -> bool {
+        Label::on(&pod.metadata, namespace).is_some_and(|label| label.is_on())
+            && self.would_follow(pod, namespace)
+            && pod.spec.as_ref().and_then(KeptHooks::of).is_some()
     }
 
     /// Why neither the label nor a hook like the label's would do for a pod, whatever its hooks are.
@@ -151,25 +166,4 @@ fn choose(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<usize>, Reason> {
         Some(unknown) => Err(Reason::NoSuchContainer((*unknown).to_owned())),
         None => Ok(all.filter(|&index| named.iter().any(|name| is(name, index))).collect()),
     }
-}
-
-/// A wait only lengthens the outage of a pod whose replacement waits for it.
-fn may_add_a_wait(metadata: &ObjectMeta, label: &Label) -> Result<(), Reason> {
-    let mut owners = metadata.owner_references.iter().flatten();
-    match owners.find(|owner| WAITING_KINDS.contains(&owner.kind.as_str())) {
-        Some(owner) if !label.is_the_pods => Err(Reason::ReplacementWaits(owner.kind.clone())),
-        _ => Ok(()),
-    }
-}
-
-/// The query's last `sleep`, if that is a whole number of seconds or minutes. For any other the
-/// grace period is raised by the default, and the gate keeps within that.
-fn whole_seconds_of_sleep(query: &str) -> Option<u64> {
-    let query = query.replace(' ', "").to_ascii_lowercase();
-    let text = query.split('&').filter_map(|pair| pair.strip_prefix("sleep=")).next_back()?;
-    let (digits, unit) = match text.strip_suffix('m') {
-        Some(minutes) => (minutes, 60),
-        None => (text.strip_suffix('s').unwrap_or(text), 1),
-    };
-    is_digits(digits).then(|| digits.parse().ok().map(|number: u64| number * unit))?
 }

@@ -156,5 +156,9 @@ fn open_streams(asked: &[Frame], answered: &[Frame]) -> Option<OpenStreams> {
     }
     open.retain(|&stream, _| stream <= last);
     let oldest_asking = open.iter().find(|(_, has_begun)| !**has_begun).map(|(&stream, _)| stream);
-    Some(OpenStreams { count: open.len() as u32, oldest_asking })
+    Some(OpenStreams {
+        count: open.len() as u32,
+        oldest_asking,
+        youngest: open.keys().copied().max(),
+    })
 }

@@ -16,7 +16,7 @@ const MILLISECOND: u64 = 1_000_000;
 
 pub fn check(input: &[u8]) {
     let (arrivals, clients) = (Arrivals::default(), Clients::default());
-    let tables = Tables { arrivals: &arrivals, clients: Some(&clients) };
+    let tables = Tables { arrivals: &arrivals, clients: Some(&clients), crowd: None };
     // The clock of the table of clients wraps within a minute.
     let mut now_ns = (u64::from(u32::MAX) - 60_000) * MILLISECOND;
     let (mut last_arrivals, mut connections) = (HashMap::new(), 0);
@@ -48,7 +48,7 @@ pub fn check(input: &[u8]) {
                     && u64::from(peer.pauses.longest_ms(now_ns)) >= pause_ns / MILLISECOND
                     && arrivals.tallies[peer.tally()].source().is_none_or(|own| own == source)
             });
-            assert!(is_known || clients.unwatched_until_ns.get() >= now_ns - pause_ns);
+            assert!(is_known || clients.full_ns.get() >= now_ns - pause_ns);
         }
     }
     assert!(

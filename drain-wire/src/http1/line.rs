@@ -123,13 +123,17 @@ impl Line {
     /// Also gives the index after its last digit. It reads 15 at most, so that nothing overflows.
     #[inline(always)]
     fn number(&self, from: u32, radix: u8) -> (u64, u32) {
+        // A bit for each digit, counted from `0`. The verifier would follow a branch between numerals
+        // and letters both ways for each of the 15.
+        let digits: u64 = if radix == 16 { 0x007e_0000_007e_03ff } else { 0x3ff };
         let (mut number, mut end) = (0, from);
         for _ in 0..15 {
-            let digit = match self.byte(end) {
-                byte @ b'0'..=b'9' => byte - b'0',
-                byte if radix == 16 && matches!(byte | 0x20, b'a'..=b'f') => (byte & 0xf) + 9,
-                _ => break,
-            };
+            let byte = self.byte(end);
+            let place = byte.wrapping_sub(b'0');
+            if place >= 64 || digits >> place & 1 == 0 {
+                break;
+            }
+            let digit = (byte & 0xf) + 9 * (byte >> 6);
             (number, end) = (number * u64::from(radix) + u64::from(digit), end + 1);
         }
         (number, end)

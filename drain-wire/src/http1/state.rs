@@ -312,6 +312,11 @@ impl Http1State {
         self.is_http.get()
     }
 
+    /// Whether it has gone over to another protocol, such as WebSocket.
+    pub fn is_upgraded(&self) -> bool {
+        !self.is_http() && self.status.get() == 101
+    }
+
     /// Whether it has carried scrapes or health checks, and nothing else.
     #[inline(always)]
     pub fn is_monitor(&self) -> bool {

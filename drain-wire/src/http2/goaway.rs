@@ -5,6 +5,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::v1::Http2StateV1;
 use crate::{
     is_after,
     shared::{Flag, Shared},
@@ -23,6 +24,11 @@ const CROSSING_NS: u64 = 1_000_000_000;
 /// TCP never has more than this in flight.
 const LARGEST_WINDOW: u32 = 1 << 30;
 
+// The stages of the GOAWAY.
+const UNTOLD: u8 = 0;
+const TOLD: u8 = 1;
+const IGNORED: u8 = 2;
+
 // The stages of the answer.
 const AWAITED: u8 = 0;
 const HIDING: u8 = 1;
@@ -31,19 +37,25 @@ const LEFT_BEHIND: u8 = 2;
 #[repr(C)]
 #[derive(Debug, Default, FromBytes, IntoBytes)]
 pub struct Goaway {
-    /// When it last had a turn, and when the client had acknowledged it. 0 for never.
-    pub turn_ns: Shared<u64>,
-    pub told_ns: Shared<u64>,
+    /// When it last had a turn, and from then on when the client acknowledged it. 0 for never.
+    turn_ns: Shared<u64>,
     /// The sequence number of the byte that has the answer's frame type.
     answer_at: Shared<u32>,
     answer: Shared<u8>,
     segments_dropped: Shared<u8>,
-    pub was_ignored: Flag,
+    stage: Shared<u8>,
     /// Bytes of the client's have reached the socket unread, so no answer can be found.
     pub has_missed_frames: Flag,
 }
 
 impl Goaway {
+    #[inline(always)]
+    pub fn take_over(&self, old: &Http2StateV1) {
+        let told_ns = old.told_ns.get();
+        self.turn_ns.set(old.turn_ns.get().max(told_ns));
+        self.stage.set(u8::from(told_ns != 0) + u8::from(old.has_ignored_goaway.get()));
+    }
+
     #[inline(always)]
     pub fn take_turn(&self, now_ns: u64) -> bool {
         let is_due = now_ns >= self.turn_ns.get() + TURN_GAP_NS;
@@ -58,19 +70,32 @@ impl Goaway {
     pub fn note_told(&self, now_ns: u64) -> bool {
         let is_first = self.may_be_sent() && !self.was_told();
         if is_first {
-            self.told_ns.set(now_ns);
+            self.turn_ns.set(now_ns);
+            self.stage.set(TOLD);
         }
         is_first
     }
 
     #[inline(always)]
     pub fn was_told(&self) -> bool {
-        self.told_ns.get() != 0
+        self.stage.get() != UNTOLD
+    }
+
+    /// For each stream that the client opens after it was told.
+    #[inline(always)]
+    pub fn note_late_stream(&self, now_ns: u64) {
+        if !self.is_recent(now_ns) {
+            self.stage.set(IGNORED);
+        }
+    }
+
+    pub fn was_ignored(&self) -> bool {
+        self.stage.get() == IGNORED
     }
 
     #[inline(always)]
     pub fn is_recent(&self, now_ns: u64) -> bool {
-        self.may_be_sent() && now_ns <= self.turn_ns.get().max(self.told_ns.get()) + CROSSING_NS
+        self.may_be_sent() && now_ns <= self.turn_ns.get() + CROSSING_NS
     }
 
     #[inline(always)]

@@ -26,12 +26,14 @@ impl Library {
     /// past that number may be anything.
     #[inline(always)]
     pub fn of(count: u32, identifiers: [u16; 4], second_value: u32) -> Self {
-        /// From undici 7.19 on. .NET sends the same two settings, with another window.
-        const WINDOW_OF_UNDICI: u32 = 256 << 10;
+        /// .NET sends the same two settings as undici does from 7.19 on, but with the protocol's default.
+        const WINDOW_OF_DOT_NET: u32 = 65_535;
 
         match (count, identifiers, second_value) {
-            (1, [ENABLE_PUSH, ..], _)
-            | (2, [ENABLE_PUSH, INITIAL_WINDOW_SIZE, ..], WINDOW_OF_UNDICI) => Self::DROPS_CALLS,
+            (2, [ENABLE_PUSH, INITIAL_WINDOW_SIZE, ..], WINDOW_OF_DOT_NET) => Self::MAYBE_NODE,
+            (1, [ENABLE_PUSH, ..], _) | (2, [ENABLE_PUSH, INITIAL_WINDOW_SIZE, ..], _) => {
+                Self::DROPS_CALLS
+            }
             (4.., [HEADER_TABLE_SIZE, ENABLE_PUSH, INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE], _) => {
                 Self::PYTHON_H2
             }

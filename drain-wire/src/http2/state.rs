@@ -31,6 +31,8 @@ pub struct Http2State {
     pub netns_cookie: Shared<u64>,
     pub source: Shared<u64>,
     pub began_ns: Shared<u64>,
+    /// When the client opened its newest stream.
+    opened_ns: Shared<u64>,
     goaway: Goaway,
     /// The position at which the server's last frame of a response ends. A ping is none.
     responses_end: Shared<u64>,
@@ -70,13 +72,11 @@ impl Http2State {
         self.netns_cookie.set(old.netns_cookie.get());
         self.source.set(old.source.get());
         self.began_ns.set(old.began_ns.get());
-        self.goaway.turn_ns.set(old.turn_ns.get());
-        self.goaway.told_ns.set(old.told_ns.get());
+        self.goaway.take_over(old);
         self.responses_end.set(old.responses_end.get());
         self.streams.take_over(&old.streams);
         self.newest_missed.set(old.newest_missed.get());
         self.client.has_preface.set(old.has_preface.get());
-        self.goaway.was_ignored.set(old.has_ignored_goaway.get());
         if old.fails_calls_at_goaway.get() {
             self.spare();
         }
@@ -254,12 +254,20 @@ impl Http2State {
         self.client.lock.with(|| self.goaway.note_told(now_ns)) == Some(true)
     }
 
-    /// For each arrival after the GOAWAY.
     #[inline(always)]
-    pub fn note_late_stream(&self, now_ns: u64) {
-        if !self.goaway.is_recent(now_ns) {
-            self.goaway.was_ignored.set(true);
+    pub fn note_arrival(&self, now_ns: u64) {
+        self.opened_ns.set(now_ns);
+        if self.was_told() {
+            self.goaway.note_late_stream(now_ns);
         }
+    }
+
+    /// Exact for the newest stream. The others are taken to have come at even intervals.
+    pub fn opened_ns(&self, stream: u32) -> u64 {
+        let (began_ns, newest) = (self.began_ns.get(), self.streams.newest());
+        let span_ns = self.opened_ns.get().saturating_sub(began_ns);
+        began_ns + span_ns
+            - span_ns / u64::from(newest / 2).max(1) * u64::from(newest.saturating_sub(stream) / 2)
     }
 
     /// For a connection that the client closes: the calls that it has dropped at the GOAWAY.
@@ -297,7 +305,7 @@ impl Http2State {
     }
 
     pub fn has_ignored_goaway(&self) -> bool {
-        self.goaway.was_ignored.get()
+        self.goaway.was_ignored()
     }
 
     pub fn newest_stream(&self) -> u32 {

@@ -42,6 +42,7 @@ pub struct OpenStreams {
     pub count: u32,
     /// The oldest whose response has not begun. One that is marked as old is given as 1.
     pub oldest_asking: Option<u32>,
+    pub youngest: Option<u32>,
 }
 
 impl Default for Streams {
@@ -124,9 +125,14 @@ impl Streams {
 
     pub fn summary(&self) -> OpenStreams {
         let (served, slots) = (self.served(), (0..MOST_STREAMS).map(|index| self.slot(index)));
-        let asking = slots.filter(|&slot| served.count(slot) > 0 && slot & ANSWERED == 0);
+        let open = slots.filter(|&slot| served.count(slot) > 0);
+        let asking = open.clone().filter(|slot| slot & ANSWERED == 0);
         let number = |slot| served.newest.saturating_sub(served.age(slot)).max(1);
-        OpenStreams { count: self.count(), oldest_asking: asking.map(number).min() }
+        OpenStreams {
+            count: self.count(),
+            oldest_asking: asking.map(number).min(),
+            youngest: open.map(number).max(),
+        }
     }
 
     /// Each stream keeps its slot, as version 1 probed in the same way.

@@ -73,7 +73,30 @@ spec:
     assert_eq!(inject(expected.as_str()), expected);
     let spec = |text: &str| values(text)[1]["spec"]["template"]["spec"].take();
     assert_eq!(spec(&run(None, expected).unwrap()), spec(&input));
-    assert_eq!(run(Some(Mode::Enabled), input.as_str()).unwrap(), input);
+}
+
+#[test]
+fn a_pod_that_keeps_its_hook_gets_the_label_and_undo_takes_only_that_one() {
+    let template =
+        |mode, text: &str| values(&run(mode, text).unwrap()).remove(0)["spec"]["template"].take();
+    let script = WEB.replace("sleep: {seconds: 15}", "exec: {command: [stop]}");
+    for (mode, input) in [(Mode::Enabled, WEB), (Mode::ReplaceSleep, &script)] {
+        let (before, after) = (template(None, input), template(Some(mode), input));
+        assert_eq!(after["spec"], before["spec"]);
+        assert_eq!(after["metadata"]["labels"], json!({KEY: "enabled"}));
+        let labelled = run(Some(mode), input).unwrap();
+        assert_eq!(run(Some(mode), labelled.as_str()).unwrap(), labelled);
+        assert!(!run(None, labelled).unwrap().contains("cni-drain"));
+    }
+    let own = WEB.replace(
+        "  template:\n",
+        "  template:\n    metadata: {labels: {cni-drain/gate: enabled}}\n",
+    );
+    assert_eq!(
+        [Some(Mode::Enabled), None].map(|mode| run(mode, own.as_str()).unwrap()),
+        [own.clone(), own]
+    );
+    assert!(inject(run(Some(Mode::Enabled), WEB).unwrap()).contains(GATE));
 }
 
 #[test]

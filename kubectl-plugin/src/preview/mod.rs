@@ -60,7 +60,7 @@ pub async fn rows(
                 .and_then(|label| label.mode());
             let namespace = labelled(
                 ObjectMeta { name: Some(name.clone()), ..own },
-                mode.or(own_mode).unwrap_or(Mode::ReplaceSleep),
+                mode.or(own_mode).unwrap_or(Mode::Enabled),
             );
             let surroundings = Surroundings { policy, namespace: &namespace, replacement };
             rows.entry((name, workload.clone()))

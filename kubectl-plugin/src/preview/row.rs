@@ -10,6 +10,7 @@ use drain_pod::{
     network::has_sidecar,
     parameters::query_of,
     pre_stop::OwnHook,
+    remedy::UNSEEN_WORK,
     spec::{self, grace_seconds},
 };
 use k8s_openapi::{
@@ -32,6 +33,8 @@ pub struct Row {
     with_label: Option<Stop>,
     changes: Option<String>,
     left_alone_because: Option<String>,
+    /// It keeps its own hooks, and its clients are moved while they run.
+    moves_clients: bool,
     warnings: Vec<String>,
 }
 
@@ -69,7 +72,10 @@ impl Row {
         let gated = surroundings.policy.gate(pod, surroundings.namespace);
         let today = Stop::of(pod);
         let has_gate = today.hooks.iter().any(|hook| query_of(&hook.pre_stop).is_some());
-        let warnings = warnings(&workload, pod, gated.is_ok() || has_gate, surroundings);
+        let mut warnings = warnings(&workload, pod, gated.is_ok() || has_gate, surroundings);
+        if gated.is_ok() && today.hooks.iter().any(|hook| hook.pre_stop.starts_with("sleep")) {
+            warnings.push(format!("its sleep can end early, which is right {UNSEEN_WORK}"));
+        }
         let why = |reason: &label::Reason| {
             if has_gate { "it has the gate already".to_owned() } else { reason.to_string() }
         };
@@ -80,6 +86,8 @@ impl Row {
             today,
             with_label: gated.as_ref().ok().map(Stop::of),
             changes: gated.as_ref().ok().and_then(changes),
+            moves_clients: gated.is_err()
+                && surroundings.policy.moves_clients(pod, surroundings.namespace),
             left_alone_because: gated.as_ref().err().map(why),
             warnings,
         }
@@ -192,6 +200,7 @@ pub fn draw(rows: &[Row]) -> String {
         }),
         ("WITH THE LABEL", &|row| match (&row.with_label, &row.left_alone_because) {
             (Some(stop), _) => stop.hooks_in_words(),
+            (None, _) if row.moves_clients => "keeps its hook; its clients are moved".to_owned(),
             (None, why) => format!("left alone, as {}", why.as_deref().unwrap_or_default()),
         }),
     ];

@@ -60,10 +60,6 @@ fn grace(pod: PodSpec, seconds: u32) -> PodSpec {
     pod.set(&["spec", "terminationGracePeriodSeconds"], seconds.into())
 }
 
-fn label(pod: PodSpec, value: &str) -> PodSpec {
-    pod.set(&["metadata", "labels", "cni-drain/gate"], value.into())
-}
-
 fn play(shop: &Shop, case: &Case) {
     let before = shop.delete(&format!("{}-before", case.name), &case.stall);
     let advice = before.row["advice"].as_str().unwrap_or_default();
@@ -109,13 +105,13 @@ fn advice_on_failures_ends_them() {
         };
         let cases = [
             case("add", web().followed(), "add the gate: label", as_written),
-            case("mend", web().with(|pod| label(pod, "true")), "its label", |stall, _| {
-                stall.with(|pod| label(pod, "enabled"))
+            case("mend", web().with(|pod| pod.labelled("true")), "its label", |stall, _| {
+                stall.with(|pod| pod.labelled("enabled"))
             }),
-            case("replace", web().with(|pod| pod.sleep(8)), "HTTP clients outlast", as_written),
+            case("move", web().with(|pod| pod.sleep(8)), "HTTP clients outlast", as_written),
             case(
                 "call",
-                web().followed().with(|pod| script(pod, "true")),
+                late().with(|pod| script(pod, "true")),
                 "call the gate",
                 |stall, advice| {
                     as_written(stall, advice)

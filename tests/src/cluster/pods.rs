@@ -45,6 +45,10 @@ impl PodSpec {
             .set(&["metadata", "labels", "app"], name.into())
     }
 
+    pub fn labelled(self, value: &str) -> Self {
+        self.set(&["metadata", "labels", "cni-drain/gate"], value.into())
+    }
+
     pub fn send_buffer(self, bytes: usize) -> Self {
         self.set(
             &["spec", "securityContext", "sysctls"],
@@ -100,8 +104,12 @@ impl PodSpec {
 
     /// One of the gRPC servers in `tests/fixtures`, with a probe that it can answer.
     pub fn grpc(self, words: &str) -> Self {
+        self.debian(words).tcp_probe()
+    }
+
+    pub fn tcp_probe(self) -> Self {
         let probe = json!({"tcpSocket": {"port": HTTP_PORT}, "periodSeconds": 1});
-        self.debian(words).container("readinessProbe", probe)
+        self.container("readinessProbe", probe)
     }
 
     /// Unless it has one.

@@ -66,7 +66,10 @@ pub fn filters(check: FilterCheck) -> Finding {
 }
 
 pub fn network(check: NetworkCheck) -> Vec<(&'static str, Finding)> {
-    let NetworkCheck { mesh, reach, gate_port, has_no_grace } = check;
+    let NetworkCheck { mesh, reach, gate_port, has_no_grace, was_followed_late } = check;
+    let late = was_followed_late.then(|| Finding::Warn(
+        "the pod was already serving when it got the filters, so the connections that were open then are of unknown kind, and cannot be moved: that passes when they close, or the pod is replaced".into(),
+    ));
     let no_grace = has_no_grace.then(|| Finding::Warn(
         "terminationGracePeriodSeconds is 0, which acts as a force delete: no hook runs, and Calico or Cilium cut the network before the hold; set it to 1 or more".into(),
     ));
@@ -76,6 +79,7 @@ pub fn network(check: NetworkCheck) -> Vec<(&'static str, Finding)> {
             "mesh",
             mesh.map(|mesh| Finding::Ok(format!("{mesh}, by the ports that listen in the pod"))),
         ),
+        ("connections", late),
         ("grace period", no_grace),
     ];
     findings.into_iter().filter_map(|(name, finding)| Some((name, finding?))).collect()

@@ -85,3 +85,28 @@ fn a_proxied_call_is_recorded_only_as_the_one_hook_of_a_pod_that_ends() {
         assert_eq!(bench.plan().hooks.len(), usize::from(has_direct_hook));
     }
 }
+
+#[test]
+fn the_label_has_a_running_pod_followed_and_its_clients_moved_while_its_own_hook_runs() {
+    let own = Pod {
+        hooks: Vec::new(),
+        kept_hooks: Some(Default::default()),
+        suits_label: true,
+        ..pod(1)
+    };
+    let mut bench = Bench::new();
+    bench.apply(Input::PodSeen(own.clone().into()));
+    bench.apply(Input::Added { record: record(1, "eth0"), was_held: false });
+    let label = |value: &str| Input::NamespacesLabelled([("shop".into(), value.into())].into());
+    let parts =
+        |bench: &Bench| [Part::Follow, Part::Mover].map(|part| bench.plan().parts.contains(&part));
+    assert_eq!(parts(&bench), [false, false]);
+
+    bench.apply(label("enabled"));
+    bench.tried(Part::Filters { ifname: "eth0".into() }, Ok(()));
+    assert_eq!(parts(&bench), [true, false]);
+    bench.apply(Input::PodSeen(Pod { is_terminating: true, ..own }.into()));
+    assert_eq!(parts(&bench), [true, true]);
+    let effects = bench.apply(label("off"));
+    assert!(effects.iter().any(|it| matches!(it, Effect::Stop(1, Part::Mover))), "{effects:?}");
+}

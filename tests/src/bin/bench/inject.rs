@@ -15,7 +15,9 @@ pub fn run() {
     fs::write(FILE, Vec::from_iter((0..DOCUMENTS).map(named)).join("---\n")).unwrap();
     let mut times: [Samples; 2] = Default::default();
     for which in in_turn::<2>(3) {
-        let words = ["cni-drain inject", "label --local --output=yaml a=b"][which].split(' ');
+        let words = ["cni-drain inject --mode=replace-sleep", "label --local --output=yaml a=b"]
+            [which]
+            .split(' ');
         let mut output = String::new();
         times[which]
             .time_ms(|| output = succeed(Command::new("kubectl").args(words).args(["-f", FILE])));

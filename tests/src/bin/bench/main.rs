@@ -8,6 +8,7 @@ mod fleet;
 mod gated;
 mod inject;
 mod load;
+mod node;
 mod report;
 mod resets;
 mod rollout;
@@ -19,15 +20,15 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 18] = [
+const BENCHMARKS: [(&str, fn()); 19] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
     ("ebpf", counting::time),
     ("traffic", counting::traffic),
     ("filters", filters::run),
-    ("node", fleet::full_node),
-    ("scale", fleet::scale),
+    ("node", node::full_node),
+    ("scale", node::scale),
     ("gated", gated::run),
     ("report", report::run),
     ("inject", inject::run),
@@ -38,6 +39,7 @@ const BENCHMARKS: [(&str, fn()); 18] = [
     ("stall", stall::run),
     ("rollout", rollout::http1),
     ("rollout-grpc", rollout::grpc),
+    ("fleet", fleet::run),
 ];
 
 fn main() -> ExitCode {

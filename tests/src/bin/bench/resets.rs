@@ -23,7 +23,7 @@ use nix::{
 use serde_json::json;
 
 use crate::{
-    fleet::del_cpu_time,
+    node::del_cpu_time,
     stats::{Samples, ratio_at_most, target},
 };
 

@@ -57,7 +57,7 @@ pub fn grpc() {
 
 fn labelled(pod: PodSpec) -> PodSpec {
     let pod = pod.sleep(15).container("ports", json!([{"containerPort": cluster::HTTP_PORT}]));
-    pod.set(&["metadata", "labels", "cni-drain/gate"], "replace-sleep".into())
+    pod.labelled("replace-sleep")
 }
 
 impl Clients {

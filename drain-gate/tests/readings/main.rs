@@ -1,5 +1,7 @@
 //! From a pod's sockets and tables to the moves and the record.
 
+mod label;
+
 use std::{
     collections::{BTreeSet, HashMap},
     net::SocketAddr,
@@ -91,7 +93,7 @@ impl Pod {
     }
 
     fn tables(&self) -> Tables<'_> {
-        Tables { arrivals: &self.arrivals, clients: Some(&self.clients) }
+        Tables { arrivals: &self.arrivals, clients: Some(&self.clients), crowd: None }
     }
 
     fn arrive(&self, source: Source, is_refused: bool, second: i64) {
@@ -164,6 +166,7 @@ impl Pod {
             http2: flows()
                 .filter_map(|(key, flow)| Some((key, Http2::of(flow, self.http2.get(&key)?)?)))
                 .collect(),
+            upgraded: self.http.iter().filter(|(_, it)| it.is_upgraded()).map(|it| *it.0).collect(),
             origin_of: &|cookie| self.origins.get(&cookie).copied().unwrap_or(0),
             udp_ports: self.udp_ports.clone(),
             client_ports: 32768..=60999,
@@ -382,7 +385,7 @@ fn each_client_that_stays_is_counted_by_why() {
         ),
         (
             "",
-            |pod| tell(pod.http2(&[], &[])).note_late_stream(at(3).as_nanos()),
+            |pod| tell(pod.http2(&[], &[])).note_arrival(at(3).as_nanos()),
             NotMoved { ignored: 1, ..none() },
         ),
     ];
@@ -458,7 +461,7 @@ fn behind(kind: ObstacleKind) -> Destination {
         &Service { name: "web".to_owned(), spec },
         &others,
     );
-    if kind == Unknown { Destination::unknown() } else { destination }
+    if kind == Unknown { Destination::unknown(&Backend::default()) } else { destination }
 }
 
 #[test]
@@ -531,6 +534,21 @@ fn an_idle_client_with_nowhere_to_go_keeps_the_sleep_and_the_record_says_why() {
         run.held_on.map(|held_on| (held_on.port, held_on.why)),
         Some((80, Unproved::NoDestination))
     );
+}
+
+#[test]
+fn the_api_server_is_named_only_if_it_was_slow_to_answer() {
+    for (answers_at, expected) in [(1, None), (2, Some(ObstacleKind::Unknown))] {
+        let (mut pod, mut wait) = (Pod::listening(&[80]), Wait::new(call("")));
+        pod.socket(80);
+        for second in 0..3 {
+            let unknown = (second < answers_at).then(|| behind(ObstacleKind::Unknown));
+            wait.set_destination(unknown.unwrap_or_default());
+            pod.look(&mut wait, &deleted(), second);
+        }
+        let obstacle = wait.record(GateRun::default()).run.not_moved.obstacle;
+        assert_eq!(obstacle.map(|it| it.why), expected);
+    }
 }
 
 #[test]
