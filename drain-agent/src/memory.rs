@@ -18,16 +18,19 @@ const RESERVE: u64 = 8 << 20;
 const READING_SHARE: u64 = 4;
 const BYTES_PER_SOCKET: u64 = 512;
 
+/// About the heap of an agent that is not reading.
+const IDLE_HEAP: u64 = 4 << 20;
+
 /// cgroup v1 shows no limit as a very large one.
 const NO_LIMIT: u64 = 1 << 62;
 
-/// The names of the limit, the usage, and the file pages in `memory.stat`, in v2 and in v1.
-const FILES: [(&str, &str, [&str; 2]); 2] = [
-    ("memory.max", "memory.current", ["active_file", "inactive_file"]),
+/// The names of the limit, the usage, and the heap and the file pages in `memory.stat`, in v2 and in v1.
+const FILES: [(&str, &str, [&str; 3]); 2] = [
+    ("memory.max", "memory.current", ["anon", "active_file", "inactive_file"]),
     (
         "memory.limit_in_bytes",
         "memory.usage_in_bytes",
-        ["total_active_file", "total_inactive_file"],
+        ["total_rss", "total_active_file", "total_inactive_file"],
     ),
 ];
 
@@ -41,6 +44,7 @@ pub struct Usage {
     pub limit: u64,
     /// Without file pages, which the kernel can take back.
     used: u64,
+    heap: u64,
 }
 
 impl Memory {
@@ -72,19 +76,22 @@ impl Memory {
 
 impl Usage {
     pub fn allowance(self) -> Allowance {
-        let kept = self.used + RESERVE + self.limit / READING_SHARE;
+        // What a reading has taken of its share is in `used` already.
+        let in_readings = self.heap.saturating_sub(IDLE_HEAP);
+        let kept = self.used + RESERVE + (self.limit / READING_SHARE).saturating_sub(in_readings);
         Allowance { bytes: self.limit.saturating_sub(kept).cast_signed() }
     }
 
     fn read(cgroup: &Path) -> Option<Self> {
         let text = |name| fs::read_to_string(cgroup.join(name)).ok();
         let number = |name| text(name)?.trim().parse::<u64>().ok();
-        FILES.into_iter().find_map(|(limit, usage, file_pages)| {
+        FILES.into_iter().find_map(|(limit, usage, rows)| {
             let (limit, stat) = (number(limit).filter(|&it| it < NO_LIMIT)?, text("memory.stat")?);
-            let rows = stat.lines().filter_map(|line| line.split_once(' '));
-            let of_files = rows.filter(|(name, _)| file_pages.contains(name));
-            let of_files = of_files.flat_map(|(_, bytes)| bytes.parse::<u64>()).sum();
-            Some(Self { limit, used: number(usage)?.saturating_sub(of_files) })
+            let [heap, active, inactive] = rows.map(|name| {
+                let value = |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
+                stat.lines().find_map(value).unwrap_or(0)
+            });
+            Some(Self { limit, used: number(usage)?.saturating_sub(active + inactive), heap })
         })
     }
 }
@@ -108,6 +115,15 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn a_reading_takes_nothing_from_new_connections_while_it_keeps_to_its_share() {
+        let left = |reading: u64| {
+            let (used, heap) = ((30 + reading) * MIB, IDLE_HEAP + reading * MIB);
+            Usage { limit: 64 * MIB, used, heap }.allowance().bytes >> 20
+        };
+        assert_eq!([0, 12, 16, 19].map(left), [10, 10, 10, 7]);
+    }
 
     #[test]
     fn the_tighter_of_the_containers_limit_and_the_pods_counts_and_no_other() {

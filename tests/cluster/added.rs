@@ -10,7 +10,7 @@ use drain_tests::{
     agent,
     clients::{Client, failures_during},
     cluster::{self, Balancer, Cluster, NODE_IP, PodSpec, kubectl},
-    debian, isolated,
+    debian, http, isolated,
     load::Load,
     shell::eventually,
 };
@@ -82,17 +82,22 @@ fn it_does_not_wait_for_clients_that_it_cannot_move_or_only_expects() {
         };
         let sparse = || {
             let [(without, _), (with, gate)] = against_no_label(web("sparse"), |pod, number| {
+                let app = pod.name().to_owned();
                 roll(&cluster, (pod, 30084 + number), |address, roll| {
+                    // Through the Service it would share the busy clients' address.
+                    let old = cluster.await_pod(&app).address();
+                    let call = || cluster.client.enter(|| http::get(old, "/")).unwrap();
                     let after_two_calls = || {
-                        sleep(Duration::from_secs(6));
+                        call();
+                        sleep(Duration::from_secs(5));
+                        call();
                         roll();
                     };
-                    let beside_it = || BUSY.during(&cluster.client, address, after_two_calls).1;
-                    let (busy, sparse) = every(5).during(&cluster.client, address, beside_it);
-                    busy.failed + sparse.failed
+                    BUSY.during(&cluster.client, address, after_two_calls).1.failed
                 })
             });
             assert!(without > 0 && with == 0 && gate["outcome"] == "no-gain", "{gate}");
+            assert_eq!(gate["unproved"], json!(["sparse-arrivals"]));
         };
         side_by_side(&[
             &|| {
