@@ -48,8 +48,8 @@ gate:
   until: safe
   # The sleep that the gate replaces.
   sleep: 15s
-  # While a gate runs, close overwrites one header line of HTTP/1.1 responses, and inserts a GOAWAY
-  # into HTTP/2 connections. http1 does only the first. leave changes nothing.
+  # While a gate runs, close overwrites or inserts one header line of HTTP/1.1 responses, and inserts a
+  # GOAWAY into HTTP/2 connections. http1 only overwrites. leave changes nothing.
   keepAlive: close
   quiet: 2s
   # The longest wait of a hook that is written by hand. Its sleep, if empty.

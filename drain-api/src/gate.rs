@@ -213,6 +213,11 @@ pub struct NotMoved {
 }
 
 impl NotMoved {
+    /// The HTTP connections that stay however long the wait is.
+    pub fn unmovable(&self) -> u64 {
+        self.no_header + self.no_goaway + self.harmful_goaway + self.ignored
+    }
+
     pub fn total(&self) -> u64 {
         self.unknown_protocol
             + self.no_header

@@ -139,6 +139,8 @@ pub struct GateUse {
     pub held_on: Option<HeldOn>,
     /// Why its clients were not moved at once.
     pub obstacle: Option<Obstacle>,
+    /// The HTTP connections that were in use, and that it had no means to move.
+    pub unmovable: u64,
 }
 
 impl Cost {
@@ -150,6 +152,12 @@ impl Cost {
     pub fn obstacle(&self) -> Option<&Obstacle> {
         let of_gate = self.gate.as_ref().and_then(|gate| gate.obstacle.as_ref());
         of_gate.or(self.moved.as_ref().and_then(|moved| moved.not_moved.obstacle.as_ref()))
+    }
+
+    /// The HTTP connections that there was no means to move, by the gate or beside its own hook.
+    pub fn unmovable(&self) -> u64 {
+        let beside_hook = self.moved.as_ref().map_or(0, |moved| moved.not_moved.unmovable());
+        self.gate.as_ref().map_or(beside_hook, |gate| gate.unmovable)
     }
 
     /// In words, to follow "it".

@@ -147,7 +147,7 @@ pub struct PendingCall {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes)]
 pub struct PodPort {
     pub netns_cookie: u64,
-    /// With bit 16 set for the clients that speak HTTP/2.
+    /// With bit 16 set for the clients that speak HTTP/2, and bit 17 for those that need a header inserted.
     pub port: u64,
 }
 
@@ -160,6 +160,11 @@ impl PodPort {
     #[inline(always)]
     pub fn for_http2(netns_cookie: u64, port: u16) -> Self {
         Self { netns_cookie, port: 1 << 16 | u64::from(port) }
+    }
+
+    #[inline(always)]
+    pub fn for_header(netns_cookie: u64, port: u16) -> Self {
+        Self { netns_cookie, port: 1 << 17 | u64::from(port) }
     }
 }
 

@@ -118,9 +118,11 @@ impl Running {
 fn is_being_moved(flow: &Flow, look: &Look<'_>) -> bool {
     let Look { snapshot, parameters, .. } = *look;
     let can_be_told = match (snapshot.http2.get(&flow.cookie), snapshot.http.get(&flow.cookie)) {
-        (Some(http2), _) => matches!(http2.goaway, Goaway::Due(_)) && look.sends_goaway,
+        (Some(http2), _) => matches!(http2.goaway, Goaway::Due(_)) && look.may_insert,
         (None, Some(http)) => {
-            !http.was_sent_close && !http.lacks_line && parameters.keep_alive != KeepAlive::Leave
+            !http.was_sent_close
+                && http.can_say_close(look.may_insert)
+                && parameters.keep_alive != KeepAlive::Leave
         }
         (None, None) => false,
     };

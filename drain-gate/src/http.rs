@@ -16,6 +16,7 @@ pub struct Http {
     pub(crate) answered: u32,
     pub(crate) was_sent_close: bool,
     pub(crate) lacks_line: bool,
+    pub(crate) needs_insertion: bool,
     pub(crate) is_monitor: bool,
 }
 
@@ -32,8 +33,14 @@ impl Http {
             answered: state.answered(),
             was_sent_close: state.was_sent_close(),
             lacks_line: state.lacks_line(),
+            needs_insertion: state.needs_insertion(),
             is_monitor: state.is_monitor(),
         })
+    }
+
+    /// Whether a response like its last could be made to say `close`.
+    pub(crate) fn can_say_close(&self, may_insert: bool) -> bool {
+        !self.lacks_line || (self.needs_insertion && may_insert)
     }
 
     fn of_streams(open: OpenStreams, state: &Http2State) -> Self {
@@ -50,6 +57,7 @@ impl Http {
             answered: open.oldest_asking.map_or(asked, |stream| stream - 1),
             was_sent_close: false,
             lacks_line: false,
+            needs_insertion: false,
             is_monitor: false,
         }
     }
@@ -92,12 +100,12 @@ impl Http2 {
             Goaway::Ignored
         } else if state.was_told() {
             Goaway::Acknowledged
-        } else if !state.bears_goaway() {
-            Goaway::Harmful
-        } else if state.awaits_goaway() && flow.state == State::Established {
+        } else if !state.awaits_goaway() || flow.state != State::Established {
+            Goaway::Impossible
+        } else if state.bears_goaway() {
             Goaway::Due(Uptime::from_nanos(state.began_ns.get() + LEAST_AGE_NS))
         } else {
-            Goaway::Impossible
+            Goaway::Harmful
         };
         let streams = state.streams(received, acked);
         let youngest = streams.and_then(|open| open.youngest);

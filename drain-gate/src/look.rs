@@ -23,7 +23,8 @@ pub struct Look<'a> {
     pub facts: &'a HookFacts,
     /// Whether the filters saw the hook's SYN. `None` if there are none, or it never came their way.
     pub filters_saw_hook: Option<bool>,
-    pub sends_goaway: bool,
+    /// Whether a GOAWAY or a header may be inserted.
+    pub may_insert: bool,
     pub has_cloud_balancer: bool,
 }
 

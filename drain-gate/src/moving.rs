@@ -28,10 +28,12 @@ const TIME_TO_TELL: Duration = Duration::from_secs(1);
 pub struct Moves {
     /// Whether there is a reason to ask the cluster: a client, or a wait that may not be worth its time.
     pub wants_destination: bool,
-    /// Whether a connection awaits a GOAWAY, now or later.
+    /// Whether a connection needs something inserted, now or later.
     pub wants_shifter: bool,
     /// The ports whose HTTP/1 responses say `close`.
     pub close_ports: BTreeSet<u16>,
+    /// Those of them at which a header is inserted, where none can be overwritten.
+    pub header_ports: BTreeSet<u16>,
     /// The ports whose HTTP/2 connections get a GOAWAY.
     pub goaway_ports: BTreeSet<u16>,
     /// A GOAWAY goes out with a segment of the socket's, so these must be made to send one.
@@ -46,7 +48,7 @@ pub struct Poke {
     pub next_received: u32,
 }
 
-/// The pod's shifter, without which no GOAWAY can be inserted.
+/// The pod's shifter, without which nothing can be inserted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Shifter {
     #[default]
@@ -127,6 +129,14 @@ impl Mover {
         let ports = look.snapshot.tcp_ports.iter().chain(left_out).copied();
         self.moves.close_ports =
             ports.filter(|&port| self.timing.is_due(port, Means::Close, look)).collect();
+        let needs_header =
+            |flow: &Flow| look.snapshot.http.get(&flow.cookie).is_some_and(|it| it.needs_insertion);
+        if look.may_insert {
+            self.moves.wants_shifter = look.snapshot.open().any(needs_header);
+            if self.shifter == Shifter::Attached {
+                self.moves.header_ports.clone_from(&self.moves.close_ports);
+            }
+        }
         let earlier = std::mem::take(&mut self.poked);
         for (flow, is_old_enough, next_received) in awaiting_goaway(look) {
             self.moves.wants_shifter = true;
@@ -158,8 +168,8 @@ impl Mover {
 
 /// Each with whether it is old enough, and the sequence number that its socket expects.
 fn awaiting_goaway<'a>(look: &Look<'a>) -> impl Iterator<Item = (&'a Flow, bool, u32)> {
-    let Look { snapshot, sends_goaway, started, now, .. } = *look;
-    snapshot.inbound.iter().filter(move |_| sends_goaway).filter_map(move |flow| {
+    let Look { snapshot, may_insert, started, now, .. } = *look;
+    snapshot.inbound.iter().filter(move |_| may_insert).filter_map(move |flow| {
         let http2 = snapshot.http2.get(&flow.cookie)?;
         let Goaway::Due(from) = http2.goaway else { return None };
         Some((flow, from <= started + now, http2.next_received))

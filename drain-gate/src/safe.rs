@@ -53,7 +53,7 @@ impl Safe {
             requests.first().copied()
         } else {
             let awaited = self.awaited.get_or_insert_with(|| Awaited::now(look.snapshot));
-            if look.sends_goaway && now < limits.sleep + TIME_TO_MOVE {
+            if look.may_insert && now < limits.sleep + TIME_TO_MOVE {
                 awaited.add_streams(look.snapshot);
             }
             awaited.first_of(&requests, look.snapshot)

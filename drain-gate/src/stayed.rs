@@ -15,7 +15,7 @@ pub struct Stayed {
 impl Stayed {
     /// A connection that the gate could never have told counts only if its client has used it during the hook.
     pub fn of(look: &Look<'_>, timing: &Timing) -> Self {
-        let Look { snapshot, sends_goaway, now, .. } = *look;
+        let Look { snapshot, may_insert, now, .. } = *look;
         let Self { mut not_moved, mut told } = Self::default();
         for flow in snapshot.open() {
             let http = snapshot.http.get(&flow.cookie);
@@ -33,11 +33,13 @@ impl Stayed {
                 (Some(_), _) | (_, Some(_)) if has_obstacle => {
                     (&mut not_moved.no_destination, false)
                 }
-                (Some(Goaway::Due(_)), _) if sends_goaway => (&mut not_moved.in_doubt, false),
+                (Some(Goaway::Due(_)), _) if may_insert => (&mut not_moved.in_doubt, false),
                 _ if !flow.received_within(now) => continue,
                 (Some(Goaway::Harmful), _) => (&mut not_moved.harmful_goaway, false),
-                (Some(_), _) if !sends_goaway => (&mut not_moved.no_goaway, false),
-                (None, Some(http)) if http.lacks_line => (&mut not_moved.no_header, false),
+                (Some(_), _) if !may_insert => (&mut not_moved.no_goaway, false),
+                (None, Some(http)) if !http.can_say_close(may_insert) => {
+                    (&mut not_moved.no_header, false)
+                }
                 (None, None) => (&mut not_moved.unknown_protocol, false),
                 _ => (&mut not_moved.in_doubt, false),
             };

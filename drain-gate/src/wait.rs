@@ -165,7 +165,7 @@ impl Wait {
         let filters_saw_hook =
             (facts.has_filters && !was_dropped_outside).then_some(call.was_seen_by_filters);
         // The shifter stays for the pod's life, and must see every segment.
-        let sends_goaway = parameters.keep_alive == KeepAlive::Close
+        let may_insert = parameters.keep_alive == KeepAlive::Close
             && facts.is_terminating
             && filters_saw_hook != Some(false)
             && mover.shifter != Shifter::Refused;
@@ -177,7 +177,7 @@ impl Wait {
             snapshot,
             facts,
             filters_saw_hook,
-            sends_goaway,
+            may_insert,
             has_cloud_balancer: call.hints.has_cloud_balancer,
         };
         self.judgement = match quiet {

@@ -61,7 +61,7 @@ pub fn for_gate(run: &GateRun) -> Vec<String> {
         (not_moved.unknown_protocol, &*format!("they are not cleartext HTTP: {CLOSE_GRACEFULLY}")),
         (
             not_moved.no_header,
-            "their responses have no Date and no Connection: keep-alive: have the server send either",
+            "their responses have no Date or Connection: keep-alive to overwrite, and no header could be inserted: that takes keepAlive=close and a deleted pod",
         ),
         (not_moved.ignored, "their clients ignored Connection: close, or the GOAWAY"),
         (
@@ -76,7 +76,7 @@ pub fn for_gate(run: &GateRun) -> Vec<String> {
     }
     let of_arrivals = format!("{NAME_PORTS}; otherwise {RAISE_MIN}");
     let of_unproved = run.unproved.iter().filter_map(|unproved| match unproved {
-        Unproved::Request if is_late => Some(RAISE_TIMEOUT),
+        Unproved::Request if is_late && not_moved.unmovable() == 0 => Some(RAISE_TIMEOUT),
         Unproved::Download if is_late => {
             Some("if that response ends by itself, it needs a longer timeout and grace period")
         }

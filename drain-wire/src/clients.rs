@@ -93,7 +93,7 @@ impl Peer {
         self.last_ns.get() != 0 && self.span_ms.get() < ONE_CALL_MS && !self.has_monitored.get()
     }
 
-    /// Says whether it is the peer's first arrival.
+    /// Says whether it is the peer's first arrival in a minute.
     #[inline(always)]
     pub(crate) fn note_arrival(&self, now_ns: u64) -> bool {
         let last_ns = self.last_ns.get();
@@ -102,7 +102,7 @@ impl Peer {
             self.span_ms.set(self.span_ms.get() + pause_ms as u16);
         }
         self.pauses.note(&self.last_ns, now_ns);
-        last_ns == 0
+        last_ns == 0 || now_ns >= last_ns + MEMORY_NS
     }
 }
 

@@ -17,6 +17,7 @@ pub mod http2;
 pub mod inner;
 pub mod payload;
 pub mod pod;
+pub mod proxy;
 pub mod shared;
 pub mod shift;
 

@@ -5,7 +5,7 @@ use crate::{
     arrivals::{Arrivals, MEMORY_NS, Source, TALLIES, Tally},
     clients::{self, Clients, Crowd, Peer, PeerKey},
     endings::{Ending, Endings},
-    http1::{Http1State, Patch, Received},
+    http1::{Chance, Http1State, Received},
 };
 
 /// The tables of a pod that has a gate, or is terminating.
@@ -74,7 +74,7 @@ impl<'a> Tables<'a> {
         self.entries(Source::udp(port), from, now_ns).note_arrival();
     }
 
-    /// While a gate runs, for a response that has a line which can say `close`.
+    /// While a gate runs, for a response that can be made to say `close`. Says whether it should.
     ///
     /// A client that comes straight back each time has nowhere else to go, and would use up its
     /// ports. Its new connections are spared for a second each.
@@ -84,23 +84,28 @@ impl<'a> Tables<'a> {
         source: Source,
         to: &Address,
         state: &Http1State,
-        line: Patch,
+        chance: Chance,
         now_ns: u64,
-    ) {
+    ) -> bool {
         if state.is_spared(now_ns) {
-            return;
+            return false;
         }
         let Entries { tally, peer, .. } = self.entries(source, to, now_ns);
         if let Some(clients) = self.clients.filter(|_| state.is_new())
             && peer.map_or(&clients.other_returns, |peer| &peer.returns).are_too_many(now_ns)
         {
             state.spare(now_ns);
-        } else if state.send_close(line) {
+            return false;
+        }
+        if let Chance::Overwrite(line) = chance
+            && state.overwrite(line)
+        {
             tally.sent_close.increment();
         }
+        true
     }
 
-    /// For a connection whose client has acknowledged its GOAWAY.
+    /// For a connection whose client has acknowledged what was inserted.
     #[inline(always)]
     pub fn note_told(self, source: Source) {
         self.tally(source).sent_close.increment();

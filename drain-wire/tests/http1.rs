@@ -3,8 +3,9 @@
 use drain_wire::{
     endings::Read,
     heard::Protocol,
-    http1::{Http1State, Patch, Received, ScrapePath, Stage},
+    http1::{Chance, Http1State, Patch, Received, ScrapePath, Stage},
     payload::Slice,
+    proxy,
 };
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: shop\r\n\r\n";
@@ -16,7 +17,10 @@ const FIRST: [u32; 2] = [u32::MAX - 20, u32::MAX - 40];
 
 fn receive(state: &Http1State, seq: u32, bytes: &[u8]) -> Option<Received> {
     let own_path = ScrapePath::new(" stats/all?format=text\n");
-    state.receive(|| while state.read_request(&Slice { seq, bytes }, || own_path.as_ref()) {})
+    state.receive(|| {
+        state.skip_proxy_header(seq, || proxy::header_length_in(bytes));
+        while state.read_request(&Slice { seq, bytes }, || own_path.as_ref()) {}
+    })
 }
 
 /// The client speaks first, and then they take turns. Each segment comes twice, as if it had been
@@ -37,7 +41,7 @@ fn converse(turns: &[&str], segment_size: usize) -> (Http1State, [u32; 2], Vec<S
                 let read = || while state.read_response(&Slice { seq, bytes }) {};
                 if turn % 2 == 0 {
                     receive(&state, ack, bytes);
-                } else if let Some(line) = state.send(seq, ack, read) {
+                } else if let Some(Chance::Overwrite(line)) = state.send(seq, ack, read) {
                     let found = &bytes[line.seq.wrapping_sub(seq) as usize..];
                     lines.push(String::from_utf8_lossy(&found[..line.length as usize]).into());
                 }
@@ -81,7 +85,7 @@ fn the_stage_is_the_same_however_the_bytes_are_split() {
         (&[upload, &head(100, &[]), "body"], asking),
         (&[upload, &empty, "bo"], asking),
         (&[upload, &head(100, &[]), "body\r\n", &empty], idle),
-        (&["PROXY TCP4 192.0.2.1 10.0.0.2 1 80\r\nGET / HTTP/1.0\n\n", "HTTP/1.0 204 \n\n"], idle),
+        (&["GET / HTTP/1.0\n\n", "HTTP/1.0 204 \n\n"], idle),
         (&[GET, &head(101, &[])], None),
         (&["CONNECT shop:80 HTTP/1.1\r\n\r\n", &head(200, &[])], None),
         (&["PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"], None),
@@ -272,7 +276,10 @@ fn a_changed_line_stays_changed_until_it_is_acknowledged() {
             && !state.began_at(0, FIRST[1])
             && !state.began_at(FIRST[0], 0)
     );
-    assert_eq!([state.send_close(line), state.send_close(line)], [true, false]);
+    assert_eq!(
+        [state.overwrite(line), state.overwrite(line), state.note_told()],
+        [true, false, false]
+    );
     let changed = |seq, length: usize| {
         let mut bytes = vec![b'.'; length];
         let write = |offset, byte| bytes.get_mut(offset as usize).map(|place| *place = byte);
@@ -305,5 +312,59 @@ fn a_bodys_segments_may_come_in_any_order_but_none_from_beyond_it() {
         let (state, [received, _], _) = converse(&[upload], 10_000);
         receive(&state, FIRST[0].wrapping_add(received + gap), b"\r\n\r\n");
         assert_eq!(state.is_between_requests(), is_read, "{gap}");
+    }
+}
+
+#[test]
+fn a_header_is_inserted_only_where_nothing_can_be_overwritten_and_nothing_is_in_doubt() {
+    let (bare, interim) = (head(204, &["Server: x"]), head(100, &[]));
+    let insert = |before| Some(Chance::Insert { before });
+    let long_reason = |length| bare.replace("Reason", &"x".repeat(length));
+    for (requests, segments, expected) in [
+        (GET, vec![bare.clone()], insert(21)),
+        (GET, vec![interim.clone() + &bare], insert(44)),
+        (GET, vec![interim.clone(), bare.clone()], insert(21)),
+        (GET, vec![bare[..5].into(), bare[5..].into()], insert(16)),
+        (GET, vec![long_reason(49)], insert(64)),
+        (GET, vec![head(204, &[&format!("{DATE}{:20}", "")])], insert(21)),
+        (GET, vec![long_reason(50)], None),
+        (GET, vec![interim], None),
+        (GET, vec![bare[..21].into(), bare[21..].into()], None),
+        (GET, vec![bare.clone(), String::new()], None),
+        (GET, vec![bare.replace("1.1", "1.0")], None),
+        (GET, vec![head(401, &[])], None),
+        (GET, vec![head(204, &["Connection: close"])], None),
+        (GET, vec![head(204, &["Connection: Upgrade"])], None),
+        (&GET.repeat(2), vec![bare.clone()], None),
+        ("GET /metrics HTTP/1.1\r\n\r\n", vec![bare.clone()], None),
+    ] {
+        let (state, [received, _], _) = converse(&[requests], 10_000);
+        let (mut seq, ack, mut last) = (FIRST[1], FIRST[0].wrapping_add(received), None);
+        for bytes in segments.iter().map(String::as_bytes) {
+            last = state.send(seq, ack, || while state.read_response(&Slice { seq, bytes }) {});
+            seq = seq.wrapping_add(bytes.len() as u32);
+        }
+        assert_eq!(last, expected, "{segments:?}");
+    }
+}
+
+#[test]
+fn a_proxy_header_is_no_arrival_and_what_follows_it_is_read_as_ever() {
+    for header in
+        ["PROXY TCP4 192.0.2.1 10.0.0.2 1 80\r\n", "\r\n\r\n\0\r\nQUIT\n!\x11\0\x04\n\n\n\n"]
+    {
+        let (length, answer) = (header.len() as u32, head(204, &[DATE]));
+        for turns in [&[&[header, GET].concat(), &*answer][..], &[header, "", GET, &answer]] {
+            assert_eq!(follow(turns, 10_000), (Some(Stage::Idle), vec![DATE.to_owned()]));
+        }
+        assert_eq!(follow(&[GET, &answer, &[header, GET].concat()], 10_000).0, None);
+        assert_eq!(follow(&[header], 10_000).0, None);
+        for (next, expected) in [(GET, Received::Request), ("\x16\x03\x01", Received::Other)] {
+            let state = Http1State::default();
+            state.begin(0, 0);
+            assert_eq!(receive(&state, 0, header.as_bytes()), None);
+            assert_eq!([0, length].map(|seq| state.proxy_header_before(seq)), [None, Some(length)]);
+            assert_eq!(receive(&state, length, next.as_bytes()), Some(expected));
+        }
     }
 }

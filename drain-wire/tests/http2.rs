@@ -52,7 +52,7 @@ impl Connection {
     /// By the settings of its client and of its server.
     fn between(client: &[(u16, u32)], server: &[(u16, u32)]) -> Self {
         let mut new = Self { state: Http2State::default(), received: 0, sent: 0 };
-        new.state.begin_client(0);
+        new.state.begin_client(0, 0);
         new.state.begin_server(0);
         let bytes =
             |(id, value): &(u16, u32)| [&id.to_be_bytes()[..], &value.to_be_bytes()].concat();
@@ -351,7 +351,7 @@ fn an_opening_that_is_not_http2_is_never_followed() {
     };
     for places in [&[0][..], &[8], &[16], &[0, 8], &[0, 16], &[26], &[27], &[28], &[32]] {
         let mut connection = Connection { state: Http2State::default(), received: 0, sent: 0 };
-        connection.state.begin_client(0);
+        connection.state.begin_client(0, 0);
         assert_eq!(
             connection.receive(&with_wrong_bytes(places)),
             Some(Received::Other),

@@ -39,8 +39,8 @@ impl Pod {
             || while state.read_request(&Slice { seq: asked, bytes: request }, || None) {},
         );
         let read = || while state.read_response(&Slice { seq: answered, bytes: response }) {};
-        let line = state.send(answered, asked + request.len() as u32, read).unwrap();
-        self.tables().offer_close(WEB, &[1; 4], state, line, START + millis * MS);
+        let chance = state.send(answered, asked + request.len() as u32, read).unwrap();
+        self.tables().offer_close(WEB, &[1; 4], state, chance, START + millis * MS);
         state.was_sent_close()
     }
 }

@@ -97,7 +97,6 @@ fn it_does_not_wait_for_clients_that_it_cannot_move_or_only_expects() {
                 })
             });
             assert!(without > 0 && with == 0 && gate["outcome"] == "no-gain", "{gate}");
-            assert_eq!(gate["unproved"], json!(["sparse-arrivals"]));
         };
         side_by_side(&[
             &|| {

@@ -7,6 +7,7 @@ use drain_tests::{
     clients::{Client, failures_during},
     cluster::{self, Cluster, PodSpec},
     debian, isolated, nginx,
+    posts::Server,
     shell::{eventually, kill},
 };
 
@@ -100,4 +101,40 @@ fn no_post_to_python_fails() {
 #[test]
 fn no_post_to_nginx_fails() {
     compare(|name| PodSpec::new(name, "nginx-abrupt"));
+}
+
+fn compare_in_four_languages(server: Server) {
+    isolated(|| {
+        let cluster = Cluster::with_chart(&[]);
+        cluster::allow_privileged_pods();
+        let failures = |pod, node_port| server.roll(&cluster, pod, node_port).failures;
+        side_by_side(&[
+            &|| {
+                let failures = failures(server.pod("sleep").sleep(15), 30080);
+                println!("with the sleep: {failures:?}");
+                assert!(!failures.is_empty());
+            },
+            &|| assert_eq!(failures(server.pod("gate").gate(""), 30081), [""; 0]),
+        ]);
+        let gate = agent::list(&["history"], "gates").remove(0);
+        assert!(
+            gate["connectionsMoved"].as_u64() >= Some(4) && gate["outcome"] == "drained",
+            "{gate}"
+        );
+    });
+}
+
+#[test]
+fn no_post_to_puma_fails() {
+    compare_in_four_languages(Server::Puma);
+}
+
+#[test]
+fn no_post_to_netty_fails() {
+    compare_in_four_languages(Server::Netty);
+}
+
+#[test]
+fn no_post_behind_a_proxy_header_fails() {
+    compare_in_four_languages(Server::NginxBehindHaproxy);
 }

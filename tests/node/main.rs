@@ -29,6 +29,7 @@ mod moving;
 mod mptcp;
 mod old_kernels;
 mod owners;
+mod proxy_header;
 mod reap;
 mod report;
 mod reset;

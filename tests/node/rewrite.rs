@@ -244,7 +244,7 @@ fn tunnels_upgrades_and_outbound_flows_pass_unchanged_and_those_that_stay_are_co
             pair
         });
         let (mut bare, response) =
-            (pair(), "HTTP/1.1 204 No Content\r\nServer: one with no clock\r\n\r\n");
+            (pair(), "HTTP/1.1 204 No Content\r\nConnection: Upgrade\r\n\r\n");
         assert_eq!(exchange(&mut bare, GET, response), response);
 
         // The pod dials out, from the very port that the gate covers.
@@ -270,7 +270,7 @@ fn tunnels_upgrades_and_outbound_flows_pass_unchanged_and_those_that_stay_are_co
 
         eventually("the closed ones to go", || pod.flows_by_ss() == 7);
         let gate = hook.release();
-        let not_moved = json!({"unknownProtocol": 3, "noHeader": 1, "ignored": 1, "inDoubt": 1, "noGoaway": 0, "openStreams": 0});
+        let not_moved = json!({"unknownProtocol": 3, "noHeader": 1, "ignored": 1, "inDoubt": 1, "noGoaway": 0, "openStreams": 0, "harmfulGoaway": 0, "noDestination": 0});
         assert_eq!((&gate["connectionsMoved"], &gate["notMoved"]), (&json!(2), &not_moved));
         assert_eq!(agent::metric("gate_connections_moved_total"), Some(2.0));
         assert_eq!(agent::metric("gate_connections_not_moved_total"), Some(6.0));

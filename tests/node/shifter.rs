@@ -1,4 +1,4 @@
-//! A stream that has had its GOAWAY arrives whole, whatever happens to the agent or the server.
+//! A stream that has had its GOAWAY or header arrives whole, whatever happens to the agent or the server.
 
 use std::{io::Write, net::Shutdown};
 
@@ -26,6 +26,10 @@ pub fn assert_whole(Connection { mut server, client }: Connection) {
 fn through_the_agents_death_its_successor_and_an_uninstall() {
     with_gates(&[("web", ENDLESS)], |lab, first| {
         let pod = lab.gated_pod("web");
+        let mut with_headers = [Family::V4, Family::V6, Family::V4]
+            .map(|family| Connection::with_header(&pod, family))
+            .into_iter();
+        let mut with_header = || with_headers.next().unwrap();
         let mut connections = [Family::V4, Family::V6, Family::V4, Family::V6, Family::V4]
             .map(|family| Connection::open(&pod, family));
         let _hook = Hook::start(&pod);
@@ -37,10 +41,12 @@ fn through_the_agents_death_its_successor_and_an_uninstall() {
 
         drop(first);
         assert_whole(killed);
+        assert_whole(with_header());
 
         let (before, second) = (filter(), Agent::start());
         eventually("the new filters", || filter() != before);
         assert_whole(succeeded);
+        assert_whole(with_header());
         agent::await_status("web", "gate", "listening");
         assert_whole(Connection::shifted(&pod, Family::V6));
         assert_whole(told_again);
@@ -48,6 +54,7 @@ fn through_the_agents_death_its_successor_and_an_uninstall() {
         second.stop();
         succeed(&mut agent::command(&["uninstall", "--pin-dir", PIN_DIR]));
         assert_whole(uninstalled);
+        assert_whole(with_header());
         assert!(shifter.len() == 2 && filters::shifter(&pod.netns) == shifter);
 
         DIRECTIONS.into_iter().for_each(|direction| filters::remove_shifter(&pod.netns, direction));
@@ -59,12 +66,16 @@ fn through_the_agents_death_its_successor_and_an_uninstall() {
 
 #[test]
 fn through_the_servers_exit_the_hold_and_the_shield() {
-    with_gates(&[("control", ENDLESS), ("v4", ENDLESS), ("v6", ENDLESS)], |lab, _agent| {
-        for (name, family) in [("control", Family::V4), ("v4", Family::V4), ("v6", Family::V6)] {
+    let cases =
+        [("control", Family::V4), ("v4", Family::V4), ("v6", Family::V6), ("header", Family::V4)];
+    with_gates(&cases.map(|(name, _)| (name, ENDLESS)), |lab, _agent| {
+        for (name, family) in cases {
+            let shift =
+                if name == "header" { Connection::with_header } else { Connection::shifted };
             let shield = name != "control";
             let mut pod = lab.gated_pod_with(name, json!({"deadline": 45, "shield": shield}));
             pod.put_behind_nat();
-            let Connection { mut server, client } = Connection::shifted(&pod, family);
+            let Connection { mut server, client } = shift(&pod, family);
             server.write_all(&BODY).unwrap();
             drop(server);
             let (witness, del) = (client.stream.try_clone().unwrap(), pod.del_and_hold());

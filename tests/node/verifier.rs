@@ -43,6 +43,7 @@ fn the_shifter_loads_with_little_work() {
         let program: &mut SchedClassifier = program.try_into().unwrap();
         program.load().unwrap();
         let cost = program.info().unwrap().verified_instruction_count().unwrap();
+        println!("{name}: {cost}");
         assert!(cost <= MOST_IN_A_HOOK, "{name}: {cost}");
     }
 }

@@ -136,6 +136,35 @@ fn a_pod_that_started_after_the_upgrade_keeps_its_gate_through_a_rollback() {
     });
 }
 
+fn assert_whole(Connection { mut server, client }: Connection) {
+    server.write_all(&BODY).and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
+    assert_eq!(client.read(), Received::WHOLE);
+}
+
+#[test]
+fn a_pod_keeps_the_releases_shifter_which_inserts_no_header_and_harms_no_response() {
+    isolated(|| {
+        let lab = Lab::start();
+        gate::declare("web", ENDLESS);
+        let old = release::agent();
+        let pod = lab.gated_pod("web");
+        let (shifted, shifter) =
+            (Connection::shifted(&pod, Family::V4), filters::shifter(&pod.netns));
+
+        let _new = replace(old, &pod, Agent::start);
+        let (server, client) = pod.connect(Family::V4);
+        let mut bare = Connection { server, client };
+        assert!(!bare.is_bare_response_told());
+        let (mut witness, hook) = (Connection::open(&pod, Family::V6), Hook::start(&pod));
+        // From the witness's GOAWAY on, the filters also ask for headers.
+        witness.await_goaway();
+        assert!(!(0..20).any(|_| bare.is_bare_response_told()));
+        assert_eq!(hook.release()["connectionsMoved"], 1);
+        assert_eq!(filters::shifter(&pod.netns), shifter);
+        [shifted, bare].into_iter().for_each(assert_whole);
+    });
+}
+
 #[test]
 fn a_shifted_stream_arrives_whole_after_a_rollback_and_after_the_next_upgrade() {
     isolated(|| {
@@ -144,13 +173,13 @@ fn a_shifted_stream_arrives_whole_after_a_rollback_and_after_the_next_upgrade() 
         let mut running = Agent::start();
         let pod = lab.gated_pod("web");
         let connections = FAMILIES.map(|family| Connection::shifted(&pod, family));
+        let with_headers = FAMILIES.map(|family| Connection::with_header(&pod, family));
         let last = Connection::shifted(&pod, Family::V4);
         let shifter = filters::shifter(&pod.netns);
-        for (start, connection) in [release::agent, Agent::start].into_iter().zip(connections) {
+        let pairs = connections.into_iter().zip(with_headers);
+        for (start, pair) in [release::agent, Agent::start].into_iter().zip(pairs) {
             running = replace(running, &pod, start);
-            let Connection { mut server, client } = connection;
-            server.write_all(&BODY).and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
-            assert_eq!(client.read(), Received::WHOLE);
+            <[_; 2]>::from(pair).into_iter().for_each(assert_whole);
         }
         let _old = replace(running, &pod, release::agent);
         assert!(shifter.len() == 2 && filters::shifter(&pod.netns) == shifter);

@@ -13,6 +13,9 @@ pub const ROOT: &str = "/run/debian";
 /// Inside that root.
 pub const GO_PEER: &str = "/tmp/go-peer";
 
+pub const JAVA: &str =
+    "/usr/lib/jvm/default-java/bin/java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC";
+
 /// Mounts the root at [`ROOT`], with the project's fixtures, their npm packages and a certificate in its `/tmp`.
 pub fn mount() {
     static MOUNTED: Once = Once::new();
@@ -22,7 +25,7 @@ pub fn mount() {
             "mkdir {ROOT}; mount --bind '{}' {ROOT}; cd {ROOT}
             mount -t tmpfs tmpfs tmp; mount --rbind /dev dev; mount -t proc proc proc
             cp -r '{}' tmp/fixtures; cp '{}' .{GO_PEER}
-            cp -a etc tmp; echo nobody:x:65534:65534::/tmp: >tmp/etc/passwd; mount --bind tmp/etc etc
+            cp -a etc tmp; echo nobody:x:65534:65534::/tmp: >tmp/etc/passwd; echo nogroup:x:65534: >tmp/etc/group; mount --bind tmp/etc etc
             mkdir tmp/node_modules; mount --bind '{}' tmp/node_modules
             openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout tmp/key.pem -out tmp/cert.pem",
             provided("CNI_DRAIN_DEBIAN").display(),

@@ -7,8 +7,9 @@ use std::{
 
 use crate::{
     gate::Hook,
+    http,
     lab::{Family, Pod},
-    shell::PATIENCE,
+    shell::{PATIENCE, eventually},
     traffic::Download,
 };
 
@@ -86,6 +87,31 @@ impl Connection {
         connection.await_goaway();
         hook.release();
         connection
+    }
+
+    /// One of HTTP/1 that has had a header inserted, from a gate that has ended since.
+    pub fn with_header(pod: &Pod, family: Family) -> Self {
+        let ((server, client), hook) = (pod.connect(family), Hook::start(pod));
+        let mut connection = Self { server, client };
+        eventually("the header", || connection.is_bare_response_told());
+        // The shift is complete once the client has acknowledged it.
+        assert!(!connection.is_bare_response_told());
+        hook.release();
+        connection
+    }
+
+    /// Has an HTTP/1 request answered with no line that could be overwritten.
+    pub fn is_bare_response_told(&mut self) -> bool {
+        const BARE: &str = "HTTP/1.1 204 No Content\r\n\r\n";
+
+        self.say(b"GET / HTTP/1.1\r\n\r\n");
+        self.server.write_all(BARE.as_bytes()).unwrap();
+        let head = http::read_head(&mut self.client.stream).unwrap();
+        assert!(
+            [BARE, "HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n"].contains(&&*head),
+            "{head}"
+        );
+        head != BARE
     }
 
     /// From the client to the server.

@@ -26,6 +26,7 @@ pub mod netns;
 pub mod nginx;
 pub mod nri;
 pub mod peers;
+pub mod posts;
 pub mod shell;
 pub mod traffic;
 

@@ -36,8 +36,6 @@ pub enum Client {
 impl Server {
     /// It listens on port 8080, and says so in its first line.
     pub fn words(self) -> String {
-        const JAVA: &str =
-            "/usr/lib/jvm/default-java/bin/java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC";
         const TOMCAT: &str =
             "/usr/share/java/tomcat10-embed-core.jar:/usr/share/java/tomcat10-annotations-api.jar";
 
@@ -45,7 +43,7 @@ impl Server {
             Self::Node => format!("node {FIXTURES}/server.js"),
             Self::Grpcio => "python3 /tmp/fixtures/grpc_server.py".to_owned(),
             Self::Go => debian::GO_PEER.to_owned(),
-            Self::Tomcat => format!("{JAVA} -cp {TOMCAT} {FIXTURES}/Server.java"),
+            Self::Tomcat => format!("{} -cp {TOMCAT} {FIXTURES}/Server.java", debian::JAVA),
             Self::Hypercorn => format!("python3 {FIXTURES}/servers.py hypercorn"),
             Self::Grpclib => format!("python3 {FIXTURES}/servers.py grpclib"),
         }

@@ -32,10 +32,11 @@ const SERIES: [(&str, &[&str]); 2] = [
 
 const WITHOUT_MODULES: &[&str] = &["doctor::a_kernel_without_tcp_diag"];
 
-const SCENARIOS: [&str; 23] = [
+const SCENARIOS: [&str; 24] = [
     "verifier::",
     "goaway::",
     "insertions::",
+    "proxy_header::",
     "shifter::",
     "streams::",
     "cost::",

@@ -151,6 +151,7 @@ fn bench(sh: &Shell, names: &[String]) -> anyhow::Result<()> {
         "report",
         "rollout",
         "rollout-grpc",
+        "rollout-servers",
         "stall",
     ]) {
         Lab::cluster(sh)?

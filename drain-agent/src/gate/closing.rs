@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::{
     Context, LEASE,
-    goaway::{self, ShifterRequest},
+    inserting::{self, ShifterRequest},
 };
 use crate::model::Target;
 
@@ -48,11 +48,12 @@ impl Closing {
         }
         let of_http1 = moves.close_ports.iter().map(|&port| PodPort::for_http1(cookie, port));
         let of_http2 = moves.goaway_ports.iter().map(|&port| PodPort::for_http2(cookie, port));
-        let ports = BTreeSet::from_iter(of_http1.chain(of_http2));
+        let of_headers = moves.header_ports.iter().map(|&port| PodPort::for_header(cookie, port));
+        let ports = BTreeSet::from_iter(of_http1.chain(of_http2).chain(of_headers));
         self.set(&(&self.ports - &ports), Uptime::default());
         self.set(&ports, Uptime::now() + LEASE);
         self.ports = ports;
-        if let Err(error) = goaway::poke(&self.target, &moves.pokes, &self.context).await
+        if let Err(error) = inserting::poke(&self.target, &moves.pokes, &self.context).await
             && !std::mem::replace(&mut self.has_warned, true)
         {
             warn!("an idle HTTP/2 connection may get no GOAWAY, which takes CAP_NET_RAW: {error}");

@@ -160,7 +160,7 @@ impl Model {
         }
         self.by_pod_name.entry(name_of(&netns.name)).or_default().insert(cookie);
         if let Some(pod) = self.pods.get(&netns.pod).filter(|_| former.as_ref() != Some(&key)) {
-            self.changes.effects.push(Effect::SavePod(key.clone(), pod.clone()));
+            self.changes.effects.push(Effect::SavePod(key.clone(), pod.clone().into()));
         }
         self.changes.netns.insert(cookie);
         let attachment = netns.attachments.entry(key.ifname).or_default();

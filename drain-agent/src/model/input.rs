@@ -159,7 +159,7 @@ pub enum Effect {
     },
     SaveRecord(Sandbox),
     RemoveRecord(Key),
-    SavePod(Key, Pod),
+    SavePod(Key, Box<Pod>),
     RemovePod(Key),
     Drained(Drain),
     /// What the cluster says of a pod's end, which is usually after its DEL.

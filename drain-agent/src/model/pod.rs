@@ -95,8 +95,9 @@ pub struct LastHook {
 impl From<&GateRun> for LastHook {
     fn from(run: &GateRun) -> Self {
         let &GateRun { ended, outcome, connections_served, saved_ms, time, held_on, .. } = run;
-        let obstacle = run.not_moved.obstacle.clone();
-        let summary = GateUse { outcome, connections_served, saved_ms, time, held_on, obstacle };
+        let (obstacle, unmovable) = (run.not_moved.obstacle.clone(), run.not_moved.unmovable());
+        let summary =
+            GateUse { outcome, connections_served, saved_ms, time, held_on, obstacle, unmovable };
         Self { ended, summary }
     }
 }

@@ -124,8 +124,8 @@ impl Model {
         for cookie in Vec::from_iter(self.netns_of(pod)) {
             self.changes.netns.insert(cookie);
             let attachments = self.netns[&cookie].attachments.values();
-            let saves =
-                attachments.map(|known| Effect::SavePod(known.record.key.clone(), pod.clone()));
+            let saves = attachments
+                .map(|known| Effect::SavePod(known.record.key.clone(), pod.clone().into()));
             self.changes.effects.extend(saves);
         }
     }

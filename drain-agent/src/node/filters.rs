@@ -46,7 +46,7 @@ impl Node {
         self.apply(Input::Tried { cookie, part: Part::Filters { ifname }, result });
     }
 
-    /// `reply` is dropped if the pod's HTTP/2 connections can get no GOAWAY.
+    /// `reply` is dropped if nothing can be inserted into the pod's connections.
     pub(super) fn attach_shifter(&self, cookie: Cookie, reply: oneshot::Sender<()>) {
         let Some(worker) = &self.filter_worker else { return };
         let Some(target) = self.model.target(cookie) else { return };
@@ -62,7 +62,9 @@ impl Node {
             });
             match attached {
                 Ok(()) => drop(reply.send(())),
-                Err(error) => warn!("{pod}: its HTTP/2 clients get no GOAWAY: {error:#}"),
+                Err(error) => {
+                    warn!("{pod}: its clients get no GOAWAY, and no header inserted: {error:#}")
+                }
             }
         });
     }

@@ -1,24 +1,63 @@
-//! Overwrites one header line of a response with `Connection: close`, while the pod's gate runs.
+//! Has a response say `Connection: close`, while the pod's gate runs.
 
-use aya_ebpf::{bindings::TC_ACT_SHOT, programs::TcContext};
+use aya_ebpf::{
+    bindings::{TC_ACT_SHOT, bpf_sock},
+    programs::TcContext,
+};
 use drain_ebpf::PodPort;
 use drain_wire::{
     arrivals::Source,
-    http1::{Http1State, Patch},
+    http1::{Chance, Http1State, Patch},
 };
 
-use crate::{arrivals, maps::drain_closing, origin::now_ns, packet::NEXT, segment::Segment};
+use crate::{
+    arrivals,
+    maps::{drain_closing, drain_connections},
+    marks,
+    origin::now_ns,
+    packet::NEXT,
+    segment::{ACK, FIN, RST, SYN, Segment},
+    sockets::{Socket, stored},
+};
 
 #[inline(always)]
-pub fn choose(ctx: &TcContext, segment: &Segment, state: &Http1State, line: Patch) -> Option<()> {
-    let netns_cookie = state.netns_cookie.get();
-    let port = PodPort::for_http1(netns_cookie, segment.ports()[0]);
+pub fn offer(
+    ctx: &TcContext,
+    segment: &Segment,
+    socket: Socket,
+    state: &Http1State,
+    chance: Chance,
+) -> Option<()> {
+    let (netns_cookie, port) = (state.netns_cookie.get(), segment.ports()[0]);
+    let port = match chance {
+        Chance::Overwrite(_) => PodPort::for_http1(netns_cookie, port),
+        // No byte that follows the place may have gone out yet.
+        Chance::Insert { .. }
+            if segment.seq == socket.tcp.snd_nxt
+                && segment.flags & (ACK | FIN | RST | SYN) == ACK =>
+        {
+            PodPort::for_header(netns_cookie, port)
+        }
+        Chance::Insert { .. } => return None,
+    };
     // SAFETY: the value is copied at once.
     let (until_ns, now_ns) = (*unsafe { drain_closing.get(port) }?, now_ns());
     if now_ns < until_ns && segment.has_plain_options(ctx) {
         let (source, peer) = (Source::unpack(state.source.get())?, &segment.tuple.destination);
-        arrivals::tables(netns_cookie)?.offer_close(source, peer, state, line, now_ns);
+        let is_due =
+            arrivals::tables(netns_cookie)?.offer_close(source, peer, state, chance, now_ns);
+        if let (Chance::Insert { before }, true) = (chance, is_due) {
+            marks::ask_for_header(ctx, before);
+        }
     }
+    Some(())
+}
+
+/// For a segment that the shifter has marked. The client is counted only now, when it has the header.
+#[inline(always)]
+pub fn note_told(socket: *mut bpf_sock) -> Option<()> {
+    let state = stored(&drain_connections, socket).filter(|state| state.note_told())?;
+    arrivals::tables(state.netns_cookie.get())?.note_told(Source::unpack(state.source.get())?);
     Some(())
 }
 

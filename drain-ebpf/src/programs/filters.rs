@@ -59,7 +59,7 @@ fn received(ctx: &TcContext, segment: &Segment) -> i32 {
     let has_payload = segment.payload_len > 0 && segment.flags & (SYN | RST) == 0;
     let verdict = if has_payload { read_payload(ctx, segment, socket) } else { NEXT };
     if Mark::Told.is_on(ctx) {
-        goaway::note_told(socket);
+        goaway::note_told(socket).or_else(|| close::note_told(socket));
     }
     // SAFETY: the lookup took this reference, and the socket is not used again.
     unsafe { bpf_sk_release(socket.cast()) };
@@ -71,7 +71,7 @@ fn received(ctx: &TcContext, segment: &Segment) -> i32 {
 fn read_payload(ctx: &TcContext, segment: &Segment, socket: *mut bpf_sock) -> i32 {
     let as_http1 = stored(&drain_connections, socket);
     if as_http1.is_none_or(|state| state.asked() == 0)
-        && let Some(state) = http2::state_of_receiver(ctx, segment, socket)
+        && let Some(state) = http2::state_of_receiver(ctx, segment, socket, as_http1)
     {
         return http2::received(ctx, segment, socket, state);
     }
@@ -86,15 +86,15 @@ fn sent(ctx: &TcContext, segment: &Segment, socket: Socket) -> i32 {
     let has_payload = segment.payload_len > 0;
     let as_http1 = has_payload.then(|| stored(&drain_connections, socket.common)).flatten();
     if as_http1.is_none_or(|state| state.asked() == 0)
-        && let Some(state) = http2::state_of_sender(ctx, segment, socket)
+        && let Some(state) = http2::state_of_sender(ctx, segment, socket, as_http1)
     {
         return http2::sent(ctx, segment, socket, state);
     }
     let first = || has_payload.then(|| http1::first_state(socket, &segment.tuple.reversed()))?;
     let Some(state) = as_http1.or_else(first) else { return NEXT };
     state.forget_acknowledged(socket.tcp.snd_una);
-    if let Some(line) = http1::sent(ctx, segment, state) {
-        close::choose(ctx, segment, state, line);
+    if let Some(chance) = http1::sent(ctx, segment, state) {
+        close::offer(ctx, segment, socket, state, chance);
     }
     close::rewrite(ctx, segment, state.patch())
 }

@@ -11,7 +11,7 @@ use zerocopy::transmute;
 use crate::{
     arrivals,
     maps::{drain_closing, drain_http2},
-    marks,
+    marks::{self, Mark},
     origin::now_ns,
     segment::{ACK, FIN, RST, SYN, Segment},
     sockets::{Socket, stored},
@@ -34,7 +34,7 @@ pub fn offer(ctx: &TcContext, segment: &Segment, socket: Socket, state: &Http2St
         && segment.has_plain_options(ctx)
         && state.take_turn(bytes_sent, tcp.bytes_received, now_ns)
     {
-        marks::send_copy(ctx);
+        marks::send_copy(ctx, Mark::Copy);
     }
 }
 

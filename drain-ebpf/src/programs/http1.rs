@@ -8,12 +8,13 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use drain_ebpf::Tuple;
-use drain_wire::http1::{Http1State, Patch};
+use drain_wire::http1::{Chance, Http1State};
 
 use crate::{
     arrivals,
     maps::{drain_connections, drain_early, drain_scrape_paths},
     payload::{self, Reading, Step},
+    proxy,
     segment::Segment,
     sockets::{self, Socket},
 };
@@ -32,15 +33,19 @@ fn unknown() -> &'static Http1State {
 /// For a segment from the peer, with payload.
 #[inline(always)]
 pub fn received(ctx: &TcContext, segment: &Segment, state: &Http1State) {
-    if let Some(received) = state.receive(|| read(ctx, segment, state, request_step)) {
+    let read = || {
+        state.skip_proxy_header(segment.seq, || proxy::header_length(ctx, segment));
+        read(ctx, segment, state, request_step);
+    };
+    if let Some(received) = state.receive(read) {
         let (netns_cookie, source) = (state.netns_cookie.get(), state.source.get());
         arrivals::note_received(netns_cookie, source, segment.tuple.source, received);
     }
 }
 
-/// For a segment from the pod, with payload. Gives the line that could say `close`.
+/// For a segment from the pod, with payload. Gives its chance to say `close`.
 #[inline(always)]
-pub fn sent(ctx: &TcContext, segment: &Segment, state: &Http1State) -> Option<Patch> {
+pub fn sent(ctx: &TcContext, segment: &Segment, state: &Http1State) -> Option<Chance> {
     state.send(segment.seq, segment.ack, || read(ctx, segment, state, response_step))
 }
 

@@ -7,7 +7,7 @@ use aya_ebpf::{
 };
 use drain_ebpf::{Address, Tuple};
 use drain_wire::{
-    http1::Received,
+    http1::{Http1State, Received},
     http2::{HIDDEN_KIND, Http2State, Http2StateV1, Passage, Sent},
     shared::opaque,
 };
@@ -18,6 +18,7 @@ use crate::{
     origin::now_ns,
     packet::NEXT,
     payload::{self, HAS_LOOP, Reading, Step},
+    proxy,
     segment::{FIN, Segment},
     sockets::{self, Socket, stored},
 };
@@ -71,19 +72,25 @@ pub fn sent(ctx: &TcContext, segment: &Segment, socket: Socket, state: &Http2Sta
     NEXT
 }
 
-/// `None` unless the connection may be HTTP/2.
+/// `None` unless the connection may be HTTP/2. A PROXY header that came alone has begun `as_http1`.
 #[inline(always)]
 pub fn state_of_receiver(
     ctx: &TcContext,
     segment: &Segment,
     socket: *mut bpf_sock,
+    as_http1: Option<&Http1State>,
 ) -> Option<&'static Http2State> {
-    let may_be_preface = || ctx.load(segment.payload_start() as usize) == Ok(*b"PRI ");
-    let (state, is_first) = match Socket::new(socket) {
-        Some(socket) => {
-            let is_first = socket.tcp.bytes_received == 0 && segment.seq == socket.tcp.rcv_nxt;
-            (state_of(socket, &segment.tuple, || is_first && may_be_preface())?, is_first)
-        }
+    let full = Socket::new(socket);
+    let may_be_first =
+        full.is_none_or(|it| it.tcp.bytes_received == 0 && segment.seq == it.tcp.rcv_nxt);
+    // The bytes of a PROXY header before this segment, and in it.
+    let earlier = as_http1.and_then(|state| state.proxy_header_before(segment.seq)).unwrap_or(0);
+    let own = if may_be_first { proxy::header_length(ctx, segment) } else { 0 };
+    let is_first = may_be_first || earlier != 0;
+    let may_be_preface =
+        || is_first && ctx.load((segment.payload_start() + own) as usize) == Ok(*b"PRI ");
+    let (state, is_first) = match full {
+        Some(socket) => (state_of(socket, &segment.tuple, may_be_preface)?, is_first),
         // The handshake is not complete, as under TCP_DEFER_ACCEPT.
         None if may_be_preface() => {
             drain_http2_early.insert(segment.tuple, blank(), BPF_ANY.into()).ok()?;
@@ -93,7 +100,10 @@ pub fn state_of_receiver(
     };
     if is_first {
         begin(state, &segment.tuple)?;
-        state.begin_client(segment.seq);
+        state.begin_client(segment.seq.wrapping_sub(earlier), earlier + own);
+        if earlier != 0 {
+            sockets::delete(&drain_connections, socket);
+        }
     }
     Some(state)
 }
@@ -104,13 +114,15 @@ pub fn state_of_sender(
     ctx: &TcContext,
     segment: &Segment,
     socket: Socket,
+    as_http1: Option<&Http1State>,
 ) -> Option<&'static Http2State> {
     let (tcp, tuple) = (socket.tcp, segment.tuple.reversed());
     let is_first = tcp.bytes_acked == 0 && segment.seq == tcp.snd_una && segment.payload_len > 0;
     // No SETTINGS frame is as long as 64 KiB.
     let may_be_settings = || ctx.load(segment.payload_start() as usize) == Ok(0u8);
-    let state =
-        state_of(socket, &tuple, || is_first && tcp.bytes_received == 0 && may_be_settings())?;
+    let is_client_silent =
+        || tcp.bytes_received == 0 || as_http1.is_some_and(Http1State::is_silent);
+    let state = state_of(socket, &tuple, || is_first && is_client_silent() && may_be_settings())?;
     if is_first {
         begin(state, &tuple)?;
         state.begin_server(segment.seq);

@@ -25,6 +25,7 @@ mod origin;
 mod packet;
 mod payload;
 mod ports;
+mod proxy;
 mod refusals;
 mod segment;
 mod shield;

@@ -94,15 +94,9 @@ impl Segment {
                 && ctx.load(self.tcp_start + TCP_HEADER) == Ok(u32::from_ne_bytes(TIMESTAMP)))
     }
 
-    /// The kernel first copies the payload that it shares with the socket or the page cache.
     #[inline(always)]
     pub fn overwrite(&self, ctx: &TcContext, offset: u32, byte: u8) -> Option<()> {
-        let at = (self.payload_start() + offset) as usize;
-        let in_word = |byte: u8| u64::from(byte) << (offset % 2 * 8);
-        let old = ctx.load(at).ok()?;
-        // This leaves a checksum alone that the device has yet to make.
-        ctx.l4_csum_replace(self.tcp_start + TCP_CHECKSUM, in_word(old), in_word(byte), 2).ok()?;
-        ctx.store(at, &byte, 0).ok()
+        overwrite(ctx, self.tcp_start, self.payload_start(), offset, byte)
     }
 
     /// Cuts the segment down to its header, with these flags.
@@ -153,6 +147,23 @@ impl Segment {
         }
         Some(!fold(sum))
     }
+}
+
+/// One byte of the payload. The kernel first copies what the segment shares with the socket or the page cache.
+#[inline(always)]
+pub fn overwrite(
+    ctx: &TcContext,
+    tcp_start: usize,
+    payload_start: u32,
+    offset: u32,
+    byte: u8,
+) -> Option<()> {
+    let at = (payload_start + offset) as usize;
+    let in_word = |byte: u8| u64::from(byte) << (offset % 2 * 8);
+    let old = ctx.load(at).ok()?;
+    // This leaves a checksum alone that the device has yet to make.
+    ctx.l4_csum_replace(tcp_start + TCP_CHECKSUM, in_word(old), in_word(byte), 2).ok()?;
+    ctx.store(at, &byte, 0).ok()
 }
 
 /// A sum in ones' complement.

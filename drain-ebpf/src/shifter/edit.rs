@@ -1,11 +1,14 @@
 //! The changes that the shifter makes to a segment.
 
-use aya_ebpf::programs::TcContext;
-use drain_wire::shift::GOAWAY;
+use aya_ebpf::{bindings::__sk_buff, programs::TcContext};
+use drain_wire::{
+    shared::opaque,
+    shift::{MOST_BEFORE, Text},
+};
 
 use crate::{
     packet::{Packet, TCP},
-    segment::{ACK, FIN, Segment, TCP_CHECKSUM, fold},
+    segment::{self, ACK, FIN, Segment, TCP_CHECKSUM, fold},
 };
 
 const PSH: u8 = 0x08;
@@ -49,10 +52,30 @@ impl Editable {
         replace(ctx, self.segment.tcp_start, TCP_ACK, self.segment.ack, ack)
     }
 
+    /// For a copy, which has `before` bytes before the text's place.
     #[inline(always)]
-    pub fn make_goaway(&self, ctx: &TcContext) -> Option<()> {
-        self.resize(ctx, GOAWAY.len(), ACK | PSH)?;
-        ctx.store(self.segment.payload_start() as usize, &GOAWAY, 0).ok()
+    pub fn make_lead(&self, ctx: &TcContext, text: Text, before: u32) -> Option<()> {
+        self.resize(ctx, text.length() as usize, ACK | PSH)?;
+        let at = |index| (self.segment.payload_start() + index) as usize;
+        for index in 0..Text::LONGEST {
+            if index >= text.length() {
+                break;
+            }
+            let byte = text.wire_byte(index, before, |index| ctx.load(at(index)).ok())?;
+            ctx.store(at(index), &byte, 0).ok()?;
+        }
+        Some(())
+    }
+
+    /// For the segment that a lead was made from.
+    #[inline(always)]
+    pub fn follow_lead(&self, ctx: &TcContext, text: Text, before: u32) -> Option<()> {
+        let (tcp_start, payload_start) = (self.segment.tcp_start, self.segment.payload_start());
+        let is_header = u32::from(text == Text::Header);
+        // SAFETY: this is the program's own context.
+        let is_done =
+            unsafe { drain_follow_lead(ctx.skb.skb, tcp_start, payload_start, is_header, before) };
+        (is_done != 0).then_some(())
     }
 
     /// What is left is no longer split by the device, so it must fit one packet.
@@ -83,6 +106,39 @@ impl Editable {
         segment.resize(ctx, payload_len, flags)?;
         ctx.store(checksum, &fold(segment.pseudo_sum(payload_len)), 0).ok()
     }
+}
+
+/// Global, so that the verifier checks the loop only once. Each byte is read before it is overwritten.
+///
+/// # Safety
+///
+/// `skb` is the program's context.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn drain_follow_lead(
+    skb: *mut __sk_buff,
+    tcp_start: usize,
+    payload_start: u32,
+    is_header: u32,
+    before: u32,
+) -> i32 {
+    let (ctx, text) =
+        (TcContext::new(skb), if is_header != 0 { Text::Header } else { Text::Goaway });
+    let own = |index| ctx.load((payload_start + index) as usize).ok();
+    for index in 0..MOST_BEFORE {
+        // The compiler would otherwise count to `before`, which the verifier knows nothing of.
+        if index >= opaque(before) {
+            break;
+        }
+        let byte = text.wire_byte(text.length() + index, before, own);
+        if byte
+            .and_then(|byte| segment::overwrite(&ctx, tcp_start, payload_start, index, byte))
+            .is_none()
+        {
+            return 0;
+        }
+    }
+    1
 }
 
 /// Replaces the number at this offset in the TCP header.

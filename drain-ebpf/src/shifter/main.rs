@@ -1,5 +1,5 @@
-//! The shifter: it makes a marked copy of a segment into a GOAWAY, and from then on keeps the
-//! connection's sequence numbers 17 apart on the wire. `drain_wire::shift` has the arithmetic.
+//! The shifter: it inserts a GOAWAY or a header where a marked copy of a segment says, and from then
+//! on keeps the connection's sequence numbers apart on the wire. `drain_wire::shift` has the arithmetic.
 //!
 //! It stands between the gate's filters and the wire. To take it away, or to lose an entry, would
 //! corrupt streams. So each pod has programs and a map of its own, which nothing pins, replaces or
@@ -29,7 +29,7 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use drain_ebpf::Tuple;
-use drain_wire::shift::{Change, Outgoing, Shift};
+use drain_wire::shift::{Change, MOST_BEFORE, Outgoing, Shift, Text};
 
 use self::{
     edit::Editable,
@@ -42,7 +42,7 @@ use self::{
 };
 
 /// By the tuple as the pod sends it, because an entry must outlive its socket. Nothing is evicted:
-/// when it is full, no more GOAWAYs are inserted.
+/// when it is full, nothing more is inserted.
 #[btf_map]
 static drain_shifts: HashMap<Tuple, Shift, 16384, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 
@@ -64,9 +64,8 @@ fn send(ctx: &TcContext, editable: &Editable) -> Option<()> {
         let _ = drain_shifts.remove(segment.tuple);
         return Some(());
     }
-    // SAFETY: the kernel passes a valid context.
-    if Mark::Copy.is_on(ctx) && unsafe { (*ctx.skb.skb).__bindgen_anon_2.sk }.is_null() {
-        return insert(ctx, editable);
+    if let Some(wanted) = wanted_of_copy(ctx) {
+        return lead(ctx, editable, wanted);
     }
     let Some(shift) = shift_of(&segment.tuple).filter(|_| !is_forged(ctx, segment)) else {
         return Some(());
@@ -76,20 +75,41 @@ fn send(ctx: &TcContext, editable: &Editable) -> Option<()> {
         Change::Keep => Some(()),
         Change::Trim(length) => editable.trim(ctx, length),
         Change::Renumber(new) => editable.set_seq(ctx, new),
-        Change::RepeatAndRenumber(new) => {
-            marks::send_copy(ctx);
-            editable.set_seq(ctx, new)
+        Change::Lead { seq, before } => {
+            marks::send_copy(ctx, Mark::Copy);
+            editable.follow_lead(ctx, shift.text(), before)?;
+            editable.set_seq(ctx, seq)
         }
     }
 }
 
-/// The shift begins only once its GOAWAY has been made, so one that was lost can be made again.
+/// For a marked copy: what to insert after how many of its bytes, if there is no shift yet.
 #[inline(always)]
-fn insert(ctx: &TcContext, editable: &Editable) -> Option<()> {
-    let Segment { tuple, seq, .. } = editable.segment;
-    editable.make_goaway(ctx)?;
-    let _ = drain_shifts.insert(tuple, Shift::new(seq), BPF_NOEXIST.into());
-    shift_of(&tuple)?.is_at(seq).then_some(())
+fn wanted_of_copy(ctx: &TcContext) -> Option<(Text, u32)> {
+    // SAFETY: the kernel passes a valid context.
+    let (socket, before) = unsafe { ((*ctx.skb.skb).__bindgen_anon_2.sk, (*ctx.skb.skb).cb[1]) };
+    if !socket.is_null() {
+        None
+    } else if Mark::Header.is_on(ctx) {
+        Some((Text::Header, before))
+    } else {
+        Mark::Copy.is_on(ctx).then_some((Text::Goaway, 0))
+    }
+}
+
+/// A shift begins only once its first lead has been made, so one that was lost can be made again.
+#[inline(always)]
+fn lead(ctx: &TcContext, editable: &Editable, wanted: (Text, u32)) -> Option<()> {
+    let Segment { tuple, seq, payload_len, .. } = editable.segment;
+    let of = |shift: &Shift| Some((shift.text(), shift.bytes_before(seq)?));
+    let (text, before) = shift_of(&tuple).map_or(Some(wanted), of)?;
+    if before > payload_len.min(MOST_BEFORE) {
+        return None;
+    }
+    editable.make_lead(ctx, text, before)?;
+    let shift = Shift::new(text, seq.wrapping_add(before));
+    let _ = drain_shifts.insert(tuple, shift, BPF_NOEXIST.into());
+    (of(shift_of(&tuple)?)? == (text, before)).then_some(())
 }
 
 #[inline(always)]

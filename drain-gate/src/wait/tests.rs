@@ -115,6 +115,7 @@ fn snapshot(loads: &[Load], now: Duration) -> Snapshot {
             answered,
             was_sent_close: false,
             lacks_line: false,
+            needs_insertion: false,
             is_monitor: false,
         };
         snapshot.http.extend(stage.map(|stage| (cookie, http(stage))));

@@ -43,6 +43,7 @@ type Prepare = fn(&mut Pod);
 const KUBELET: u64 = 77;
 const GET: &str = "GET / HTTP/1.1\r\n\r\n";
 const DATED: &str = "HTTP/1.1 204 \r\nDate: Fri, 25 Dec 2026 09:00:00 GMT\r\n\r\n";
+const BARE: &str = "HTTP/1.1 204 \r\n\r\n";
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
@@ -134,7 +135,7 @@ impl Pod {
         let received = [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", &settings[..], from_client].concat();
         let sent = [&settings, from_server].concat();
         state.began_ns.set(at(0).as_nanos());
-        state.begin_client(1000);
+        state.begin_client(1000, 0);
         state.begin_server(0);
         state.receive(|| while state.read_client(&Slice { seq: 1000, bytes: &received }) {});
         state.send(0, 1, || {}, || while state.read_server(&Slice { seq: 0, bytes: &sent }) {});
@@ -354,17 +355,18 @@ fn each_client_that_stays_is_counted_by_why() {
         state
     }
     let none = NotMoved::default;
-    let cases: [(&str, Prepare, _); 14] = [
+    let cases: [(&str, Prepare, _); 15] = [
         ("", |pod| _ = pod.socket(80), NotMoved { unknown_protocol: 1, ..none() }),
         ("keepAlive=leave", |pod| _ = pod.socket(80), none()),
         ("", |pod| pod.socket(80).state = State::CloseWait, none()),
         ("", |pod| _ = pod.http1(GET, DATED, true), NotMoved { ignored: 1, ..none() }),
         ("", |pod| _ = pod.http1(GET, DATED, false), NotMoved { in_doubt: 1, ..none() }),
         (
-            "",
-            |pod| _ = pod.http1(GET, "HTTP/1.1 204 \r\n\r\n", true),
+            "keepAlive=http1",
+            |pod| _ = pod.http1(GET, BARE, true),
             NotMoved { no_header: 1, ..none() },
         ),
+        ("", |pod| _ = pod.http1(GET, BARE, true), NotMoved { in_doubt: 1, ..none() }),
         ("", |pod| _ = pod.http2(&[], &[]), NotMoved { in_doubt: 1, ..none() }),
         ("keepAlive=http1", |pod| _ = pod.http2(&[], &[]), NotMoved { no_goaway: 1, ..none() }),
         ("", |pod| _ = tell(pod.http2(&[], &[])), none()),
@@ -422,6 +424,33 @@ fn only_a_deleted_pod_whose_filters_work_sends_goaways_and_only_to_old_connectio
     );
     assert_eq!(moves(HookCall { is_from_pod: true, ..call("") }, deleted(), 0).0, [80]);
     assert_eq!(moves(HookCall { is_from_pod: true, ..call("") }, lives_on, 1), Default::default());
+}
+
+#[test]
+fn only_a_deleted_pod_whose_responses_have_nothing_to_overwrite_gets_headers_inserted() {
+    let lives_on = HookFacts { is_terminating: false, ..deleted() };
+    for (query, facts, response, expected) in [
+        ("", deleted(), BARE, true),
+        ("", deleted(), DATED, false),
+        ("", deleted(), "HTTP/1.1 100 \r\n\r\n", false),
+        ("", deleted(), "HTTP/1.1 204 \r\n", false),
+        ("", deleted(), "HTTP/1.0 204 \r\n\r\n", false),
+        ("", lives_on, BARE, false),
+        ("keepAlive=http1", deleted(), BARE, false),
+    ] {
+        let (mut pod, mut wait) = (Pod::listening(&[80]), Wait::new(call(query)));
+        pod.http1(GET, response, false);
+        pod.look(&mut wait, &facts, 0);
+        assert!(wait.moves().header_ports.is_empty());
+        assert_eq!(wait.moves().wants_shifter, expected, "{query} {response}");
+        // An earlier hook may have had it attached.
+        wait.set_shifter(Shifter::Attached);
+        pod.look(&mut wait, &facts, 1);
+        assert_eq!(
+            wait.moves().header_ports.contains(&80),
+            query.is_empty() && facts.is_terminating
+        );
+    }
 }
 
 #[test]

@@ -335,9 +335,9 @@ impl<'a> Caller<'a> {
         if self.is_http2() {
             return self.write(kernel, &frame(HEADERS, END_HEADERS, self.stream, b"200"));
         }
-        let head = format!(
-            "HTTP/1.1 {status} X\r\nDate: Fri, 25 Dec 2026 09:00:00 GMT\r\n{framing}\r\n\r\n"
-        );
+        let date =
+            if self.world.server.is_bare { "" } else { "Date: Fri, 25 Dec 2026 09:00:00 GMT\r\n" };
+        let head = format!("HTTP/1.1 {status} X\r\n{date}{framing}\r\n\r\n");
         self.write(kernel, head.as_bytes());
     }
 

@@ -54,7 +54,7 @@ impl World {
         let dice = &mut Dice(Rng::with_seed(seed));
         let rare = dice.pick(&[Library::Tomcat, Library::Tomcat, Library::PythonH2]);
         let library = if dice.one_in(4) { rare } else { Library::Tolerant };
-        let server = Server { is_graceful: dice.one_in(3), library };
+        let server = Server { is_graceful: dice.one_in(3), library, is_bare: dice.one_in(5) };
         let has_proxy = dice.one_in(6);
         let number = if has_proxy { 8443 } else { APP_PORT };
         let mut ports =
@@ -94,6 +94,7 @@ impl World {
             server,
             ports,
             has_proxy,
+            has_proxy_headers: dice.one_in(6),
             calls_out: dice.one_in(4),
             filters,
             shifter_latency: if dice.one_in(8) { dice.between(1, 5 * SECOND) } else { 0 },

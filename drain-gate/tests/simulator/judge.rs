@@ -78,7 +78,7 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
     let was_shortened = world.has_a_sleep_under_the_label() && gate.sigterm < control.sigterm;
     let is_restart_by_hand = world.cause == Cause::Restart && !world.has_the_labels_hook();
     let hook = world.hook;
-    let may_send_goaway = hook.moves_http2 && world.cause == Cause::Deletion;
+    let may_insert = hook.moves_http2 && world.cause == Cause::Deletion;
     let of_pod = [
         (Finding::Broke(Rule::StopsCleanly), kills(world, gate, control)),
         (Finding::Broke(Rule::KeepsOrder), changes_order(world, gate, control)),
@@ -107,8 +107,7 @@ pub fn judge(world: &World, gate: &Played, control: &Played) -> Vec<(Finding, Op
         (Finding::Broke(Rule::KeepsTimeout), gate.sigterm > hook.timeout),
         (
             Finding::Broke(Rule::ChangesOnlyWhatItMay),
-            (gate.has_changed_http1 && !hook.moves_http1)
-                || (gate.has_changed_http2 && !may_send_goaway),
+            (gate.has_changed_http1 && !hook.moves_http1) || (gate.has_inserted && !may_insert),
         ),
         (Finding::ShortenedALabelledSleep, was_shortened),
         (Finding::Broke(Rule::DrainedIsTrue), is_drained && !gate.run.unproved.is_empty()),

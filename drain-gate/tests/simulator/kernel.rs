@@ -19,10 +19,12 @@ use drain_wire::{
     clients::{Clients, Crowd},
     endings::{Close, Ending, Endings},
     heard::{Heard, Protocol},
-    http1::{Http1State, ScrapePath},
+    http1::{Chance, Http1State, ScrapePath},
     http2::{Http2State, Passage},
     payload::Slice,
     pod::Tables,
+    proxy,
+    shift::Text,
 };
 use zerocopy::FromZeros;
 
@@ -35,6 +37,8 @@ pub const KUBELET_CGROUP: u64 = 77;
 
 /// The numbers of both directions wrap soon.
 const FIRST_SEQ: [u32; 2] = [u32::MAX - 100, u32::MAX - 300];
+
+const PROXY_HEADER: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c\n\n\n\n\n\n\n\n\n\n\n\n";
 
 pub type Cookie = u64;
 
@@ -51,6 +55,7 @@ pub struct Kernel<'a> {
     last_cookie: Cookie,
     pub moves: Moves,
     pub goaways: Cell<u32>,
+    pub has_inserted_header: bool,
     /// The connections that one end has dropped because of a GOAWAY, and when.
     pub dropped: BTreeMap<Cookie, Ms>,
 }
@@ -99,6 +104,7 @@ impl<'a> Kernel<'a> {
             last_cookie: 0,
             moves: Moves::default(),
             goaways: Cell::default(),
+            has_inserted_header: false,
             dropped: BTreeMap::new(),
         };
         if let Filters::Since(found) = world.filters {
@@ -227,7 +233,10 @@ impl<'a> Kernel<'a> {
 
     pub fn receive(&mut self, cookie: Cookie, bytes: &[u8]) -> Passage {
         let mut passage = Passage::Unchanged;
-        if self.has_filters() && self.sockets[&cookie].received == 0 {
+        let is_first = self.sockets[&cookie].received == 0;
+        let header = if is_first && self.world.has_proxy_headers { PROXY_HEADER } else { &[] };
+        let bytes = &[header, bytes].concat()[..];
+        if self.has_filters() && is_first {
             self.begin(cookie, bytes);
         }
         let Socket { state, http2, source, peer, received, .. } = &self.sockets[&cookie];
@@ -236,6 +245,7 @@ impl<'a> Kernel<'a> {
             let begun = match http2 {
                 Some(state) => state.receive(|| while state.read_client(&segment) {}),
                 None => state.receive(|| {
+                    state.skip_proxy_header(segment.seq, || proxy::header_length_in(bytes));
                     while state.read_request(&segment, || self.scrape_path.as_ref()) {}
                 }),
             };
@@ -267,9 +277,20 @@ impl<'a> Kernel<'a> {
         if self.has_filters() {
             self.send_frames(socket, bytes);
             state.forget_acknowledged(FIRST_SEQ[1].wrapping_add(socket.acknowledged));
-            let line = state.send(seq, ack, || while state.read_response(&Slice { seq, bytes }) {});
-            if let Some(line) = line.filter(|_| self.moves.close_ports.contains(&source.port)) {
-                self.tables().offer_close(*source, peer, state, line, self.now_ns());
+            let chance =
+                state.send(seq, ack, || while state.read_response(&Slice { seq, bytes }) {});
+            let is_taken = |&chance: &Chance| {
+                let Moves { close_ports, header_ports, .. } = &self.moves;
+                let ports =
+                    if let Chance::Overwrite(_) = chance { close_ports } else { header_ports };
+                ports.contains(&source.port)
+                    && self.tables().offer_close(*source, peer, state, chance, self.now_ns())
+            };
+            if let Some(Chance::Insert { before }) = chance.filter(is_taken) {
+                let (status_line, rest) = bytes.split_at(before as usize);
+                changed = Some([status_line, Text::Header.bytes(), rest].concat());
+                state.note_told().then(|| self.tables().note_told(*source));
+                self.has_inserted_header = true;
             }
             state.patch().apply(seq, bytes.len() as u32, |offset, byte| {
                 changed.get_or_insert_with(|| bytes.to_vec())[offset as usize] = byte;
@@ -409,10 +430,11 @@ impl<'a> Kernel<'a> {
     fn begin(&mut self, cookie: Cookie, first_bytes: &[u8]) {
         let now_ns = self.now_ns();
         let socket = self.socket(cookie);
-        if first_bytes.starts_with(b"PRI ") {
+        let proxy_header = proxy::header_length_in(first_bytes);
+        if first_bytes[proxy_header as usize..].starts_with(b"PRI ") {
             let state = socket.http2.insert(Box::default());
             state.began_ns.set(now_ns);
-            state.begin_client(FIRST_SEQ[0]);
+            state.begin_client(FIRST_SEQ[0], proxy_header);
             state.begin_server(FIRST_SEQ[1]);
         } else {
             socket.state.netns_cookie.set(1);

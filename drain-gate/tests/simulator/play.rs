@@ -38,7 +38,7 @@ pub struct Played {
     pub dials: Vec<Vec<Ms>>,
     pub run: GateRun,
     pub has_changed_http1: bool,
-    pub has_changed_http2: bool,
+    pub has_inserted: bool,
     pub failures: Failures,
 }
 
@@ -86,10 +86,10 @@ pub fn play(world: &World, pod: &Stored) -> Played {
     let scope = Scope { hints: hints(world), kubelet_cgroup: KUBELET_CGROUP, ..Scope::default() };
     let failures = Failures::of(stage.kernel.tables(), &stage.kernel.endings, &scope);
     let has_changed_http1 = stage.callers.iter().any(|caller| caller.was_told_to_close);
-    let has_changed_http2 = stage.kernel.goaways.get() > 0;
+    let has_inserted = stage.kernel.goaways.get() > 0 || stage.kernel.has_inserted_header;
     let (exchanges, dials) =
         stage.callers.into_iter().map(|one| (one.exchanges, one.dials)).unzip();
-    Played { sigterm, stops, exchanges, dials, run, has_changed_http1, has_changed_http2, failures }
+    Played { sigterm, stops, exchanges, dials, run, has_changed_http1, has_inserted, failures }
 }
 
 impl Stage<'_> {

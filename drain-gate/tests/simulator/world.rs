@@ -37,6 +37,8 @@ pub struct World {
     pub ports: Vec<Port>,
     /// A proxy in the pod accepts the first port's clients, and passes them on to [`APP_PORT`].
     pub has_proxy: bool,
+    /// Each connection begins with a header of the PROXY protocol.
+    pub has_proxy_headers: bool,
     /// The pod keeps a connection to a database busy.
     pub calls_out: bool,
     pub filters: Filters,
@@ -87,6 +89,8 @@ pub struct Server {
     /// After SIGTERM it goes on with the requests that it has, for as long as it needs to stop.
     pub is_graceful: bool,
     pub library: Library,
+    /// Its HTTP/1 responses have no line that could be overwritten.
+    pub is_bare: bool,
 }
 
 /// What an end of an HTTP/2 connection does at a GOAWAY.
@@ -264,11 +268,11 @@ impl World {
     }
 
     pub fn moves(&self, client: &Client) -> bool {
+        let may_insert = self.hook.moves_http2 && self.cause == Cause::Deletion;
         match client.protocol {
-            Protocol::Http1 => self.hook.moves_http1,
+            Protocol::Http1 => self.hook.moves_http1 && (may_insert || !self.server.is_bare),
             Protocol::Http2 => {
-                self.hook.moves_http2
-                    && self.cause == Cause::Deletion
+                may_insert
                     && matches!(client.library, Library::Tolerant | Library::Node)
                     && self.server.library != Library::PythonH2
             }

@@ -30,6 +30,7 @@ pub enum Advice {
     CallGate,
     MoveClients,
     AskWhoStayed,
+    CannotBeMoved,
     ReplaceLongSleep {
         gate: NewGate,
         sleep_ms: u64,
@@ -109,12 +110,15 @@ impl fmt::Display for Advice {
                 &format!("call the gate from its hook, and label its pods {}=enabled", label::KEY)
             }
             Self::MoveClients => &format!(
-                "HTTP clients outlast its hook, and can be moved while that runs: label its pods {}=enabled",
+                "HTTP clients outlast its hook: to move those that can be while that runs, label its pods {}=enabled",
                 label::KEY
             ),
             Self::AskWhoStayed => {
                 "fails though its clients are moved: `kubectl cni-drain explain` says how many stayed"
             }
+            Self::CannotBeMoved => &format!(
+                "its HTTP clients could not be moved, so a longer wait would not help: {CLOSE_GRACEFULLY}"
+            ),
             Self::ReplaceLongSleep { gate, sleep_ms, needed_seconds } => &format!(
                 "sleeps {} s, needs {needed_seconds} s: {}, but {UNSEEN_WORK}",
                 seconds(*sleep_ms),

@@ -174,6 +174,9 @@ fn on_failure(cost: &Cost, new_gate: Result<NewGate, String>) -> Option<Advice> 
             return None;
         }
         _ if has_cut(Protocol::Stream) && !has_cut_requests && !has_refused => Advice::EndStreams,
+        _ if has_cut_requests && !has_refused && bar.is_none() && cost.unmovable() > 0 => {
+            Advice::CannotBeMoved
+        }
         PreStop::None => new_gate.map_or_else(Advice::NoGateFits, Advice::AddGate),
         // While new connections still come, moving a client may only bring it back.
         PreStop::Sleep if has_refused => Advice::RaiseSleep,

@@ -82,6 +82,14 @@ fn a_failure_gets_the_change_that_helps_its_protocol() {
         (vec![refusing(ended("drained"))], "refuses clients after its gate"),
         (vec![refusing(gated(json!({"outcome": "busy", "heldOn": polled})))], "its gate slept"),
         (vec![cutting(ended("deadline"), "http1")], "requests outlast its gate"),
+        (
+            vec![cutting(gated(json!({"outcome": "deadline", "unmovable": 2})), "http1")],
+            "its HTTP clients could not be moved",
+        ),
+        (
+            vec![cutting(with(sleep(), json!({"moved": {"notMoved": {"noHeader": 1}}})), "http1")],
+            "its HTTP clients could not be moved",
+        ),
         (vec![cutting(ended("slept"), "stream")], "cuts streams"),
         (vec![cutting(ended("busy"), "http1")], "fails despite the gate"),
         (vec![cutting(ended("missed"), "http1")], "its hook got no gate"),

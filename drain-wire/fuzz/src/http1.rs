@@ -1,10 +1,11 @@
 //! The reader of HTTP/1 may give up. Until it does, its messages end where `httparse` has them end,
 //! however the stream is split, and only a `Date` or `Connection` line of a final head is changed.
+//! A header is inserted only after a final status line, in a head that has no `Connection`.
 //!
 //! An input is the requests, `~`, the responses, `~`, and the lengths of some segments.
 
 use drain_wire::{
-    http1::{Http1State, Patch, ScrapePath},
+    http1::{Chance, Http1State, Patch, ScrapePath},
     payload::Slice,
 };
 
@@ -54,32 +55,47 @@ fn follow(requests: &Stream<'_>, responses: &Stream<'_>, cuts: &[usize]) -> Opti
     }
     let (ack, mut on_the_wire) = (FIRST[0].wrapping_add(requests.bytes.len() as u32), Vec::new());
     for (end, segment) in responses.segments(FIRST[1], cuts) {
-        on_the_wire.extend(send(&state, segment, ack));
+        on_the_wire.extend(responses.send(&state, segment, ack));
         if state.is_http() && end <= reference::end_of(&responses.messages) {
             let ended = responses.messages.iter().filter(|one| !one.is_interim && one.end <= end);
             assert_eq!(state.answered() as usize, ended.count(), "at {end}");
         }
     }
-    let again = send(&state, Slice { seq: FIRST[1], bytes: responses.bytes }, ack);
+    let again = responses.send(&state, Slice { seq: FIRST[1], bytes: responses.bytes }, ack);
     assert!(again == on_the_wire, "a retransmission differs");
     responses.assert_is_a_header_line(state.patch());
     state.is_http().then(|| (state.asked(), state.answered()))
 }
 
-/// As it leaves a pod whose gate runs.
-fn send(state: &Http1State, segment: Slice<'_>, ack: u32) -> Vec<u8> {
-    if let Some(line) = state.send(segment.seq, ack, || while state.read_response(&segment) {}) {
-        state.send_close(line);
-    }
-    let mut bytes = segment.bytes.to_vec();
-    state.patch().apply(segment.seq, bytes.len() as u32, |offset, byte| {
-        bytes[offset as usize] = byte;
-        Some(())
-    });
-    bytes
-}
-
 impl Stream<'_> {
+    /// As it leaves the filter of a pod whose gate runs.
+    fn send(&self, state: &Http1State, segment: Slice<'_>, ack: u32) -> Vec<u8> {
+        match state.send(segment.seq, ack, || while state.read_response(&segment) {}) {
+            Some(Chance::Overwrite(line)) => _ = state.overwrite(line),
+            Some(Chance::Insert { before }) => {
+                assert!(before as usize <= segment.bytes.len());
+                self.assert_follows_a_status_line(segment.seq.wrapping_add(before));
+            }
+            None => {}
+        }
+        let mut bytes = segment.bytes.to_vec();
+        state.patch().apply(segment.seq, bytes.len() as u32, |offset, byte| {
+            bytes[offset as usize] = byte;
+            Some(())
+        });
+        bytes
+    }
+
+    fn assert_follows_a_status_line(&self, seq: u32) {
+        let place = seq.wrapping_sub(FIRST[1]) as usize;
+        assert_eq!(self.bytes[place - 1], b'\n');
+        if let Some(message) = self.messages.iter().find(|message| place <= message.end) {
+            assert!(!message.is_interim && place == message.first_line_end);
+            let mut lines = self.bytes[place..message.head_end].split(|&byte| byte == b'\n');
+            assert!(!lines.any(|line| line.to_ascii_lowercase().starts_with(b"connection:")));
+        }
+    }
+
     /// Each with the offset at which it ends.
     fn segments(&self, first: u32, cuts: &[usize]) -> impl Iterator<Item = (usize, Slice<'_>)> {
         let ends =

@@ -54,7 +54,7 @@ pub fn check(input: &[u8]) {
     });
     for cuts in [Vec::new(), (1..longest).collect(), chosen.collect()] {
         let state = Http2State::default();
-        state.begin_client(FIRST[0]);
+        state.begin_client(FIRST[0], 0);
         state.begin_server(FIRST[1]);
         // Each comes twice, as if it had been lost.
         for (_, segment) in segments(&client, FIRST[0], &cuts).flat_map(|one| [one; 2]) {

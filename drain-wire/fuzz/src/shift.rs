@@ -1,10 +1,10 @@
 //! Whatever a socket sends, in any order and with any loss, each byte that its peer gets is in its
 //! place, and the socket never hears of more than the peer has. TCP's retransmissions then bring the rest.
 //!
-//! An input is the first sequence number, the GOAWAY's place, and three bytes for each segment: its
-//! start, its length, and which of it, its GOAWAY and its acknowledgement are lost.
+//! An input is the first sequence number, the text's place, and three bytes for each segment: its
+//! start, its length, and which of it, its lead and its acknowledgement are lost. It is played with each text.
 
-use drain_wire::shift::{Change, GOAWAY, Outgoing, Shift};
+use drain_wire::shift::{Change, Outgoing, Shift, Text};
 
 /// What the socket has to send. Its FIN comes after that.
 const LENGTH: usize = 256;
@@ -12,8 +12,8 @@ const LENGTH: usize = 256;
 /// What takes up one sequence number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Unit {
-    Byte(usize),
-    OfGoaway(usize),
+    /// Each of the socket's has its own offset as its value.
+    Byte(u8),
     Fin,
 }
 
@@ -27,12 +27,16 @@ struct Link {
 }
 
 pub fn check(input: &[u8]) {
+    [Text::Goaway, Text::Header].into_iter().for_each(|text| play(text, input));
+}
+
+fn play(text: Text, input: &[u8]) {
     let Some((&[a, b, c, d, at], segments)) = input.split_first_chunk() else { return };
     let (first, at) = (u32::from_be_bytes([a, b, c, d]), usize::from(at));
-    let mut expected = Vec::from_iter((0..LENGTH).map(Unit::Byte).chain([Unit::Fin]));
-    expected.splice(at..at, (0..GOAWAY.len()).map(Unit::OfGoaway));
+    let mut expected = Vec::from_iter((0..=u8::MAX).map(Unit::Byte).chain([Unit::Fin]));
+    expected.splice(at..at, text.bytes().iter().copied().map(Unit::Byte));
     let (shift, received) =
-        (Shift::new(first.wrapping_add(at as u32)), vec![false; expected.len()]);
+        (Shift::new(text, first.wrapping_add(at as u32)), vec![false; expected.len()]);
     let mut link = Link { shift, first, at, expected, received };
 
     for &[start, length, losses] in segments.as_chunks().0 {
@@ -59,10 +63,11 @@ pub fn check(input: &[u8]) {
 
 impl Link {
     /// A segment that ends with the last byte has the FIN too.
-    fn send(&mut self, start: usize, end: usize, is_lost: bool, is_goaway_lost: bool) {
+    fn send(&mut self, start: usize, end: usize, is_lost: bool, is_lead_lost: bool) {
         let (seq, is_fin) = (self.first.wrapping_add(start as u32), end == LENGTH);
-        let mut units =
-            Vec::from_iter((start..end).map(Unit::Byte).chain(is_fin.then_some(Unit::Fin)));
+        let mut units = Vec::from_iter(
+            (start..end).map(|offset| Unit::Byte(offset as u8)).chain(is_fin.then_some(Unit::Fin)),
+        );
         let segment = Outgoing { seq, length: (end - start) as u32, is_fin, is_reset: false };
         let on_the_wire = match self.shift.send(segment) {
             Change::Keep => seq,
@@ -71,10 +76,14 @@ impl Link {
                 seq
             }
             Change::Renumber(new) => new,
-            Change::RepeatAndRenumber(new) => {
-                assert!(self.shift.is_at(seq));
-                let goaway = Vec::from_iter((0..GOAWAY.len()).map(Unit::OfGoaway));
-                self.deliver(seq, &goaway, is_goaway_lost);
+            Change::Lead { seq: new, before } => {
+                assert_eq!(self.shift.bytes_before(seq), Some(before));
+                let text = self.shift.text();
+                let own =
+                    |index| Some(start + index as usize).filter(|&it| it < end).map(|it| it as u8);
+                let unit = |index| Unit::Byte(text.wire_byte(index, before, own).unwrap());
+                self.deliver(seq, &Vec::from_iter((0..text.length()).map(unit)), is_lead_lost);
+                (0..before).for_each(|index| units[index as usize] = unit(text.length() + index));
                 new
             }
         };
@@ -90,8 +99,10 @@ impl Link {
     /// How much the socket takes to have arrived in a row. Each SACK block is checked on the way.
     fn acknowledged(&self) -> usize {
         let on_the_wire = |offset: usize| self.first.wrapping_add(offset as u32);
-        let has =
-            |offset: usize| self.received[offset + if offset < self.at { 0 } else { GOAWAY.len() }];
+        let has = |offset: usize| {
+            self.received
+                [offset + if offset < self.at { 0 } else { self.shift.text().bytes().len() }]
+        };
         let mut start = 0;
         for run in self.received.chunk_by(|one, next| one == next) {
             let [from, to] = [start, start + run.len()].map(|edge| {

@@ -8,6 +8,6 @@ mod state;
 
 pub use self::{
     monitoring::ScrapePath,
-    patch::Patch,
+    patch::{Chance, Patch},
     state::{Http1State, Received, Stage},
 };

@@ -1,4 +1,4 @@
-//! The one change that is made to a response: a header line becomes `Connection: close`.
+//! How a response is made to say `Connection: close`.
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -6,6 +6,16 @@ use crate::shared::Shared;
 
 const NAME: [u8; 11] = *b"Connection:";
 const VALUE: [u8; 5] = *b"close";
+
+/// Where one response can be made to say it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chance {
+    Overwrite(Patch),
+    /// It has no line to overwrite. Its status line ends after this many bytes of the segment.
+    Insert {
+        before: u32,
+    },
+}
 
 /// A header line without its line ending, by sequence number.
 #[repr(C)]
@@ -18,6 +28,8 @@ pub struct Patch {
 
 impl Patch {
     pub(super) const NONE: Self = Self { seq: 0, length: 0 };
+    /// No line is so short, so this length marks the end of a status line.
+    pub(super) const PLACE: u32 = 1;
     pub const LONGEST: u32 = 48;
 
     #[inline(always)]

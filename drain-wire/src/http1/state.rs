@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{
     monitoring::{self, ScrapePath},
-    patch::{Patch, SharedPatch},
+    patch::{Chance, Patch, SharedPatch},
     reader::{Phase, Reader, Step},
 };
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
     is_after,
     payload::Payload,
     shared::{Flag, Shared},
+    shift::MOST_BEFORE,
 };
 
 /// A client that pipelines more requests than this is of unknown kind.
@@ -46,7 +47,7 @@ pub struct Http1State {
     heads: Shared<u64>,
     asked: Shared<u32>,
     answered: Shared<u32>,
-    /// The line of this segment that could say `close`.
+    /// The line of this segment that could say `close`, or else the place for one.
     candidate: SharedPatch,
     /// The line that says `close` on the wire, until the peer has acknowledged it.
     patch: SharedPatch,
@@ -54,7 +55,7 @@ pub struct Http1State {
     fresh_from: Shared<u32>,
     status: Shared<u16>,
     is_http: Flag,
-    /// Whether a final head has ended in this segment, and `candidate` may be overwritten.
+    /// Whether a final head has ended in this segment, and `candidate` may be used.
     may_patch: Flag,
     is_version_1_1: Flag,
     persistence: Shared<u8>,
@@ -116,12 +117,12 @@ impl Http1State {
         }
         self.requests.lock.with(|| {
             let (asked, monitored) = (self.asked(), self.monitored.get());
-            let is_first = asked == 0 && self.requests.next.get() == self.requests.first.get();
+            let was_silent = self.is_silent();
             read();
             let begun = self.asked().wrapping_sub(asked);
             let received = if begun > self.monitored.get().wrapping_sub(monitored).into() {
                 Received::Request
-            } else if !self.is_http() || (is_first && begun == 0) {
+            } else if !self.is_http() || (was_silent && begun == 0 && !self.is_silent()) {
                 Received::Other
             } else if begun > 0 {
                 Received::Monitoring
@@ -132,6 +133,28 @@ impl Http1State {
                 .set(received == Received::Monitoring && (asked == 0 || self.is_monitor()));
             Some(received)
         })?
+    }
+
+    /// Comes before the steps in a segment from the peer. `length` gives that of its PROXY header.
+    #[inline(always)]
+    pub fn skip_proxy_header(&self, seq: u32, length: impl FnOnce() -> u32) {
+        let first = self.requests.first.get();
+        if self.asked() == 0 && seq == first && self.requests.next.get() == first {
+            self.requests.next.advance(length());
+        }
+    }
+
+    /// Whether the client has sent nothing, or only a PROXY header.
+    #[inline(always)]
+    pub fn is_silent(&self) -> bool {
+        self.is_http() && self.asked() == 0 && self.is_between_requests()
+    }
+
+    /// For a segment that is the first after a PROXY header: that header's length.
+    #[inline(always)]
+    pub fn proxy_header_before(&self, seq: u32) -> Option<u32> {
+        let length = seq.wrapping_sub(self.requests.first.get());
+        (self.is_silent() && seq == self.requests.next.get() && length != 0).then_some(length)
     }
 
     /// Takes one step in a segment from the peer, and says whether there may be another.
@@ -153,24 +176,24 @@ impl Http1State {
     }
 
     /// Takes a segment from the pod. `read` must call [`Self::read_response`] until that is done.
-    /// Gives the segment's line that can tell the client to close, if there is one.
+    /// Gives the segment's chance to tell the client to close, if it has one.
     #[inline(always)]
-    pub fn send(&self, seq: u32, ack: u32, read: impl FnOnce()) -> Option<Patch> {
+    pub fn send(&self, seq: u32, ack: u32, read: impl FnOnce()) -> Option<Chance> {
         if !self.is_http() {
             return None;
         }
-        let line = self.responses.lock.with(|| {
+        let chance = self.responses.lock.with(|| {
             if self.begin_segment(seq, ack) {
                 read();
             }
-            let count = |_: &Patch| self.chances.set(self.chances.get().min(1) + 1);
-            self.line_to_rewrite(ack).inspect(count)
+            let count = |_: &Chance| self.chances.set(self.chances.get().min(1) + 1);
+            self.chance(seq, ack).inspect(count)
         });
-        if line.is_none() {
+        if chance.is_none() {
             // The peer gets this segment as it is, so its retransmission must not be taken for new.
             self.give_up();
         }
-        line?
+        chance?
     }
 
     /// Comes before the steps in a segment from the pod, and says whether to take any.
@@ -200,18 +223,35 @@ impl Http1State {
         true
     }
 
-    /// After those steps: the line that can tell the client to close, beyond any doubt.
+    /// After those steps: where the client can be told to close, beyond any doubt.
     #[inline(always)]
-    pub fn line_to_rewrite(&self, ack: u32) -> Option<Patch> {
+    fn chance(&self, seq: u32, ack: u32) -> Option<Chance> {
         let is_certain = self.is_http() && self.may_patch.get() && ack == self.requests.next.get();
-        (is_certain && self.patch().length == 0).then(|| self.candidate.get())
+        let line = Some(self.candidate.get()).filter(|_| is_certain && self.patch().length == 0)?;
+        if line.length != Patch::PLACE {
+            return Some(Chance::Overwrite(line));
+        }
+        // A connection can be shifted only once.
+        let before = line.seq.wrapping_sub(seq);
+        (before <= MOST_BEFORE && !self.was_sent_close()).then_some(Chance::Insert { before })
     }
 
     /// From now on the line says `close` in every segment that carries it, whatever the gate does.
     /// Says whether it is the connection's first.
     #[inline(always)]
-    pub fn send_close(&self, line: Patch) -> bool {
+    pub fn overwrite(&self, line: Patch) -> bool {
         self.patch.set(line);
+        self.note_sent_close()
+    }
+
+    /// For a segment that acknowledges an inserted header. Says whether it is the first.
+    #[inline(always)]
+    pub fn note_told(&self) -> bool {
+        !self.was_sent_close() && self.requests.lock.with(|| self.note_sent_close()) == Some(true)
+    }
+
+    #[inline(always)]
+    fn note_sent_close(&self) -> bool {
         let is_first = !self.was_sent_close();
         self.was_sent_close.set(true);
         is_first
@@ -265,8 +305,8 @@ impl Http1State {
         } else if self.unanswered() != 0 {
             Some(Stage::Asking)
         } else {
-            // An unfinished first line may yet turn out to be anything.
-            (requests.is_between_messages() && responses.is_between_messages())
+            // An unfinished first line may yet turn out to be anything, as may what follows a PROXY header.
+            (self.asked() != 0 && requests.is_between_messages() && responses.is_between_messages())
                 .then_some(Stage::Idle)
         }
     }
@@ -345,6 +385,15 @@ impl Http1State {
         self.lacks_line.get()
     }
 
+    /// Whether the last response could have said `close` only by an insertion.
+    pub fn needs_insertion(&self) -> bool {
+        let has_final_head = self.status.get() >= 200 && self.responses.phase() != Phase::HEADERS;
+        has_final_head
+            && self.lacks_line()
+            && self.is_version_1_1.get()
+            && self.persistence.get() == persistence::UNSTATED
+    }
+
     #[inline(always)]
     pub fn was_sent_close(&self) -> bool {
         self.was_sent_close.get()
@@ -365,8 +414,8 @@ impl Http1State {
     fn begin_request<'a>(&self, scrape_path: impl FnOnce() -> Option<&'a ScrapePath>) -> bool {
         let (line, asked) = (&self.requests.line, self.asked());
         line.clear();
-        // Old clients end a body with a blank line, and a balancer may name the client first.
-        if line.length() == 0 || (asked == 0 && line.starts_with(b"PROXY ")) {
+        // Old clients end a body with a blank line.
+        if line.length() == 0 {
             return true;
         }
         let (is_get, is_head) = (line.starts_with(b"GET "), line.starts_with(b"HEAD "));
@@ -424,7 +473,8 @@ impl Http1State {
         self.status.set(status);
         self.is_version_1_1.set(is_version_1_1);
         self.persistence.set(persistence::UNSTATED);
-        self.forget_candidate();
+        self.may_patch.set(false);
+        self.candidate.set(Patch { seq: self.responses.next.get(), length: Patch::PLACE });
         self.lacks_line.set(true);
         self.responses.begin_head();
         true

@@ -44,7 +44,7 @@ pub struct Reader {
     position: Shared<u64>,
     /// The sequence number of the connection's first byte in this direction.
     first: Shared<u32>,
-    /// Of the last frame's payload.
+    /// Of the last frame's payload, or of a PROXY header.
     left: Shared<u32>,
     pub lock: TryLock,
     phase: Shared<u8>,
@@ -68,9 +68,10 @@ impl Reader {
     }
 
     #[inline(always)]
-    pub fn begin(&self, first: u32, phase: Phase) {
+    pub fn begin(&self, first: u32, skipped: u32, phase: Phase) {
         if self.phase() == Phase::NOT_BEGUN {
             self.first.set(first);
+            self.left.set(skipped);
             self.phase.set(phase.0);
         }
     }

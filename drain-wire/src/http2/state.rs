@@ -84,16 +84,17 @@ impl Http2State {
         self.server.take_over(&old.server);
     }
 
-    /// With the sequence number of the client's first byte. A second call changes nothing.
+    /// With the sequence number of the client's first byte, and the length of any PROXY header that
+    /// begins there. A second call changes nothing.
     #[inline(always)]
-    pub fn begin_client(&self, first: u32) {
-        self.client.begin(first, Phase::PREFACE);
+    pub fn begin_client(&self, first: u32, proxy_header: u32) {
+        self.client.begin(first, proxy_header, Phase::PREFACE);
     }
 
     /// Notes where the server's bytes begin. The server may speak first.
     #[inline(always)]
     pub fn begin_server(&self, first: u32) {
-        self.server.begin(first, Phase::SETTINGS);
+        self.server.begin(first, 0, Phase::SETTINGS);
     }
 
     #[inline(always)]

@@ -15,8 +15,10 @@ use crate::stats::target;
 const ROUNDS: usize = 3;
 const QUEUE_PORT: u16 = 6379;
 
+type Variant = fn(PodSpec) -> PodSpec;
+
 /// In the order of the table's columns.
-const VARIANTS: [(&str, fn(PodSpec) -> PodSpec); 3] =
+const VARIANTS: [(&str, Variant); 3] =
     [("none", |pod| pod), ("sleep", |pod| pod.sleep(5)), ("label", |pod| pod.labelled("enabled"))];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,13 +95,7 @@ fn programs() -> [Program; 9] {
 }
 
 impl Program {
-    fn roll(
-        &self,
-        cluster: &Cluster,
-        variant: fn(PodSpec) -> PodSpec,
-        app: &str,
-        node_port: u16,
-    ) -> Cost {
+    fn roll(&self, cluster: &Cluster, variant: Variant, app: &str, node_port: u16) -> Cost {
         let pod = |words: &str| PodSpec::new(app, "workload").debian(words);
         let port = match &self.server {
             Some(worker) if self.traffic == Traffic::Jobs => {

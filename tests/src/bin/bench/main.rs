@@ -20,7 +20,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 19] = [
+const BENCHMARKS: [(&str, fn()); 20] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
@@ -39,6 +39,7 @@ const BENCHMARKS: [(&str, fn()); 19] = [
     ("stall", stall::run),
     ("rollout", rollout::http1),
     ("rollout-grpc", rollout::grpc),
+    ("rollout-servers", rollout::servers),
     ("fleet", fleet::run),
 ];
 

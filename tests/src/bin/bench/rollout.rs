@@ -7,6 +7,7 @@ use drain_tests::{
     cluster::{self, Cluster, PodSpec, kubectl},
     debian,
     load::{Load, Tally},
+    posts::{Rollout, Server},
     shell::sh,
 };
 use serde_json::json;
@@ -53,6 +54,30 @@ pub fn grpc() {
     let cluster = Cluster::with_chart(&[]);
     cluster::allow_privileged_pods();
     run(&cluster, cases, &[(0, 1)]);
+}
+
+pub fn servers() {
+    let cluster = Cluster::with_chart(&[]);
+    cluster::allow_privileged_pods();
+    let mut ports = 30080..;
+    println!(
+        "| server | failed in each rollout: the gate, sleep 15 | old pod gone after, s: the same |"
+    );
+    for server in [Server::Puma, Server::Netty, Server::NginxBehindHaproxy] {
+        let (mut failed, mut times): ([Vec<_>; 2], [Samples; 2]) = Default::default();
+        for (which, port) in in_turn::<2>(2).zip(&mut ports) {
+            let name = format!("server-{port}");
+            let pod =
+                if which == 0 { server.pod(&name).gate("") } else { server.pod(&name).sleep(15) };
+            let Rollout { failures, seconds } = server.roll(&cluster, pod, port);
+            failed[which].push(failures.len());
+            times[which].push(seconds);
+            kubectl(&format!("delete deployment/{name} service/{name} --wait=false"));
+        }
+        println!("| {server:?} | {failed:?} | {:.1}, {:.1} |", times[0], times[1]);
+        target("the gate fails no request", failed[0].iter().all(|&count| count == 0));
+        ratio_at_most("its time to the sleep's", &times[0], &times[1], 0.333);
+    }
 }
 
 fn labelled(pod: PodSpec) -> PodSpec {

@@ -1,4 +1,4 @@
-//! What the agent does so that a pod's HTTP/2 connections get their GOAWAY.
+//! What the agent does so that a GOAWAY or a header can be inserted.
 
 use std::{future, io, sync::Arc};
 
