@@ -51,12 +51,13 @@ fn with_64_mib_it_follows_20_000_http2_connections_and_outlives_three_times_as_m
         assert!(running.log().contains("near its memory limit of 64 MiB"));
         let gate = Hook::call(&more).gate();
         assert!(gate["outcome"] == "unknown" && gate["waitedMs"].as_u64() >= Some(2000), "{gate}");
-        eventually("the counts", || agent::sandbox("more").unwrap()["flows"] == 45_000);
         assert!(running.is_running());
 
         drop(running);
         let _running = start();
         agent::await_status("web", "gate", "listening");
+        // A first check is made at once. Later ones of so many flows are a minute apart.
+        eventually("the counts", || agent::sandbox("more").unwrap()["flows"] == 45_000);
         assert_eq!(Hook::call(&web).gate()["outcome"], "drained");
     });
 }
