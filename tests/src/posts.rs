@@ -53,14 +53,18 @@ impl Server {
         let (balancer, clients) = cluster.client.enter(|| {
             let balancer = (self == Self::NginxBehindHaproxy).then(|| start_haproxy(service));
             let address = balancer.as_ref().map_or(service, |(address, _)| *address);
-            let pausing =
-                || Client::start("python", &format!("python3 /tmp/fixtures/post.py {address} 0.2"));
+            let pausing = |seconds| {
+                Client::start(
+                    "python",
+                    &format!("python3 /tmp/fixtures/post.py {address} {seconds}"),
+                )
+            };
             let clients = [
                 Client::start("go", &format!("{GO_PEER} post {address}")),
                 Client::start("java", &format!("{JAVA} {FIXTURES}/Post.java {address}")),
-                // Puma stops gracefully, and fails only a client whose connection is idle then.
-                pausing(),
-                pausing(),
+                // Puma stops gracefully, and fails only a client that has been idle for 0.2 s by then.
+                pausing(0.5),
+                pausing(0.7),
                 Client::start("python", &format!("python3 /tmp/fixtures/post.py {address}")),
                 Client::start(
                     "node",
