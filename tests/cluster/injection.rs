@@ -256,10 +256,15 @@ fn untouched_deployments_roll_with_no_failure_and_back_out_to_a_sleep() {
         }]);
         assert_eq!(roll("labelled-sleep", labelled[1]), 0);
         let gates = agent::list(&["history"], "gates");
-        assert!(
-            gates.len() == 3 && gates.iter().all(|gate| gate["outcome"] == "drained"),
-            "{gates:?}"
-        );
+        // An added wait ends `quiet` after the last connection, which can be just before it is drained.
+        // The pod's other hook is then answered with it, as `busy`.
+        let has_ended_early = |gate: &Value| match gate["outcome"].as_str().unwrap() {
+            "no-gain" | "busy" => {
+                gate["sleepBeforeMs"] == 0 && gate["waitedMs"].as_u64() < Some(15_000)
+            }
+            outcome => outcome == "drained",
+        };
+        assert!(gates.len() == 3 && gates.iter().all(has_ended_early), "{gates:?}");
 
         cluster::uninstall_chart();
         eventually("pods to be as their manifests say", || injected(&web("probe")).is_none());

@@ -95,6 +95,7 @@ fn only_an_uninstall_takes_the_entry_out() {
         helm.args(["install", "cni-drain", "--namespace=kube-system"]);
         let notes = succeed(helm.arg(project("deploy").join("chart")));
         let checks = notes.lines().filter_map(|line| line.trim().strip_prefix("kubectl "));
+        let checks = checks.filter(|line| !line.starts_with("label "));
         assert!(checks.map(kubectl).collect::<String>().contains("ok    chain entry"), "{notes}");
 
         let written = || fs::metadata(CONFLIST).unwrap().modified().unwrap();
