@@ -19,11 +19,12 @@ use crate::{
     on_node,
 };
 
-/// Whether the verifier has kept the parts of the ingress filter that call `bpf_loop`. The rest is small.
+/// Whether the verifier has kept the parts of the ingress filter that call `bpf_loop`. With them it
+/// has over 50 KiB. The rest has 23 KiB on Linux 6.1, which keeps global functions that nothing calls.
 fn reads_http(pod: &Pod) -> bool {
     let id = filters::ids(&pod.netns, "eth0", Direction::Ingress)[0];
     let program = aya::programs::loaded_programs().flatten().find(|program| program.id() == id);
-    program.unwrap().size_translated().unwrap() > 16 << 10
+    program.unwrap().size_translated().unwrap() > 36 << 10
 }
 
 #[test]

@@ -110,7 +110,8 @@ fn ask(mut stream: TcpStream, exchanges: &[Exchange]) -> usize {
 
 #[test]
 fn generated_exchanges_arrive_as_they_were_sent_but_for_one_line() {
-    with_gates(&[("web", ENDLESS)], |lab, _agent| {
+    // `insertions` has the responses that get a line which they did not have.
+    with_gates(&[("web", &format!("{ENDLESS}&keepAlive=http1"))], |lab, _agent| {
         let pod = lab.gated_pod("web");
         let mut seed = 0;
         for (offload, segment_size) in [("on", 1400), ("on", 88), ("off", 1400), ("off", 88)] {

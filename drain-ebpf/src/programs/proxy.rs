@@ -6,7 +6,7 @@ use drain_wire::{
     shared::opaque,
 };
 
-use crate::segment::Segment;
+use crate::{payload::HAS_LOOP, segment::Segment};
 
 /// 0 if it has none.
 #[inline(always)]
@@ -23,6 +23,10 @@ pub fn header_length(ctx: &TcContext, segment: &Segment) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 unsafe extern "C" fn drain_proxy_header(skb: *mut __sk_buff, from: u32, length: u32) -> u32 {
+    // Old kernels check and keep a global function even if nothing calls it.
+    if HAS_LOOP.load() == 0 {
+        return 0;
+    }
     let load = |offset: u32, to: *mut u8, count: u32| {
         // SAFETY: each caller has room for that many bytes.
         unsafe { bpf_skb_load_bytes(skb.cast(), from.wrapping_add(offset), to.cast(), count) == 0 }

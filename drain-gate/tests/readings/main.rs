@@ -435,6 +435,7 @@ fn only_a_deleted_pod_whose_responses_have_nothing_to_overwrite_gets_headers_ins
         ("", deleted(), "HTTP/1.1 100 \r\n\r\n", false),
         ("", deleted(), "HTTP/1.1 204 \r\n", false),
         ("", deleted(), "HTTP/1.0 204 \r\n\r\n", false),
+        ("", deleted(), "HTTP/1.1 200 \r\n\r\n", false),
         ("", lives_on, BARE, false),
         ("keepAlive=http1", deleted(), BARE, false),
     ] {

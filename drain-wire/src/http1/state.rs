@@ -387,8 +387,9 @@ impl Http1State {
 
     /// Whether the last response could have said `close` only by an insertion.
     pub fn needs_insertion(&self) -> bool {
-        let has_final_head = self.status.get() >= 200 && self.responses.phase() != Phase::HEADERS;
-        has_final_head
+        // A head that has not ended may yet have a line, and a body that ends with a close needs none.
+        self.status.get() >= 200
+            && !matches!(self.responses.phase(), Phase::HEADERS | Phase::UNTIL_CLOSE)
             && self.lacks_line()
             && self.is_version_1_1.get()
             && self.persistence.get() == persistence::UNSTATED
