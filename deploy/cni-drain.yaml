@@ -16,6 +16,29 @@ metadata:
   namespace: kube-system
 
 ---
+# Source: cni-drain/templates/way-out.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cni-drain-run-inject-undo-to-get-replaced-sleeps-back
+  namespace: kube-system
+  annotations:
+    helm.sh/resource-policy: keep
+data:
+  why: |
+    Without cni-drain, a hook that `kubectl cni-drain inject` wrote does nothing, so a pod whose sleep it
+    replaced has no sleep. The command gives each such workload its own hooks back, which replaces its pods.
+    Take `inject` out of your pipelines too, and then delete this ConfigMap.
+  command: |
+    kubectl get deployments,statefulsets,daemonsets -A -o go-template='
+      {{- range .items}}{{$it := .}}{{with .spec.template.metadata.annotations}}
+      {{- if index . "cni-drain/gate-original-hooks"}}
+      {{- printf "%s %s/%s\n" $it.metadata.namespace $it.kind $it.metadata.name}}{{end}}{{end}}{{end}}' |
+    while read -r namespace workload; do
+      kubectl get -n "$namespace" "$workload" -o yaml | kubectl cni-drain inject --undo | kubectl replace -f -
+    done
+
+---
 # Source: cni-drain/templates/agent-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

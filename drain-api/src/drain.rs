@@ -40,6 +40,8 @@ pub struct Drain {
     pub held_by: Option<Verdict>,
     pub held_by_flow: Option<Connection>,
     pub flows_shielded: u64,
+    /// In the whole life of its netns, by the kernel's count.
+    pub connections_accepted: Option<u64>,
     #[serde(flatten)]
     pub cost: Box<Cost>,
     pub ended_at_ms: u64,

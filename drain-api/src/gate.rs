@@ -90,6 +90,9 @@ pub struct HeldOn {
     pub why: Unproved,
     /// Whether the pod serves another port too.
     pub has_other_port: bool,
+    /// That one, if there is only one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_port: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! It builds on any system, so that a client need not run on Linux. Only reading the node's own
 //! clock is left out elsewhere.
 
+pub mod doubt;
 pub mod drain;
 pub mod flow;
 pub mod gate;

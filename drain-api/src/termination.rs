@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    doubt::Doubt,
     gate::{GateOutcome, HeldOn, NotMoved, TimeUse},
     obstacle::Obstacle,
     record::{Outcome, PodName},
@@ -63,6 +64,8 @@ pub struct Cost {
     /// Cut requests and refused connections were seen. Each count is `None` if it was not measured.
     pub requests_cut: Option<u64>,
     pub connections_refused: Option<u64>,
+    /// Refused connections that may have been a monitor's, or a harmless redial.
+    pub refusals_in_doubt: u64,
     /// The cut requests that their clients dropped at our GOAWAY.
     pub requests_dropped: u64,
     /// A guess: connections that ended in use, and whose requests could not be seen.
@@ -92,6 +95,32 @@ pub struct Cost {
     pub sleep: Option<SleepUse>,
     pub gate: Option<GateUse>,
     pub moved: Option<Moved>,
+    /// Empty if the counts are exact. `None` in the records of releases before 0.4.0.
+    pub doubts: Option<Vec<Doubt>>,
+    pub template: Template,
+}
+
+/// What it takes to tell which rollout a pod was of, and to write a patch for its workload.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Template {
+    /// The hash by which its controller knows its template.
+    pub revision: Option<String>,
+    /// Only sleeps and gates.
+    pub hooks: Vec<ContainerHook>,
+    /// Its annotation `cni-drain/gate-parameters`, as a query.
+    pub gate_parameters: String,
+    /// It has its gate from the label or from `inject`.
+    #[serde(rename = "injected")]
+    pub is_injected: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ContainerHook {
+    pub container: String,
+    /// The gate's path, or a sleep such as `sleep|15` or `exec|sleep|15`.
+    pub pre_stop: String,
 }
 
 /// What became of a labelled pod's clients while its own hook ran.
@@ -148,6 +177,15 @@ impl Cost {
         self.requests_cut.unwrap_or(0).saturating_add(self.connections_refused.unwrap_or(0))
     }
 
+    /// The worst first.
+    pub fn doubts(&self) -> &[Doubt] {
+        match &self.doubts {
+            Some(doubts) => doubts,
+            None if self.is_partial => &[],
+            None => &[Doubt::NotMeasured],
+        }
+    }
+
     /// Why its clients were not moved at once, by the gate or beside its own hook.
     pub fn obstacle(&self) -> Option<&Obstacle> {
         let of_gate = self.gate.as_ref().and_then(|gate| gate.obstacle.as_ref());
@@ -168,11 +206,9 @@ impl Cost {
             "was seen to cut {cut} requests and refuse {} connections",
             known(self.connections_refused)
         );
-        match self.connections_cut {
-            None | Some(0) => seen,
-            Some(count) => {
-                format!("{seen}, and dropped {count} connections whose requests could not be seen")
-            }
+        match self.doubts.iter().flatten().next() {
+            None => seen,
+            Some(doubt) => format!("{seen}, and may have failed more, as {doubt}"),
         }
     }
 }

@@ -11,6 +11,7 @@ pub struct Totals {
     pub terminations: u64,
     pub requests_cut: u64,
     pub connections_refused: u64,
+    pub refusals_in_doubt: u64,
     pub connections_cut: u64,
     pub bytes_lost: u64,
     pub bytes_saved: u64,
@@ -54,12 +55,11 @@ impl Totals {
             cost.gate.as_ref().filter(|gate| gate.time.sleep_before_ms.is_some()),
             !cost.is_partial,
         );
-        let saw_all_failures = cost.requests_cut.and(cost.connections_refused).is_some()
-            && cost.connections_cut.is_none_or(|count| count == 0);
         for (total, more) in [
             (&mut self.terminations, is_whole.into()),
             (&mut self.requests_cut, cost.requests_cut.unwrap_or(0)),
             (&mut self.connections_refused, cost.connections_refused.unwrap_or(0)),
+            (&mut self.refusals_in_doubt, cost.refusals_in_doubt),
             (&mut self.connections_cut, cost.connections_cut.unwrap_or(0)),
             (&mut self.bytes_lost, termination.bytes_lost),
             (&mut self.bytes_saved, termination.bytes_saved),
@@ -68,7 +68,7 @@ impl Totals {
             (&mut self.termination_ms, duration.unwrap_or(0)),
             (&mut self.counted, cost.requests_cut.is_some().into()),
             (&mut self.saved_ms, gate.map_or(0, |gate| gate.saved_ms)),
-            (&mut self.unknown.failed, (is_whole && !saw_all_failures).into()),
+            (&mut self.unknown.failed, (!cost.doubts().is_empty()).into()),
             (
                 &mut self.unknown.connections_cut,
                 (is_whole && cost.connections_cut.is_none()).into(),

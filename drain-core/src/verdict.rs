@@ -13,6 +13,9 @@ use crate::attachment::Attachment;
 /// The eBPF program has the same number.
 pub const LARGE_TAIL: u64 = 16 << 10;
 
+/// The lengths of one TLS alert, under the ciphers in use. The eBPF program has the same numbers.
+pub const TLS_ALERTS: [u32; 3] = [23, 24, 31];
+
 pub fn judge(
     flow: &Flow,
     attachment: &Attachment,
@@ -49,6 +52,11 @@ pub fn judge(
 /// proxies discard that at an RST. A peer is given a second for each 16 KiB, if it got that much.
 pub fn may_be_reading(bytes_sent: u64, since_last_sent: Duration) -> bool {
     bytes_sent >= LARGE_TAIL && since_last_sent.as_secs() < bytes_sent / LARGE_TAIL
+}
+
+/// What a peer misses of the last `unacknowledged` bytes. A `close_notify` often finds it gone.
+pub fn less_an_alert(unacknowledged: u64) -> u64 {
+    if TLS_ALERTS.map(u64::from).contains(&unacknowledged) { 0 } else { unacknowledged }
 }
 
 fn is_active(flow: &Flow, idle_after: IdleAfter) -> bool {

@@ -115,13 +115,16 @@ impl Held {
                 (snapshot.traffic.expected_at?, why)
             }
         };
-        let mut served = snapshot.tcp_ports.iter().chain(&snapshot.udp_ports);
+        let served = snapshot.tcp_ports.iter().chain(&snapshot.udp_ports).copied();
+        let others =
+            std::collections::BTreeSet::from_iter(served.filter(|&port| port != source.port));
         Some(HeldOn {
             port: source.port,
             is_udp: source.is_udp,
             peer: if source.cgroup == 0 { PeerKind::Network } else { PeerKind::Node },
             why,
-            has_other_port: served.any(|&port| port != source.port),
+            has_other_port: !others.is_empty(),
+            other_port: others.first().copied().filter(|_| others.len() == 1),
         })
     }
 }

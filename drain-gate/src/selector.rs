@@ -35,8 +35,8 @@ impl ArrivalSelector {
 
     /// The ports at which a client's HTTP request has been read. `None` if that may be any.
     pub(crate) fn ports_with_requests(&self, tables: Tables<'_>) -> Option<BTreeSet<u16>> {
-        let flags = tables.clients.into_iter().flat_map(|clients| &clients.has_had_requests);
-        let tallies = tables.arrivals.tallies.iter().zip(flags).filter(|(_, flag)| flag.get());
+        let versions = tables.clients.into_iter().flat_map(|clients| &clients.requests);
+        let tallies = tables.arrivals.tallies.iter().zip(versions).filter(|(_, it)| !it.is_empty());
         let sources = tallies.map(|(tally, _)| tally.source());
         let of_clients = sources.filter(|source| source.is_none_or(|one| !self.is_kubelets(one)));
         of_clients.map(|source| Some(source?.port)).collect()

@@ -21,6 +21,18 @@ pub struct Destination {
     obstacles: Vec<(Option<u16>, Obstacle)>,
     pub may_have_service: bool,
     pub successor: Successor,
+    pub endpoints: Endpoints,
+}
+
+/// Whether each of the pod's Services has another ready endpoint. The worst comes last.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Endpoints {
+    #[default]
+    Ready,
+    /// Also while the pod's own still shows as ready, because the others may be as stale.
+    Unknown,
+    /// With the Service's name.
+    Lacking(String),
 }
 
 /// Whether the pod's replacement can start while the pod is still there.
@@ -60,7 +72,8 @@ impl Destination {
         let obstacle = Obstacle { why: ObstacleKind::Unknown, service: String::new() };
         let may_block = pod.deployment.is_some() || pod.has_exclusive_claim;
         let successor = if may_block { Successor::Unknown } else { Successor::Independent };
-        Self { obstacles: vec![(None, obstacle)], may_have_service: true, successor }
+        let (obstacles, endpoints) = (vec![(None, obstacle)], Endpoints::Unknown);
+        Self { obstacles, may_have_service: true, successor, endpoints }
     }
 
     /// For when all of the pod's Services have been added, or none can be read. `is_recreated` says
@@ -75,6 +88,7 @@ impl Destination {
 
     pub fn add(&mut self, pod: &Backend, service: &Service, endpoints: &[Endpoint]) {
         self.may_have_service = true;
+        self.endpoints = pod.judge_endpoints(service, endpoints).max(self.endpoints.clone());
         let Some(why) = pod.obstacle_in(service, endpoints) else { return };
         let obstacle = Obstacle { why, service: service.name.clone() };
         // A headless Service gives an address, whose clients may dial any port.
@@ -131,16 +145,25 @@ impl Backend {
     pub fn count_others(&self, service: &ServiceSpec, endpoints: &[Endpoint]) -> usize {
         let is_local_only = service.internal_traffic_policy.as_deref() == Some("Local");
         let is_another = |endpoint: &&Endpoint| {
-            let name = endpoint.target_ref.as_ref().and_then(|pod| pod.name.as_ref());
-            // With publishNotReadyAddresses, `ready` is true whatever the other two say.
-            let is_ready = endpoint.conditions.as_ref().is_none_or(|it| {
-                it.ready != Some(false) && it.serving != Some(false) && it.terminating != Some(true)
-            });
-            is_ready
-                && name != Some(&self.name)
+            is_ready(endpoint)
+                && !self.is_behind(endpoint)
                 && (!is_local_only || endpoint.node_name == self.node)
         };
         endpoints.iter().filter(is_another).count()
+    }
+
+    fn is_behind(&self, endpoint: &Endpoint) -> bool {
+        endpoint.target_ref.as_ref().and_then(|pod| pod.name.as_ref()) == Some(&self.name)
+    }
+
+    fn judge_endpoints(&self, service: &Service, endpoints: &[Endpoint]) -> Endpoints {
+        if endpoints.iter().any(|endpoint| self.is_behind(endpoint) && is_ready(endpoint)) {
+            Endpoints::Unknown
+        } else if self.count_others(&service.spec, endpoints) == 0 {
+            Endpoints::Lacking(service.name.clone())
+        } else {
+            Endpoints::Ready
+        }
     }
 
     fn obstacle_in(&self, service: &Service, endpoints: &[Endpoint]) -> Option<ObstacleKind> {
@@ -165,6 +188,13 @@ impl Backend {
             None => port.port.try_into().ok(),
         }
     }
+}
+
+/// With publishNotReadyAddresses, `ready` is true whatever the other two say.
+fn is_ready(endpoint: &Endpoint) -> bool {
+    endpoint.conditions.as_ref().is_none_or(|it| {
+        it.ready != Some(false) && it.serving != Some(false) && it.terminating != Some(true)
+    })
 }
 
 fn is_headless(service: &ServiceSpec) -> bool {

@@ -84,9 +84,13 @@ pub fn kind(spec: &PodSpec) -> (PreStop, Option<Duration>) {
 
 /// Whether the container has a hook that was written for the gate, be it right or wrong.
 pub fn is_meant_for_us(spec: &PodSpec, name: &str) -> bool {
-    let container = containers(spec).find(|container| container.name == name);
-    let path = container.and_then(|container| as_written(spec, container)?.path);
-    path.is_some_and(|path| query_of(&path).is_some())
+    gate_path_of(spec, name).is_some()
+}
+
+/// The path of such a hook.
+pub fn gate_path_of(spec: &PodSpec, name: &str) -> Option<String> {
+    let container = containers(spec).find(|container| container.name == name)?;
+    as_written(spec, container)?.path.filter(|path| query_of(path).is_some())
 }
 
 fn beyond_grace(parameters: &Parameters, seconds: u64) -> Vec<String> {

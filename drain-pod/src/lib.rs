@@ -18,3 +18,4 @@ pub mod pre_stop;
 pub mod remedy;
 pub mod report;
 pub mod spec;
+pub mod template;

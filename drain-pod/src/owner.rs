@@ -18,6 +18,12 @@ pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
     owners.find(|owner| owner.controller == Some(true) && owner.kind != "Node")
 }
 
+/// The hash of the template from which the pod was made.
+pub fn revision(pod: &ObjectMeta) -> Option<&str> {
+    let keys = TEMPLATE_HASHES.map(|(key, _)| key).into_iter().chain(["controller-revision-hash"]);
+    keys.into_iter().find_map(|key| entry(&pod.labels, key))
+}
+
 pub fn workload(pod: &ObjectMeta) -> Workload {
     let named = |kind: &str, name: &str| Workload { kind: kind.to_owned(), name: name.to_owned() };
     let Some(owner) = controller(pod) else {

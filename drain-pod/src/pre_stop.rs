@@ -69,6 +69,14 @@ impl OwnHook {
         self.sleep().map_or("", |sleep| &sleep.text)
     }
 
+    /// The same sleep in the same form, and longer by `more`.
+    pub(crate) fn lengthened(&self, more: Duration) -> Option<LifecycleHandler> {
+        let Sleep { duration, time, text } = self.sleep()?;
+        let seconds = (*duration + more).as_secs_f64().ceil();
+        let (before, _) = text.rsplit_once(time.as_str())?;
+        Self::from_text(&format!("{before}{seconds}")).handler()
+    }
+
     pub(crate) fn handler(&self) -> Option<LifecycleHandler> {
         let mut handler = LifecycleHandler::default();
         match self.text().split_once('|')? {

@@ -14,13 +14,18 @@ pub const END_STREAMS: &str = "have the server finish or end its streams at SIGT
 pub const CLOSE_GRACEFULLY: &str =
     "have the server close them gracefully at SIGTERM, or limit their age";
 
-/// To go wherever `replace-sleep` is offered.
-pub const UNSEEN_WORK: &str = "only if it does no work after a response and has no sessions that pause, which no traffic shows";
+/// To follow "only", wherever `replace-sleep` is offered.
+pub const UNSEEN_WORK: &str =
+    "if it does no work after a response and has no sessions that pause, which no traffic shows";
 
-pub const SEND_NO_GOAWAY: &str = "give its gate keepAlive=http1";
+/// To go wherever `inject` replaces a sleep, or offers to.
+pub const UNDO_FIRST: &str =
+    "with no agent its hook does nothing, so run `inject --undo` before you uninstall cni-drain";
+
+const SEND_NO_GOAWAY: &str = "give its gate keepAlive=http1";
 
 /// Why clients were not moved at once, and what can be done where that is no choice of the owner's.
-pub fn for_obstacle(obstacle: &Obstacle) -> String {
+fn for_obstacle(obstacle: &Obstacle) -> String {
     let remedy = match obstacle.why {
         ObstacleKind::NoOtherEndpoint => ": keep another replica ready",
         ObstacleKind::Unknown => ": the agent's log says why",

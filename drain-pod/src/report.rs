@@ -3,12 +3,13 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use drain_api::{
+    doubt::Doubt,
     termination::{Termination, Workload},
     totals::Totals,
 };
 use serde::Serialize;
 
-use crate::advice::{Evidence, Labelling};
+use crate::advice::{Chart, Evidence, Labelling};
 
 #[derive(Debug, Serialize)]
 pub struct Row {
@@ -17,7 +18,34 @@ pub struct Row {
     pub workload: Workload,
     #[serde(flatten)]
     pub totals: Totals,
+    pub check: Check,
+    /// Of the newest termination that has any.
+    pub doubts: Vec<Doubt>,
     pub advice: Option<String>,
+    /// It makes the change that `advice` asks for.
+    pub command: Option<String>,
+}
+
+/// What some terminations did to their clients. The worst comes last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Check {
+    /// All that they tried was seen, and none of it failed.
+    Clean,
+    Unknown,
+    Failed,
+}
+
+impl Check {
+    fn of(totals: &Totals) -> Self {
+        if totals.failed_requests() > 0 || totals.bytes_lost > 0 {
+            Self::Failed
+        } else if totals.unknown.failed > 0 || totals.unknown.bytes > 0 {
+            Self::Unknown
+        } else {
+            Self::Clean
+        }
+    }
 }
 
 /// What the cluster says of the label now.
@@ -26,6 +54,7 @@ pub struct Labels {
     pub has_policy: bool,
     /// Its value on each namespace that has it.
     pub namespaces: BTreeMap<String, String>,
+    pub chart: Chart,
 }
 
 /// Its size follows the number of workloads, and not that of terminations.
@@ -45,15 +74,26 @@ impl Report {
         let row = |((namespace, workload), (totals, evidence)): ((String, _), (_, Evidence))| {
             let of_namespace = labels.and_then(|labels| labels.namespaces.get(&namespace));
             let has_policy = labels.map(|labels| labels.has_policy);
-            let advice = evidence.advice(Labelling { has_policy, of_namespace });
-            Row { namespace, workload, totals, advice: advice.map(|advice| advice.to_string()) }
+            let labelling =
+                Labelling { has_policy, of_namespace, chart: labels.map(|it| &it.chart) };
+            let advice = evidence.advice(labelling);
+            Row {
+                namespace,
+                workload,
+                check: Check::of(&totals),
+                totals,
+                doubts: evidence.doubts().to_vec(),
+                command: advice.as_ref().and_then(|advice| evidence.command(advice, labelling)),
+                advice: advice.map(|advice| advice.to_string()),
+            }
         };
         let mut rows = Vec::from_iter(self.0.into_iter().map(row));
-        rows.sort_by_key(|Row { totals, .. }| {
+        rows.sort_by_key(|Row { totals, check, .. }| {
             Reverse((
                 totals.failed_requests(),
                 totals.bytes_lost,
-                totals.connections_cut,
+                *check,
+                totals.connections_cut.saturating_add(totals.refusals_in_doubt),
                 totals.mean_ms(),
             ))
         });

@@ -43,3 +43,8 @@ pub fn pre_stop(container: &Container) -> Option<&LifecycleHandler> {
 pub(crate) fn entry<'a>(map: &'a Option<BTreeMap<String, String>>, key: &str) -> Option<&'a str> {
     Some(map.as_ref()?.get(key)?)
 }
+
+pub fn declares_udp(spec: &PodSpec) -> bool {
+    let mut ports = containers(spec).flat_map(|container| container.ports.iter().flatten());
+    ports.any(|port| port.protocol.as_deref().is_some_and(|protocol| protocol != "TCP"))
+}

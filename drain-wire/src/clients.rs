@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::{
     Address,
     arrivals::{MEMORY_NS, Pauses, Source, TALLIES},
+    http1::Received,
     inner::InnerConnections,
     shared::{Counter, Flag, Shared},
 };
@@ -27,8 +28,8 @@ const MOST_RETURNS: u8 = 64;
 pub struct Clients {
     /// Until when a client may have come unseen. 0 if none ever did.
     pub unwatched_until_ns: Shared<u64>,
-    /// For each of the pod's tallies: whether it has counted a client's HTTP request.
-    pub has_had_requests: [Flag; TALLIES],
+    /// For each of the pod's tallies: which HTTP its clients' requests have been in.
+    pub requests: [Versions; TALLIES],
     /// And its first arrival since the last silence of a minute.
     pub traffic_began_ns: [Shared<u64>; TALLIES],
     /// Shared by the peers that found no room.
@@ -41,6 +42,34 @@ pub struct Clients {
     pub full_ns: Shared<u64>,
     /// The calls that clients have dropped at a GOAWAY.
     pub calls_dropped: Counter,
+}
+
+/// A set of HTTP's versions. If two CPUs add to it at once, the next request makes up for the loss.
+#[repr(C)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
+pub struct Versions(Shared<u8>);
+
+impl Versions {
+    const HTTP1: u8 = 1;
+    const HTTP2: u8 = 2;
+
+    #[inline(always)]
+    pub(crate) fn note(&self, received: Received) {
+        let version = match received {
+            Received::Request => Self::HTTP1,
+            Received::Call => Self::HTTP2,
+            Received::Monitoring | Received::Other => return,
+        };
+        self.0.set(self.0.get() | version);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.get() == 0
+    }
+
+    pub fn is_only_http1(&self) -> bool {
+        self.0.get() == Self::HTTP1
+    }
 }
 
 /// What is kept of one tally's peers together.

@@ -21,6 +21,16 @@ const AFTER_CLIENTS_WORDS_NS: u64 = 250 * MILLISECOND;
 /// A response that was still being sent this long after its request may be a stream.
 const SHORT_RESPONSE_NS: u64 = 200 * MILLISECOND;
 
+/// The lengths of one TLS alert, such as `close_notify`: under TLS 1.2 with ChaCha20, under TLS 1.3,
+/// and under TLS 1.2 with AES-GCM.
+pub const TLS_ALERTS: [u32; 3] = [23, 24, 31];
+
+#[inline(always)]
+pub fn is_tls_alert(bytes: u32) -> bool {
+    let [first, second, third] = TLS_ALERTS;
+    bytes == first || bytes == second || bytes == third
+}
+
 /// The socket, as it leaves ESTABLISHED.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, IntoBytes)]
@@ -75,6 +85,8 @@ impl Read {
 pub struct Ending {
     pub requests_cut: u32,
     pub is_connection_cut: bool,
+    /// The pod closed it in use, with a goodbye or not, and its requests could not be seen.
+    pub is_unread: bool,
     pub protocol: Option<Protocol>,
 }
 
@@ -84,12 +96,13 @@ impl Ending {
     pub fn of(close: &Close, read: Read, heard: &Heard, is_http1_port: bool) -> Self {
         let of_requests = |protocol, requests_cut| Self {
             requests_cut,
-            is_connection_cut: false,
             protocol: Some(protocol),
+            ..Self::default()
         };
         let guess = |protocol| Self {
             requests_cut: 0,
             is_connection_cut: close.is_in_use(heard) && !close.is_goodbye(heard),
+            is_unread: close.is_in_use(heard),
             protocol,
         };
         match (read, heard.protocol()) {
@@ -126,10 +139,13 @@ impl Close {
 
     #[inline(always)]
     fn is_goodbye(&self, heard: &Heard) -> bool {
-        let answers_client = heard.is_unanswered_at(self.written)
+        // Every orderly close of TLS comes after an alert, also over a running call.
+        let is_only_an_alert = heard.protocol() == Some(Protocol::Tls)
+            && is_tls_alert(heard.written_since(self.written));
+        let answers_client = (is_only_an_alert || heard.is_unanswered_at(self.written))
             && self.is_within(heard.at_ns(), AFTER_CLIENTS_WORDS_NS);
-        let ends_own_words =
-            self.has_unsent || self.is_within(self.last_sent_ns, AFTER_OWN_WORDS_NS);
+        let ends_own_words = !is_only_an_alert
+            && (self.has_unsent || self.is_within(self.last_sent_ns, AFTER_OWN_WORDS_NS));
         !self.is_abrupt && (answers_client || ends_own_words)
     }
 
@@ -156,6 +172,15 @@ pub struct EndTally {
     pub used: Protocols,
     /// Of the requests and the connections that were cut.
     pub cut: Protocols,
+}
+
+impl EndTally {
+    /// Whether the pod has closed a connection in use whose requests could not be seen.
+    #[inline(always)]
+    pub fn has_closed_unread(&self) -> &Flag {
+        // No protocol has this number.
+        &self.cut.0[0]
+    }
 }
 
 /// A set. Each has a byte of its own, so that two CPUs at once lose nothing.
@@ -190,6 +215,9 @@ impl Endings {
     pub(crate) fn note(&self, tally: usize, ending: Ending) {
         let tally = &self.tallies[tally % TALLIES];
         tally.connections_cut.add(ending.is_connection_cut.into());
+        if ending.is_unread {
+            tally.has_closed_unread().set(true);
+        }
         if let Some(protocol) = ending.protocol {
             tally.used.flag(protocol).set(true);
             if ending.is_connection_cut || ending.requests_cut > 0 {
@@ -228,6 +256,9 @@ mod tests {
         let asked = |close| Close { has_peer_spoken_last: true, ..close };
         let (get, frame, unheard) = (b"GET / HTT", b"\x88\x82mask\x03\xe8\0", Heard::default);
         let (unread, upgraded) = (Read::Nothing, Read::Unreadable(Protocol::Other));
+        let [alerted, answered] =
+            [24, 224].map(|more| Close { written: WRITTEN + more, ..sent(1) });
+        let record = b"\x17\x03\x03\0\x40abcd";
         let calls = |cut| Read::Requests { protocol: Protocol::Http2, cut };
         for (case, close, read, heard, is_http1_port, expected) in [
             ("a request", killed(900), unread, heard(get, 5, false), true, (1, false)),
@@ -255,6 +286,23 @@ mod tests {
                 (0, false),
             ),
             ("the pod's goodbye", sent(4), upgraded, unheard(), true, (0, false)),
+            ("an alert over a call", alerted, unread, heard(record, 900, false), false, (0, true)),
+            (
+                "an alert for the client's",
+                alerted,
+                unread,
+                heard(record, 9, false),
+                false,
+                (0, false),
+            ),
+            (
+                "a response and an alert",
+                answered,
+                unread,
+                heard(record, 900, false),
+                false,
+                (0, false),
+            ),
             ("no goodbye", sent(90), upgraded, heard(frame, 95, true), true, (0, true)),
             ("an exit", asked(killed(4)), unread, heard(frame, 1, false), true, (0, true)),
             ("a dropped upgrade", asked(killed(900)), upgraded, unheard(), true, (0, true)),

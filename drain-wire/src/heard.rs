@@ -73,7 +73,12 @@ impl Heard {
     /// Whether the pod has written nothing since, if all that it wrote ends at `written`.
     #[inline(always)]
     pub fn is_unanswered_at(&self, written: u32) -> bool {
-        self.ack.get() == written
+        self.written_since(written) == 0
+    }
+
+    #[inline(always)]
+    pub fn written_since(&self, written: u32) -> u32 {
+        written.wrapping_sub(self.ack.get())
     }
 }
 

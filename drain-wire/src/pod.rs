@@ -63,8 +63,8 @@ impl<'a> Tables<'a> {
         }
         entries.note_arrival();
         entries.peer.inspect(|peer| peer.is_client.set(true));
-        if let Some(clients) = self.clients.filter(|_| received == Received::Request) {
-            clients.has_had_requests[entries.number % TALLIES].set(true);
+        if let Some(clients) = self.clients {
+            clients.requests[entries.number % TALLIES].note(received);
         }
         entries.peer.is_some_and(|peer| peer.returns.drops_calls.get())
     }

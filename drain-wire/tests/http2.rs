@@ -147,7 +147,7 @@ fn a_gap_inside_a_frames_payload_loses_nothing() {
     let rest = [&upload[50..], &frame(HEADERS, WHOLE, 3, &[])].concat();
     assert_eq!(
         (connection.receive(&rest), connection.open_streams()),
-        (Some(Received::Request), Some(1))
+        (Some(Received::Call), Some(1))
     );
 }
 

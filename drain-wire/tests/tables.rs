@@ -80,9 +80,9 @@ fn a_monitors_connections_are_no_arrivals_and_count_only_once_it_is_a_client_too
     pod.tables().note_received(WEB, &from, Received::Monitoring, START + 2 * MS);
     assert_eq!(connect(3), (1, 1, 1));
     pod.tables().note_received(WEB, &from, Received::Other, START + 4 * MS);
-    assert_eq!((connect(5), pod.1.has_had_requests[0].get()), ((2, 2, 4), false));
+    assert_eq!((connect(5), pod.1.requests[0].is_empty()), ((2, 2, 4), true));
     pod.ask(from, 6);
-    assert!(pod.1.has_had_requests[0].get());
+    assert!(pod.1.requests[0].is_only_http1());
 }
 
 #[test]
@@ -160,7 +160,7 @@ fn each_tally_keeps_the_protocols_that_were_used_and_cut() {
             &endings,
             WEB,
             9 - u64::from(requests_cut),
-            Ending { requests_cut, is_connection_cut, protocol: Some(protocol) },
+            Ending { requests_cut, is_connection_cut, is_unread: is_connection_cut, protocol: Some(protocol) },
         );
     }
     let (tally, end) = (&pod.0.tallies[1], &endings.tallies[1]);
@@ -198,7 +198,7 @@ fn each_method_and_each_start_of_http2_is_heard() {
 #[test]
 fn a_guess_has_its_limits_in_time_and_names_what_was_heard() {
     let (get, tls, other) = (*b"GET / HTT", *b"\x17\x03\x03 body.", [1; 9]);
-    let cut = |protocol| Ending { requests_cut: 0, is_connection_cut: true, protocol };
+    let cut = |protocol| Ending { requests_cut: 0, is_connection_cut: true, is_unread: true, protocol };
     let clean = |protocol| Ending { protocol: Some(protocol), ..Ending::default() };
     // The milliseconds since the client spoke, and since the pod did if it has answered.
     for (start, read, heard_ago, sent_ago, expected) in [

@@ -1,7 +1,7 @@
 //! Finds the agents, and asks them through the API server's port-forward.
 
 use anyhow::{Context, bail, ensure};
-use drain_pod::{label, report::Labels};
+use drain_pod::{advice::Chart, label, report::Labels};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use k8s_openapi::api::core::v1::{Event, Pod};
@@ -22,6 +22,7 @@ pub struct Agents<'a> {
     cluster: &'a Cluster,
     found: Vec<Agent>,
     concurrency: usize,
+    chart: Chart,
 }
 
 struct Agent {
@@ -44,9 +45,13 @@ pub struct Unanswered {
 impl<'a> Agents<'a> {
     pub async fn find(cluster: &'a Cluster, access: &ClusterOptions) -> anyhow::Result<Self> {
         let (pods, mut found) = (path("api/v1", Some(&access.agent_namespace), "pods"), Vec::new());
-        let listed = cluster
-            .for_each(&pods, &[("labelSelector", SELECTOR)], |pod| found.push(Agent::of(&pod)))
-            .await;
+        let mut release = None;
+        let add = |pod: Pod| {
+            found.push(Agent::of(&pod));
+            release =
+                pod.metadata.labels.and_then(|mut all| all.remove("app.kubernetes.io/instance"));
+        };
+        let listed = cluster.for_each(&pods, &[("labelSelector", SELECTOR)], add).await;
         listed.context("cannot list the agents' pods")?;
         if found.is_empty() {
             bail!("{}", why_none(cluster, &access.agent_namespace).await);
@@ -54,7 +59,9 @@ impl<'a> Agents<'a> {
         // A node has two pods while one replaces the other.
         found.sort_by(|a, b| (&a.node, b.is_running).cmp(&(&b.node, a.is_running)));
         found.dedup_by(|a, b| a.node == b.node);
-        Ok(Self { cluster, found, concurrency: access.concurrency.into() })
+        let release = release.unwrap_or_else(|| "cni-drain".to_owned());
+        let chart = Chart { namespace: access.agent_namespace.clone(), release };
+        Ok(Self { cluster, found, concurrency: access.concurrency.into(), chart })
     }
 
     /// Passes each node's answer on as it comes, so that only a few are ever in memory.
@@ -108,6 +115,7 @@ impl<'a> Agents<'a> {
         Labels {
             has_policy: self.found.iter().any(|agent| agent.has_policy),
             namespaces: listed.unwrap_or_default().into_iter().filter_map(value).collect(),
+            chart: self.chart.clone(),
         }
     }
 

@@ -43,7 +43,7 @@ pub enum Command {
         wanted: String,
     },
     /// What the label cni-drain/gate would do to each workload. It changes nothing.
-    Preview(Rules),
+    Preview(PreviewOptions),
     /// Give the workloads in a manifest the gate, as the label would. It needs no cluster.
     Inject(InjectOptions),
     /// The live flows of each pod.
@@ -55,6 +55,16 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+impl Command {
+    pub fn needs_cluster(&self) -> bool {
+        match self {
+            Self::Inject(_) | Self::Completions { .. } => false,
+            Self::Preview(options) => options.filename.is_none(),
+            _ => true,
+        }
+    }
+}
+
 #[derive(Args)]
 pub struct ReportOptions {
     /// Only this workload, such as deployment/web.
@@ -63,9 +73,27 @@ pub struct ReportOptions {
     /// Only terminations as recent as this, such as 30m or 2d [default: all that the agents keep]
     #[arg(long, value_name = "DURATION", value_parser = value::age)]
     pub since: Option<Duration>,
-    /// Exit with 1 if requests failed or bytes were lost, and with 3 if nothing was measured.
+    /// Exit with 0 if no client can have failed, with 1 if some were seen to, and with 3 if that is not known.
     #[arg(long)]
     pub check: bool,
+    /// Wait for the workload's rollout and its old pods, and report only on those.
+    #[arg(long, requires = "subject", conflicts_with_all = ["since", "all_namespaces"])]
+    pub wait: bool,
+    /// How long --wait may take. 0 means no limit.
+    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = value::age, requires = "wait")]
+    pub timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct PreviewOptions {
+    /// Only this workload, such as deployment/web.
+    #[arg(value_name = "KIND/NAME")]
+    pub subject: Option<Subject>,
+    /// Read the workloads from YAML or JSON, or with - from standard input. That needs no cluster.
+    #[arg(short, long, value_name = "FILE")]
+    pub filename: Option<PathBuf>,
+    #[command(flatten)]
+    pub rules: Rules,
 }
 
 #[derive(Args)]
@@ -125,6 +153,8 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Output {
     Table,
+    /// A table with all its columns.
+    Wide,
     Json,
 }
 

@@ -5,10 +5,11 @@ use std::{
     fmt::Display,
     fs::File,
     io::{self, Read, Write},
+    path::Path,
     process::ExitCode,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::CommandFactory;
 use drain_api::{
     record::label,
@@ -27,13 +28,16 @@ use serde_json::{Value, json};
 
 use crate::{
     agents::{Agents, Unanswered},
-    args::{BINARY, Cli, ClusterOptions, Command, InjectOptions, Output, ReportOptions, Rules},
+    args::{
+        BINARY, Cli, ClusterOptions, Command, InjectOptions, Output, PreviewOptions, ReportOptions,
+    },
     cluster::Cluster,
     health::{Health, Level},
     history::{Coverage, History},
     inject::Injector,
     manifest::LONGEST_INPUT,
     preview, report,
+    rollout::Rollout,
     subject::Subject,
     timeline,
 };
@@ -63,7 +67,10 @@ pub async fn run(cli: &Cli) -> anyhow::Result<ExitCode> {
     match &cli.command {
         Command::Report(options) => return view().await?.report(options).await,
         Command::Explain { wanted } => view().await?.explain(wanted.trim()).await?,
-        Command::Preview(rules) => view().await?.preview(rules).await?,
+        Command::Preview(options) => match &options.filename {
+            Some(file) => preview_file(file, options, cli)?,
+            None => view().await?.preview(options).await?,
+        },
         Command::Inject(options) => inject(options)?,
         Command::Status => view().await?.status().await?,
         Command::Doctor => view().await?.doctor().await?,
@@ -76,10 +83,10 @@ pub async fn run(cli: &Cli) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Nothing is printed unless all of it could be read.
-fn inject(options: &InjectOptions) -> anyhow::Result<()> {
-    let (file, mut input) = (&options.filename, Vec::new());
+/// Gives its name for people, and its bytes up to one more than may be used.
+fn read(file: &Path) -> anyhow::Result<(String, Vec<u8>)> {
     let name = if file == "-" { "the input".to_owned() } else { file.display().to_string() };
+    let mut input = Vec::new();
     let mut read = |source: &mut dyn Read| source.take(LONGEST_INPUT + 1).read_to_end(&mut input);
     let was_read = if file == "-" {
         read(&mut io::stdin())
@@ -87,13 +94,30 @@ fn inject(options: &InjectOptions) -> anyhow::Result<()> {
         File::open(file).and_then(|mut file| read(&mut file))
     };
     was_read.with_context(|| format!("cannot read {name}"))?;
+    Ok((name, input))
+}
+
+/// Nothing is printed unless all of it could be read.
+fn inject(options: &InjectOptions) -> anyhow::Result<()> {
+    let (name, input) = read(&options.filename)?;
     let mode = (!options.undo).then(|| options.rules.mode.unwrap_or(Mode::Enabled));
     let mut injector = Injector::new(options.rules.policy(), mode);
-    let output = injector.run(input).context(name)?;
+    let output = injector.run(&input).context(name)?;
     for note in &injector.notes {
         eprintln!("{}", Plain(note));
     }
     write(&output)
+}
+
+fn preview_file(file: &Path, options: &PreviewOptions, cli: &Cli) -> anyhow::Result<()> {
+    let (name, input) = read(file)?;
+    let namespace = cli.namespace.as_deref().unwrap_or_default();
+    let rows = preview::of_manifest(&input, namespace, options).context(name.clone())?;
+    ensure!(!rows.is_empty(), "{name} has no such workload as the label could change");
+    match cli.output {
+        Output::Json => print(format_args!("{:#}", json!({"workloads": rows}))),
+        Output::Table | Output::Wide => print(preview::draw(&rows)),
+    }
 }
 
 pub fn print(text: impl Display) -> anyhow::Result<()> {
@@ -111,28 +135,64 @@ fn write(bytes: &[u8]) -> anyhow::Result<()> {
 impl View<'_> {
     async fn report(self, options: &ReportOptions) -> anyhow::Result<ExitCode> {
         let history = History::find(&self.cluster, self.access).await?;
+        let mut rollout = None;
+        if let Some((subject, namespace)) = options.subject.as_ref().zip(self.namespace.as_ref())
+            && options.wait
+        {
+            rollout =
+                Some(Rollout::await_end(&self.cluster, namespace, subject, options.timeout).await?);
+        }
+        // An agent may have been replaced meanwhile.
+        let history = match rollout {
+            Some(_) => History::find(&self.cluster, self.access).await?,
+            None => history,
+        };
         let selection = Selection {
             namespace: self.namespace.clone(),
             pod: None,
             since_ms: options.since.map(millis),
         };
-        let mut report = Report::default();
-        let add = |_: &str, one| {
-            if options.subject.as_ref().is_none_or(|subject| subject.includes(&one)) {
-                report.add(one);
+        let (report, coverage) = loop {
+            let mut report = Report::default();
+            let add = |_: &str, one: Termination| {
+                if options.subject.as_ref().is_none_or(|subject| subject.includes(&one))
+                    && rollout.as_mut().is_none_or(|rollout| rollout.claims(&one))
+                {
+                    report.add(one);
+                }
+            };
+            let coverage = history.for_each(&selection, add).await?;
+            match &mut rollout {
+                Some(rollout) if rollout.may_get_more_records() => rollout.pause().await,
+                _ => break (report, coverage),
             }
         };
-        let coverage = history.for_each(&selection, add).await?;
         coverage.warn();
         let rows = report.rows(history.labels().await.as_ref());
-        let json = json!({"workloads": rows, "unanswered": coverage.unanswered, "fromEvents": coverage.from_events});
-        self.show(&json, (!rows.is_empty()).then(|| report::draw(&rows)))?;
+        let mut gaps = rollout.as_ref().map(Rollout::gaps).unwrap_or_default();
+        gaps.extend(coverage.gap());
+        let is_one_pod = options.subject.as_ref().is_some_and(Subject::is_pod);
+        if coverage.rests_on_events() && rollout.is_none() && !is_one_pod {
+            gaps.push(
+                "Events may leave terminations out: with --wait, each old pod is accounted for"
+                    .to_owned(),
+            );
+        }
+        if rows.is_empty() && rollout.is_none_or(|rollout| !rollout.is_the_first) {
+            gaps.push("no termination was recorded".to_owned());
+        }
+        let (check, message) = report::verdict(&rows, &gaps);
+        let json = json!({"workloads": rows, "check": check, "unanswered": coverage.unanswered, "fromEvents": coverage.from_events});
+        let layout = report::Layout {
+            is_wide: self.output == Output::Wide,
+            has_namespaces: self.namespace.is_none(),
+        };
+        self.show(&json, (!rows.is_empty()).then(|| report::draw(&rows, layout)))?;
         if !options.check {
             return Ok(ExitCode::SUCCESS);
         }
-        let (code, message) = report::verdict(&rows, coverage.unanswered.is_empty());
-        message.inspect(|text| eprintln!("check: {text}"));
-        Ok(code.into())
+        eprintln!("{}", crate::text::paragraph("check: ", &message));
+        Ok(report::exit_code(check).into())
     }
 
     async fn explain(self, wanted: &str) -> anyhow::Result<()> {
@@ -154,10 +214,11 @@ impl View<'_> {
         self.show(&json, Some(timeline::draw(&newest.node, &newest.item)))
     }
 
-    async fn preview(self, rules: &Rules) -> anyhow::Result<()> {
-        let rows =
-            preview::rows(&self.cluster, self.namespace.as_deref(), rules.mode, &rules.policy())
-                .await?;
+    async fn preview(self, options: &PreviewOptions) -> anyhow::Result<()> {
+        let rows = preview::of_cluster(&self.cluster, self.namespace.as_deref(), options).await?;
+        if let Some(subject) = options.subject.as_ref().filter(|_| rows.is_empty()) {
+            bail!("there is no {subject} that makes pods: it may need -n");
+        }
         self.show(&json!({"workloads": rows}), (!rows.is_empty()).then(|| preview::draw(&rows)))
     }
 
@@ -212,7 +273,7 @@ impl View<'_> {
         ];
         let text = table_of(columns, &nodes);
         self.show(&json!({"nodes": nodes, "unanswered": []}), Some(text))?;
-        let Labels { has_policy, namespaces } = agents.labels().await;
+        let Labels { has_policy, namespaces, .. } = agents.labels().await;
         for (name, value) in namespaces {
             let mistake = Label { value, is_the_pods: false }.mistake(has_policy);
             mistake.inspect(|text| {
@@ -232,11 +293,11 @@ impl View<'_> {
     fn show(&self, json: &Value, text: Option<String>) -> anyhow::Result<()> {
         match (self.output, text, &self.namespace) {
             (Output::Json, ..) => return print(format_args!("{json:#}")),
-            (Output::Table, Some(text), _) => return print(text),
-            (Output::Table, None, Some(name)) => {
+            (_, Some(text), _) => return print(text),
+            (_, None, Some(name)) => {
                 eprintln!("Nothing found in the namespace {}. -A shows all.", Plain(name))
             }
-            (Output::Table, None, None) => eprintln!("Nothing found."),
+            (_, None, None) => eprintln!("Nothing found."),
         }
         Ok(())
     }

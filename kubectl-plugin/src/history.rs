@@ -124,6 +124,17 @@ fn record_in(event: &Event) -> Option<(String, Termination)> {
 }
 
 impl Coverage {
+    /// Why terminations may be missing.
+    pub fn gap(&self) -> Option<String> {
+        (!self.unanswered.is_empty())
+            .then(|| "not every node has answered: `kubectl cni-drain doctor` says why".to_owned())
+    }
+
+    /// Whether some terminations are known only from Events, which leave some out.
+    pub fn rests_on_events(&self) -> bool {
+        self.denial.is_some() || !self.from_events.is_empty()
+    }
+
     pub fn warn(&self) {
         for Unanswered { node, problem, .. } in &self.unanswered {
             let how = if self.from_events.contains(node) {

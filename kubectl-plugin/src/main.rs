@@ -10,7 +10,10 @@ mod inject;
 mod manifest;
 mod preview;
 mod report;
+mod rollout;
 mod subject;
+mod templates;
+mod text;
 mod timeline;
 mod workload;
 
@@ -32,13 +35,13 @@ async fn main() -> ExitCode {
     // Dropping the command ends its kubectl, which would otherwise go on lending the user's credentials.
     let result = tokio::select! {
         result = commands::run(&cli) => result,
-        () = interruption(), if !matches!(cli.command, Command::Inject(_)) => Err(anyhow!("interrupted")),
+        () = interruption(), if cli.command.needs_cluster() => Err(anyhow!("interrupted")),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {}", Plain(format_args!("{error:#}")));
         match cli.command {
             // A pipeline must not take this for failed requests.
-            Command::Report(options) if options.check => report::NOT_MEASURED.into(),
+            Command::Report(options) if options.check => report::UNKNOWN.into(),
             _ => ExitCode::FAILURE,
         }
     })

@@ -1,8 +1,8 @@
 //! The workload or the pod that a command is asked about. Pure.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
-use drain_api::termination::Termination;
+use drain_api::termination::{Termination, Workload};
 
 const SHORT_NAMES: [(&str, &str); 8] = [
     ("cj", "cronjob"),
@@ -35,12 +35,23 @@ impl Subject {
         if self.is_pod() {
             return termination.name.pod == self.name;
         }
-        let workload = termination.workload();
-        self.has_kind(&workload.kind.to_lowercase()) && workload.name == self.name
+        self.is(&termination.workload())
     }
 
-    fn has_kind(&self, kind: &str) -> bool {
-        self.kind.strip_prefix(kind).is_some_and(|ending| matches!(ending, "" | "s" | "es"))
+    pub fn is(&self, workload: &Workload) -> bool {
+        self.has_kind(&workload.kind) && workload.name == self.name
+    }
+
+    pub fn has_kind(&self, kind: &str) -> bool {
+        self.kind
+            .strip_prefix(&kind.to_lowercase())
+            .is_some_and(|ending| matches!(ending, "" | "s" | "es"))
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.kind, self.name)
     }
 }
 

@@ -62,7 +62,9 @@ pub fn draw(node: &str, termination: &Termination) -> String {
         );
         lines.push(line.trim_end().to_owned());
     }
-    lines.push(format!("\nIt {}.", cost.failures()));
+    lines.push(format!("\nIt {}.", Plain(cost.failures())));
+    let further = cost.doubts.iter().flatten().skip(1);
+    lines.extend(further.map(|doubt| format!("Also, {}.", Plain(doubt))));
     lines.extend(cost.moved.as_ref().map(|Moved { connections_moved, not_moved }| {
         format!(
             "While its own hook ran, {connections_moved} connections were moved and {} stayed.",

@@ -114,6 +114,10 @@ fn calls_that_an_unknown_client_drops_are_reported_and_the_advice_saves_them() {
                 assert_eq!(gate["outcome"], "slept");
                 let report = succeed(&mut cluster::plugin("report deployment/told"));
                 assert!(report.contains("give its gate keepAlive=http1"), "{report}");
+                crate::shop::paste(&report);
+                let template =
+                    cluster::kubectl("get deployment/told --output=jsonpath={.spec.template}");
+                assert!(template.contains(r#""/cni-drain?keepAlive=http1""#), "{template}");
             },
             &|| assert_eq!(play("advised", "?keepAlive=http1", 30081).0, [""; 0]),
         ]);

@@ -1,9 +1,9 @@
 //! `kubectl cni-drain inject`, between the real tools that come before and after it.
 
-use std::{fs, time::Duration};
+use std::{fs, iter, time::Duration};
 
 use drain_tests::{
-    cluster::{self, Cluster, NODE_IP, kubectl},
+    cluster::{self, Cluster, NODE_IP, PodSpec, kubectl},
     isolated,
     load::Load,
     shell::{printed, project, succeed},
@@ -53,22 +53,77 @@ fn with_no_policy_an_injected_chart_rolls_with_no_failure() {
     });
 }
 
+/// What kubectl makes of a file, with no nulls. `None` if it refuses that.
+fn as_kubectl_reads(file: &str, filter: &str) -> Option<Vec<Value>> {
+    fn without_nulls(value: &mut Value) {
+        if let Value::Object(entries) = value {
+            entries.retain(|_, value| !value.is_null());
+            entries.values_mut().for_each(without_nulls);
+        }
+        value.as_array_mut().into_iter().flatten().for_each(without_nulls);
+    }
+
+    let script = format!("cat {file} | {filter} | kubectl annotate --local -o json -f - a=b");
+    let output = cluster::tool("bash").args(["-o", "pipefail", "-c", &script]).output().unwrap();
+    let values = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    let mut values = output.status.success().then(|| Vec::from_iter(values.map(Result::unwrap)))?;
+    values.iter_mut().for_each(without_nulls);
+    Some(values)
+}
+
 #[test]
-fn kubectl_reads_every_other_value_as_it_did_before() {
+fn it_reads_what_kubectl_reads_and_kubectl_reads_every_other_value_as_before() {
+    const POD: &str =
+        "apiVersion: v1\nkind: Pod\nmetadata:\n  name: web\nspec:\n  containers:\n  - name: app\n";
+    const ENDINGS: [&str; 24] = [
+        "    args: [cat, -]\n",
+        "    args: [-, --a=b:c, a#b, -x, \"--addr=:\", --listen=:, 'it''s']\n",
+        "    args: [\n  a,\n b,\n]\n",
+        "    args:\t[a,\tb]\t# tabs\n",
+        "    args: [\"a\n b\", 'c\n\n d']\n",
+        "    args: [\"it\\'s\", \"\\_\\N\\x41\\u00e9\"]\n",
+        "    args: ['a']#close\n",
+        "    args:\n    - >-\n      no last newline",
+        "    args:\n    - |+\n      kept\n\n\n",
+        "    args:\n    - |2\n        indented\n   # a comment\n",
+        "    args:\n      - a\n        b\n      -\n",
+        "    args: [!!str 1, ! 2, !custom three, !!binary aGk=]\n",
+        "    ? image\n    : web\n",
+        "    image: one\n    image: two\n",
+        "    image: \"web\"   \n\n   \n",
+        "    resources: {limits: {cpu: .5, memory: 1e3}, requests: }\n",
+        "    ports: [{containerPort: 0x50}, {containerPort: 8_080}]\n",
+        "    stdin: Yes\n    tty: off\n",
+        "    env: [name: A]\n",
+        "...\n",
+        "---\n---\n# nothing\n--- # more\n",
+        "---# close\napiVersion: v1\nkind: Secret\nmetadata: {name: a}\n",
+        "    workingDir: /é😀\u{a0}x\n",
+        "  - &twin {name: a, image: b}\n  - {<<: *twin, name: c}\n",
+    ];
+
     isolated(|| {
-        let read = |filter: &str| -> Value {
-            let json = shell(&format!(
-                "cat spellings.yaml | {filter} | kubectl annotate --local -o json -f - a=b"
-            ));
-            serde_json::from_str(&json).unwrap()
-        };
-        let (mut before, injected) = (read("cat"), read("kubectl cni-drain inject"));
-        let spec = &injected["spec"]["template"]["spec"];
-        assert_eq!(spec["terminationGracePeriodSeconds"], 45);
-        assert_eq!(spec["containers"][1]["lifecycle"]["preStop"]["httpGet"]["port"], 9755);
-        // It was there with no value.
-        before["spec"]["template"]["metadata"].as_object_mut().unwrap().remove("annotations");
-        assert_eq!(read("kubectl cni-drain inject | kubectl cni-drain inject --undo"), before);
+        let spellings = fs::read_to_string(project("tests/fixtures/spellings.yaml")).unwrap();
+        let json = r#"{"apiVersion": "v1", "kind": "Pod",	"metadata": {"name": "\ud83d\ude00\/"}, "spec": {"containers": [{"name": "app"}]}}"#;
+        let whole = [
+            spellings,
+            format!("{POD}---\n\u{feff}{POD}"),
+            format!("\u{feff}---\n{POD}").replace('\n', "\r\n"),
+            String::from_iter(POD.lines().map(|line| format!("   {line}\n"))),
+            format!("{json}{json}\n"),
+        ];
+        for input in ENDINGS.map(|ending| format!("{POD}{ending}")).into_iter().chain(whole) {
+            fs::write("/run/odd.yaml", &input).unwrap();
+            let read = |filter| {
+                as_kubectl_reads("/run/odd.yaml", filter)
+                    .unwrap_or_else(|| panic!("{filter}: {input}"))
+            };
+            // The same change, made in what kubectl has read, is the reference.
+            let reference =
+                read("kubectl annotate --local -o json -f - c- | kubectl cni-drain inject");
+            assert!(reference[0].to_string().contains("/cni-drain?"), "{input}");
+            assert_eq!(read("kubectl cni-drain inject"), reference, "{input}");
+        }
 
         fs::write("/run/bad.yaml", shell("helm template web shop-chart") + "---\nkind: [Pod\n")
             .unwrap();
@@ -83,14 +138,114 @@ fn kubectl_reads_every_other_value_as_it_did_before() {
 }
 
 #[test]
+fn its_output_and_that_of_undo_apply_however_the_workload_was_made() {
+    isolated(|| {
+        let _cluster = Cluster::start();
+        let stop = |name: &str| {
+            let json = kubectl(&format!(
+                "get deployment/{name} --output=jsonpath={{.spec.template.spec}}"
+            ));
+            let spec: Value = serde_json::from_str(&json).unwrap();
+            (
+                spec["containers"][0]["lifecycle"]["preStop"].clone(),
+                spec["terminationGracePeriodSeconds"].clone(),
+            )
+        };
+        let exec = json!({"preStop": {"exec": {"command": ["sleep", "15"]}}});
+        let pod = PodSpec::new("", "workload");
+        let hooks = [pod.clone().sleep(15), pod.clone().container("lifecycle", exec), pod];
+        let ways = [
+            "kubectl create -f -",
+            "kubectl apply --server-side -f -",
+            "kubectl apply -f -",
+            "helm",
+        ];
+        for (number, (pod, way)) in
+            hooks.iter().flat_map(|pod| ways.map(|way| (pod, way))).enumerate()
+        {
+            let make = |name: &str, filter: &str| {
+                let object = pod.clone().named(name).controlled_by(
+                    "apps/v1",
+                    "Deployment",
+                    json!({"replicas": 0}),
+                );
+                fs::write(format!("/run/{name}.json"), object.to_string()).unwrap();
+                let by_helm = format!(
+                    "(mkdir -p /run/{name}/templates; cp shop-chart/Chart.yaml /run/{name}; cat >/run/{name}/templates/all.yaml; helm install {name} /run/{name})"
+                );
+                shell(&format!(
+                    "cat /run/{name}.json | {filter} | {}",
+                    if way == "helm" { &by_helm } else { way }
+                ));
+                stop(name)
+            };
+            let apply = |name: &str, filter: &str| {
+                shell(&format!("cat /run/{name}.json | {filter} | kubectl apply -f -"));
+                stop(name)
+            };
+            let inject = "kubectl cni-drain inject --mode=replace-sleep";
+            let (plain, injected) = (format!("plain-{number}"), format!("injected-{number}"));
+            let (original, gated) = (make(&plain, "cat"), make(&injected, inject));
+            assert_ne!(original, gated);
+            assert_eq!(apply(&plain, inject), gated, "{way}");
+            for name in [plain, injected] {
+                assert_eq!(
+                    apply(&name, &format!("{inject} | kubectl cni-drain inject --undo")),
+                    original,
+                    "{way}"
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn a_long_list_takes_memory_in_proportion() {
+    isolated(|| {
+        let one = PodSpec::new("web", "workload").controlled_by("apps/v1", "Deployment", json!({}));
+        let small = json!({"kind": "Other", "numbers": vec![0; 2_500_000]});
+        let items = Vec::from_iter(iter::repeat_n(&one, 20_000).chain([&small]));
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string();
+        fs::write("/run/list.json", &list).unwrap();
+        let cap_kib = list.len() * 20 / 1024;
+        let gated = shell(&format!(
+            "ulimit -v {cap_kib}; kubectl-cni_drain inject -f /run/list.json 2>/run/notes"
+        ));
+        assert_eq!(gated.matches("/cni-drain?").count(), 20_000);
+    });
+}
+
+#[test]
+fn an_uninstall_names_the_way_to_get_replaced_sleeps_back() {
+    isolated(|| {
+        let _cluster = Cluster::with_chart(&[]);
+        let inject = "kubectl cni-drain inject --mode=replace-sleep";
+        shell(&format!("helm template web shop-chart | {inject} | kubectl apply -f -"));
+        let warning = succeed(&mut cluster::plugin("preview deployment/web"));
+        assert!(warning.contains("`inject` has replaced its sleep"), "{warning}");
+        let goodbye = shell("helm uninstall cni-drain --namespace=kube-system");
+        let kept = goodbye.split_once("[ConfigMap] ").unwrap().1.split_whitespace().next().unwrap();
+        shell(&kubectl(&format!(
+            "get configmap {kept} --namespace=kube-system --output=jsonpath={{.data.command}}"
+        )));
+        let hook = kubectl(
+            "get deployment/web --output=jsonpath={.spec.template.spec.containers[0].lifecycle}",
+        );
+        assert!(hook.contains("sleep") && !hook.contains("httpGet"), "{hook}");
+        // What was left is no obstacle to another install.
+        cluster::install_chart(&[]);
+    });
+}
+
+#[test]
 fn it_is_a_post_renderer_and_a_transformer() {
     isolated(|| {
         let has_label = |manifest: String| manifest.contains("cni-drain/gate-added-label");
         assert!(!has_label(shell("helm template web shop-chart")));
         assert!(has_label(shell(
             "if helm version --short | grep -q ^v3; then renderer='kubectl-cni_drain --post-renderer-args=inject'
-            else helm plugin install ../../deploy/helm-plugin; renderer=cni-drain; fi
-            helm template web shop-chart --post-renderer $renderer"
+            else renderer=cni-drain; fi
+            HELM_PLUGINS=../../deploy helm template web shop-chart --post-renderer $renderer"
         )));
 
         let page = fs::read_to_string(project("docs").join("injection.md")).unwrap();

@@ -265,18 +265,23 @@ fn a_label_that_does_nothing_is_named_by_both_doctors_and_the_advice() {
     isolated(|| {
         let cluster = Cluster::with_chart(&[]);
         let [ended, _] = cluster.start_pods([web("ended"), web("running")]);
+        drop(drain_tests::lab::dial(&cluster.client, ended.address()));
         ended.delete();
         agent::drain("ended");
         let says = |words| printed(&cluster::plugin(words).output().unwrap());
         assert!(!(says("doctor") + &says("report")).contains("label"));
-        for (value, mistake) in [
-            ("true", "is \"true\": expected enabled"),
-            ("enabled", "adds no wait and replaces no sleep"),
-        ] {
-            kubectl(&format!("label namespace default --overwrite cni-drain/gate={value}"));
-            for text in [doctor("running"), says("doctor"), says("report")] {
-                assert!(text.contains(mistake), "{text}");
+        let assert_named = |by_doctors: &str, by_advice: &str| {
+            for (text, words) in [
+                (doctor("running"), by_doctors),
+                (says("doctor"), by_doctors),
+                (says("report"), by_advice),
+            ] {
+                assert!(text.contains(words), "{text}");
             }
-        }
+        };
+        kubectl("label namespace default cni-drain/gate=true");
+        assert_named("is \"true\": expected enabled", "is \"true\", which means nothing");
+        crate::shop::paste(&says("report"));
+        assert_named("adds no wait and replaces no sleep", "as there is no policy");
     });
 }

@@ -1,9 +1,11 @@
 //! `kubectl cni-drain preview`, against what the label then really does.
 
+use std::fs;
+
 use drain_tests::{
     cluster::{self, Cluster, PodSpec, kubectl},
     isolated,
-    shell::{eventually, succeed, wait_for},
+    shell::{eventually, fail, succeed, wait_for},
 };
 use serde_json::{Value, json};
 
@@ -69,6 +71,31 @@ fn a_viewer_sees_before_the_install_what_the_label_then_does() {
         );
         assert_eq!(of(&cautious, "sleepy")["movesClients"], true);
         assert!(succeed(&mut cluster::plugin("preview -A")).contains("deployment/sleepy"));
+        fs::write(
+            "/run/all.json",
+            json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+        )
+        .unwrap();
+        for (words, expected) in [
+            ("deploy/bare", "waits about 2 s, 15 s at most"),
+            ("deploy/sleepy", "keeps its hook; its clients are moved"),
+            ("deploy/sleepy --mode=replace-sleep", "20 s at most"),
+            ("deploy/sleepy --mode=replace-sleep", "--undo"),
+            ("deploy/lone", "does not wait"),
+            ("sts/db", "its StatefulSet may start"),
+        ] {
+            let text = succeed(&mut preview(words));
+            assert!(
+                text.contains(expected) && text.lines().all(|line| line.len() <= 120),
+                "{text}"
+            );
+            assert!(!text.contains("hasty"), "{text}");
+            assert_eq!(
+                succeed(&mut preview(&format!("{words} -f /run/all.json --kubeconfig=/none"))),
+                text
+            );
+        }
+        assert!(fail(&mut preview("deploy/nobody")).contains("there is no deployment/nobody"));
 
         cluster::apply_chart(&["gate.inject=true"]);
         kubectl("label namespace default cni-drain/gate=replace-sleep");

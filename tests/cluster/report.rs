@@ -70,11 +70,14 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
                     counted > 0 && (counted.div_ceil(2)..=counted).contains(&failed(&row)),
                     "{counted}: {row}"
                 );
-                assert!(row["advice"].as_str().unwrap().starts_with("add the gate"), "{row}");
+                assert!(
+                    row["advice"].as_str().unwrap().contains("give its pods the gate"),
+                    "{row}"
+                );
                 assert_eq!(check("deploy/web"), 1);
                 assert!(
                     kubectl("get events --field-selector reason=RequestsFailed")
-                        .contains("add the gate")
+                        .contains("give its pods the gate")
                 );
             },
             &|| {
@@ -113,7 +116,7 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
                     row("-n default", "deaf", 1)["advice"]
                         .as_str()
                         .unwrap()
-                        .starts_with("ignores SIGTERM")
+                        .contains("ignores SIGTERM")
                 );
                 let chart = succeed(&mut cluster::plugin("explain deaf"));
                 assert!(chart.contains('█') && chart.contains("ended by SIGKILL"), "{chart}");
@@ -129,7 +132,8 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
         row("", "web", 4);
         let since = Instant::now();
         assert_eq!(failures_in_a_rollout(&cluster, "web", web), 0);
-        assert_eq!(row("", "web", 6)["advice"], "failed only before it had the gate");
+        assert!(row("", "web", 6)["advice"].as_str().unwrap().contains("before its last change"));
+        assert_eq!(["deploy/web", "deploy/web --wait"].map(check), [1, 0]);
         let recent = wait_for("the last two", || {
             let recent =
                 json_of(&format!("report --since {}ms", since.elapsed().as_millis()))["workloads"]
@@ -138,7 +142,7 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
             (recent["terminations"] == 2).then_some(recent)
         });
         assert!(failed(&recent) == 0 && recent["savedMs"].as_u64() > Some(0), "{recent}");
-        assert!(succeed(&mut cluster::plugin("report")).contains("failed only before"));
+        assert!(succeed(&mut cluster::plugin("report")).contains("before its last change"));
         let last = cluster.on_second_node(agent::drains).remove(0);
         let name = last["pod"].as_str().unwrap();
         for words in [name, &format!("default/{name} -n other"), "deployment/web"] {
@@ -200,6 +204,7 @@ fn a_namespaces_admin_gets_the_same_figures_from_events() {
         let report = owners("report --check");
         assert!(report.status.code() == Some(1) && printed(&report).contains("from Events alone"));
         assert_eq!(owners("report pod/gated --check").status.code(), Some(0));
+        assert_eq!(owners("report deployment/web --check --wait").status.code(), Some(1));
         assert!(printed(&owners("explain deployment/web")).contains("was seen to cut"));
         assert!(
             fail(&mut as_user("owner", "report -n kube-public")).contains("cannot list Events")

@@ -52,11 +52,16 @@ fn converse(pod: &Pod, family: Family, turns: &[&str]) -> (TcpStream, TcpStream)
     (server, client)
 }
 
-/// Cut requests, refused connections and cut connections.
+/// Cut requests, refused connections whether in doubt or not, and cut connections.
 fn failures(pod: &Pod) -> [u64; 3] {
     pod.del().finish();
     let drain = agent::drain(&pod.name);
-    ["requestsCut", "connectionsRefused", "connectionsCut"].map(|key| drain[key].as_u64().unwrap())
+    let count = |key: &str| drain[key].as_u64().unwrap();
+    [
+        count("requestsCut"),
+        count("connectionsRefused") + count("refusalsInDoubt"),
+        count("connectionsCut"),
+    ]
 }
 
 #[test]
@@ -100,6 +105,7 @@ fn only_what_the_pod_leaves_unanswered_or_refuses_is_counted() {
         drop(outbound);
 
         assert_eq!((failures(&failing), &failures(&clean)[..2]), ([6, 2, 0], &[0, 0][..]));
+        assert_eq!(agent::drain("failing")["refusalsInDoubt"], 2);
         assert_eq!(agent::list(&["history", "default/failing"], "drains").len(), 1);
         assert!(succeed(&mut agent::command(&["history", "failing"])).contains("WORKLOAD"));
         let served = agent::get("/v1/terminations?pod=failing").unwrap().body;
@@ -146,6 +152,7 @@ fn on_a_port_that_is_named_for_metrics_clients_are_counted_and_scrapers_are_not(
             drop(listener);
             lab.client.enter(|| TcpStream::connect(address)).unwrap_err();
             assert_eq!(failures(pod), expected);
+            assert_eq!(agent::drain(&pod.name)["refusalsInDoubt"], 0);
         }
     });
 }

@@ -248,6 +248,26 @@ fn a_close_with_unread_input_is_reported() {
     });
 }
 
+#[test]
+fn a_last_word_that_finds_its_peer_gone_is_no_loss() {
+    with_agent(|lab, _| {
+        // An alert of TLS, the same after a GOAWAY, and a response.
+        for (bytes, lost) in [(24, 0), (63, 0), (500, 500)] {
+            let name = format!("web-{bytes}");
+            let pod = lab.pod(&name);
+            let (mut server, download) = pod.connect(Family::V4);
+            drop(download);
+            assert_eq!(std::io::Read::read(&mut server, &mut [0]).unwrap(), 0);
+            // The bytes then leave with the FIN, so the peer's reset cannot come before the close.
+            socket2::SockRef::from(&server).set_tcp_cork(true).unwrap();
+            server.write_all(&BODY[..bytes]).map(|()| drop(server)).unwrap();
+            eventually("the reset", || pod.netns.sh("ss -tnH").is_empty());
+            pod.del().finish();
+            assert_eq!(agent::drain(&name)["bytesLostBeforeHold"], lost);
+        }
+    });
+}
+
 /// No tumbling window of 5 s has all three cuts.
 #[test]
 fn every_such_close_of_the_last_seconds_is_reported() {

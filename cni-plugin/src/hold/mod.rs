@@ -57,6 +57,7 @@ pub struct HoldLoop<'a> {
     /// The listeners and the sockets in FIN_WAIT2 that the first snapshot found.
     not_live: Vec<Flow>,
     first_snapshot_at: Uptime,
+    connections_accepted: Option<u64>,
     resets: Tally,
     begun: BegunResets,
     pace: Pace,
@@ -88,6 +89,7 @@ impl<'a> HoldLoop<'a> {
             ledger: Ledger::default(),
             not_live: Vec::new(),
             first_snapshot_at: Uptime::default(),
+            connections_accepted: None,
             resets: Tally::default(),
             pace: Pace::default(),
             has_waited: false,
@@ -99,6 +101,7 @@ impl<'a> HoldLoop<'a> {
     /// Leaves its result in the report.
     pub fn run(mut self) -> io::Result<()> {
         let flows = self.first_snapshot()?;
+        self.connections_accepted = self.sockets.accepted();
         self.agent.await_first_directive();
         self.take_agents_settings();
         self.take_in(flows, false);
@@ -326,6 +329,7 @@ impl<'a> HoldLoop<'a> {
             not_reset: self.resets.examples.clone(),
             held_by: held_by.map(|(verdict, _)| verdict),
             held_by_flow: held_by.map(|(_, flow)| flow),
+            connections_accepted: self.connections_accepted,
             ..Drain::new(self.sandbox, outcome)
         };
         self.report.revise(|draft| *draft = drain);

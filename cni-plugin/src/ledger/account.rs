@@ -10,7 +10,7 @@ use drain_api::{
 };
 use drain_core::{
     attachment::Attachment,
-    verdict::{judge, may_be_reading},
+    verdict::{judge, less_an_alert, may_be_reading},
 };
 
 /// The kernel sends its notice of a freed socket from a work queue, which a busy node can hold up.
@@ -53,6 +53,7 @@ pub struct Account {
     pub flow: Flow,
     pub fate: Fate,
     written: u64,
+    written_at_first: u64,
     /// The bytes that it had carried, both ways, when it was last seen to be idle.
     carried_when_idle: Option<u64>,
     first_seen: Uptime,
@@ -68,6 +69,7 @@ impl Account {
         Self {
             fate: Fate::Open(Verdict::Idle),
             written: flow.written(),
+            written_at_first: flow.written(),
             carried_when_idle: None,
             first_seen: now,
             last_ack: now - flow.info.since_ack,
@@ -165,6 +167,16 @@ impl Account {
         matches!(self.fate, Fate::Open(verdict) if verdict.holds())
     }
 
+    /// Why it holds. A flow that is still being written to nearly always has a few bytes on their way.
+    pub fn reason_to_hold(&self) -> Option<Verdict> {
+        let is_in_use = !self.flow.is_orphan && self.flow.info.bytes_acked > self.written_at_first;
+        match self.fate {
+            Fate::Open(Verdict::Unacknowledged) if is_in_use => Some(Verdict::Active),
+            Fate::Open(verdict) => Some(verdict).filter(|verdict| verdict.holds()),
+            _ => None,
+        }
+    }
+
     pub fn is_awaited(&self) -> bool {
         self.holds() || matches!(self.fate, Fate::Missing { .. })
     }
@@ -175,7 +187,7 @@ impl Account {
     }
 
     pub fn unacknowledged(&self) -> u64 {
-        self.written.saturating_sub(self.flow.info.bytes_acked)
+        less_an_alert(self.written.saturating_sub(self.flow.info.bytes_acked))
     }
 
     pub fn peer_may_be_reading(&self, now: Uptime) -> bool {
@@ -214,5 +226,5 @@ fn lost_by(written: u64, last: &Flow) -> u64 {
     }
     // The owner may have written more since the last snapshot. One of those may be the FIN.
     let never_sent = u64::from(info.not_sent.saturating_sub(1));
-    written.saturating_sub(info.bytes_acked).max(never_sent)
+    less_an_alert(written.saturating_sub(info.bytes_acked).max(never_sent))
 }

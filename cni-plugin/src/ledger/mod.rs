@@ -96,9 +96,8 @@ impl Ledger {
         let holder = accounts()
             .filter(|account| account.holds())
             .max_by_key(|account| account.flow.unacknowledged);
-        if let Some(Account { fate: Fate::Open(verdict), flow, .. }) = holder {
-            self.held_by = Some((*verdict, flow.connection()));
-        }
+        let held_by = holder.and_then(|it| Some((it.reason_to_hold()?, it.flow.connection())));
+        self.held_by = held_by.or(self.held_by);
         self.held_by = self.relay.as_ref().and_then(Relay::held_by).or(self.held_by);
         if self.owed_at_start.is_none() {
             let queues = accounts().map(|account| account.flow.queued_bytes());
@@ -337,6 +336,29 @@ mod tests {
             (tunnel.info.bytes_received, tunnel.info.since_data_received) = (bytes, Duration::ZERO);
             see(&mut ledger, 1, &[tunnel]);
             assert_eq!(ledger.is_waiting(), holds);
+        }
+    }
+
+    #[test]
+    fn a_flow_that_is_still_written_to_holds_as_active_with_a_byte_on_its_way() {
+        for (acked, expected) in [(100, Verdict::Unacknowledged), (150, Verdict::Active)] {
+            let mut ledger = Ledger::default();
+            for (second, acked) in [(0, 100), (1, acked)] {
+                let open = Flow { state: State::Established, is_orphan: false, ..owing(0, acked) };
+                see(&mut ledger, second, &[open]);
+            }
+            assert_eq!(ledger.held_by.map(|(verdict, _)| verdict), Some(expected));
+        }
+    }
+
+    #[test]
+    fn a_close_notify_that_is_never_acknowledged_is_no_loss() {
+        for (bytes, lost) in [(24, 0), (25, 25)] {
+            let mut ledger = Ledger::default();
+            see(&mut ledger, 0, &[owing(bytes, 100)]);
+            assert_eq!(ledger.totals().bytes_lost, Some(lost));
+            ledger.note_freed(vec![owing(bytes, 100)]);
+            assert_eq!(ledger.totals().bytes_lost, Some(lost));
         }
     }
 

@@ -8,13 +8,19 @@ use tokio::sync::watch;
 use super::Context;
 use crate::model::Pod;
 
-/// It is answered again and again, until its hook ends.
+/// It is answered again and again, until its [`Lookup`] is dropped.
 pub struct DestinationQuery {
     pub namespace: String,
     pub backend: Backend,
     /// Whether it matters if the pod's replacement waits for it.
     pub asks_for_successor: bool,
     pub answers: watch::Sender<Destination>,
+}
+
+impl DestinationQuery {
+    pub fn is_of_same_pod(&self, other: &Self) -> bool {
+        (&self.backend, &self.namespace) == (&other.backend, &other.namespace)
+    }
 }
 
 pub struct Lookup {

@@ -8,27 +8,12 @@ use drain_api::{
     time::{Uptime, unix_millis},
 };
 use drain_gate::{HookCall, HookFacts, Wait};
-use tokio::{sync::watch, task::AbortHandle};
+use tokio::sync::watch;
 
 use super::{Context, Message, looking};
 use crate::model::{Pod, Target};
 
-/// Dropping it stops the moves.
-pub struct Mover(AbortHandle);
-
-impl Mover {
-    pub fn start(target: Target, pod: Pod, context: Arc<Context>) -> Self {
-        Self(tokio::spawn(async move { run(target, &pod, &context).await }).abort_handle())
-    }
-}
-
-impl Drop for Mover {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-async fn run(target: Target, pod: &Pod, context: &Arc<Context>) {
+pub async fn move_clients(target: Target, pod: &Pod, context: &Arc<Context>) {
     let query = pod.inner_hook.as_ref().map_or("", |hook| &hook.query);
     let parameters = context.defaults.with_query(query).0;
     // The deletion may be older than this agent.

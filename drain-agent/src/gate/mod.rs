@@ -5,6 +5,7 @@ mod caller;
 mod closing;
 mod destination;
 mod dial;
+mod endpoints;
 mod hook;
 mod inserting;
 mod kept;
@@ -26,14 +27,15 @@ use drain_api::{
     termination::Moved,
 };
 use drain_gate::{Answered, HookFacts};
-use drain_pod::{hooks::GateHook, parameters::Parameters};
+use drain_pod::{destination::Endpoints, hooks::GateHook, parameters::Parameters};
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
     caller::{Place, Site},
     destination::DestinationQuery,
     dial::{OwnCalls, filters_see_a_call, reach},
-    kept::Mover,
+    endpoints::follow_endpoints,
+    kept::move_clients,
     listener::{Listener, bind, own_addresses},
     request::Request,
 };
@@ -96,10 +98,14 @@ pub enum Message {
         cookie: Cookie,
         reply: oneshot::Sender<()>,
     },
-    /// From a [`Mover`], each time that its counts change.
+    /// From [`move_clients`], each time that its counts change.
     Moved {
         cookie: Cookie,
         moved: Box<Moved>,
+    },
+    Endpoints {
+        cookie: Cookie,
+        endpoints: Endpoints,
     },
     Ended {
         id: HookId,

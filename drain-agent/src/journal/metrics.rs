@@ -32,7 +32,7 @@ macro_rules! metrics {
             registry: Registry,
             $($visibility $name: $kind,)*
             /// In the order of `BY_WORKLOAD`.
-            by_workload: [Labelled<Counter<f64, AtomicU64>, 3>; 11],
+            by_workload: [Labelled<Counter<f64, AtomicU64>, 3>; BY_WORKLOAD.len()],
         }
 
         fn register_all(mut registry: Registry) -> Metrics {
@@ -80,14 +80,26 @@ metrics! {
 
 type Figure = (&'static str, &'static str, fn(&Totals) -> f64);
 
-const BY_WORKLOAD: [Figure; 11] = [
+const BY_WORKLOAD: [Figure; 13] = [
     ("terminations", "Pods that have ended", |totals| totals.terminations as f64),
     ("requests_cut", "Requests that a terminating pod was seen to cut", |totals| {
         totals.requests_cut as f64
     }),
-    ("connections_refused", "Connections that a terminating pod refused", |totals| {
-        totals.connections_refused as f64
-    }),
+    (
+        "connections_refused",
+        "Connections and datagrams of clients that a terminating pod refused",
+        |totals| totals.connections_refused as f64,
+    ),
+    (
+        "refusals_in_doubt",
+        "Refused connections that may have been scrapes or harmless redials",
+        |totals| totals.refusals_in_doubt as f64,
+    ),
+    (
+        "terminations_in_doubt",
+        "Terminations that may have failed more requests than were counted",
+        |totals| totals.unknown.failed as f64,
+    ),
     (
         "connections_cut",
         "Connections that ended in use, and whose requests could not be seen",

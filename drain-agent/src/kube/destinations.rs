@@ -1,4 +1,4 @@
-//! Asks the API server where the clients of pods with a running hook could go.
+//! Asks the API server where the clients of terminating pods could go.
 //!
 //! It makes one request at a time, and the hooks that are due together share each answer. It watches
 //! nothing: in a large rollout every change to an EndpointSlice would go to every terminating pod's node.
@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Context;
 use drain_core::protocol::Fault;
-use drain_pod::destination::{Destination, Service, Successor};
+use drain_pod::destination::{Destination, Endpoints, Service, Successor};
 use k8s_openapi::{
     api::{
         apps::v1::Deployment,
@@ -38,6 +38,9 @@ const AFTER_FAILURE: Duration = Duration::from_secs(3);
 /// whose answer is long and hardly changes, is read once.
 const PAUSE_PER_ENDPOINT: Duration = Duration::from_millis(100);
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
+
+/// While an answer does not show the pod's deletion yet, the pause starts at this and doubles.
+const FIRST_STALE_PAUSE: Duration = Duration::from_millis(100);
 
 /// A page is in memory whole.
 const SERVICES_PER_PAGE: u32 = 500;
@@ -72,13 +75,22 @@ struct Asker {
     services: Option<Vec<Service>>,
     /// Whether its pod's Deployment has the strategy `Recreate`. `None` until that has been read.
     is_recreated: Option<bool>,
+    stale_pause: Duration,
     due: Instant,
 }
 
 impl Asker {
-    fn new(query: DestinationQuery, due: Instant) -> Self {
+    /// Another may have found the same pod's Services.
+    fn new(query: DestinationQuery, others: &[Self], due: Instant) -> Self {
         let must_read = query.asks_for_successor && query.backend.deployment.is_some();
-        Self { query, services: None, is_recreated: (!must_read).then_some(false), due }
+        let mut of_same_pod = others.iter().filter(|other| other.query.is_of_same_pod(&query));
+        Self {
+            services: of_same_pod.find_map(|other| other.services.clone()),
+            query,
+            is_recreated: (!must_read).then_some(false),
+            stale_pause: FIRST_STALE_PAUSE,
+            due,
+        }
     }
 
     /// What could not be read is taken to stand in the way.
@@ -111,7 +123,12 @@ pub async fn answer_destinations(
             () = time::sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
         }
         let now = Instant::now();
-        askers.extend(new.into_iter().map(|query| Asker::new(query, now)));
+        for query in new {
+            // From now on, all who ask about one pod share each answer.
+            let of_same_pod = askers.iter_mut().filter(|other| other.query.is_of_same_pod(&query));
+            of_same_pod.for_each(|other| other.due = now);
+            askers.push(Asker::new(query, &askers, now));
+        }
         askers.retain(|asker| !asker.query.answers.is_closed());
 
         let mut by_namespace: BTreeMap<String, Vec<&mut Asker>> = BTreeMap::new();
@@ -141,9 +158,9 @@ async fn answer(client: &Client, namespace: &str, askers: &mut [&mut Asker]) -> 
         endpoints.insert(name, found);
     }
     let now = Instant::now();
-    for Asker { query: DestinationQuery { backend, answers, .. }, services, is_recreated, due } in
-        askers.iter_mut().map(|asker| &mut **asker)
-    {
+    for asker in askers {
+        let Asker { query, services, is_recreated, stale_pause, due } = &mut **asker;
+        let DestinationQuery { backend, answers, .. } = query;
         let (mut destination, mut fewest) = (Destination::default(), u32::MAX);
         for service in services.iter().flatten() {
             let endpoints = &endpoints[&service.name];
@@ -151,8 +168,13 @@ async fn answer(client: &Client, namespace: &str, askers: &mut [&mut Asker]) -> 
             fewest = fewest.min(backend.count_others(&service.spec, endpoints) as u32);
         }
         destination.judge_successor(backend, *is_recreated == Some(true));
+        let mut pause = (PAUSE_PER_ENDPOINT * fewest.min(1000)).max(LEAST_PAUSE);
+        if destination.endpoints == Endpoints::Unknown {
+            pause = pause.min(*stale_pause);
+            *stale_pause = pause * 2;
+        }
         answers.send_if_modified(|last| std::mem::replace(last, destination) != *last);
-        *due = now + (PAUSE_PER_ENDPOINT * fewest.min(1000)).max(LEAST_PAUSE);
+        *due = now + pause;
     }
     Ok(())
 }
@@ -181,7 +203,7 @@ async fn read_strategies(
     Ok(())
 }
 
-/// No selector finds the Services of a pod, so all in its namespace are read, once for each hook.
+/// No selector finds the Services of a pod, so all in its namespace are read, once for each pod.
 async fn find_services(
     client: &Client,
     namespace: &str,

@@ -14,7 +14,7 @@ use drain_pod::{
     label::{self, CHANGES, FOLLOW, LONGEST_QUERY, Label, LabelRules, PARAMETERS},
     network, owner,
     parameters::Parameters,
-    ports, spec,
+    ports, spec, template,
 };
 use k8s_openapi::{
     api::core::v1::{Pod as PodObject, PodSpec},
@@ -71,6 +71,8 @@ pub fn read(object: &PodObject, rules: &LabelRules, gate_defaults: &Parameters) 
         sleep_ms: sleep.map(millis),
         do_hooks_differ: Control::of_pod(spec).is_none(),
         left_alone_because: rules.why_unfit(object).map(|reason| reason.to_string()),
+        declares_udp: spec::declares_udp(spec),
+        template: template::of(metadata, spec),
         hints: ports::hints(metadata, spec),
         has_sidecar: network::has_sidecar(metadata, spec, &ObjectMeta::default()),
         may_add_qdisc: spec::containers(spec).any(network::has_net_admin),
@@ -90,7 +92,8 @@ pub fn read(object: &PodObject, rules: &LabelRules, gate_defaults: &Parameters) 
     }
     read_own_settings(object, rules.gate_port, &mut pod);
     read_follow(object, &mut pod);
-    pod.backend = (pod.has_gate() || pod.kept_hooks.is_some()).then(|| Backend::of(metadata, spec));
+    let has_hook = pod.has_gate() || pod.kept_hooks.is_some();
+    pod.backend = (has_hook || pod.is_terminating).then(|| Backend::of(metadata, spec));
     if pod.is_terminating {
         (pod.deleted_at_ms, pod.was_killed) =
             (stop::deleted_at_ms(object, unix_millis()), stop::was_killed(object));

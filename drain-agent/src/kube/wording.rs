@@ -79,7 +79,7 @@ fn drained(drain: Drain) -> Option<PodEvent> {
     }
     if let Some((Verdict::Active, flow)) = drain.held_by.zip(drain.held_by_flow) {
         message += &format!(
-            "; it waited last for an open connection with nothing queued ({flow}), which something outside the containers keeps using: to let such pods go sooner, set idleAfter below the pauses in that traffic"
+            "; it waited last for an open connection ({flow}), which something outside the containers keeps using: to let such pods go sooner, set idleAfter below the pauses in that traffic"
         );
     }
     if drain.flows_not_reset > 0 {
@@ -100,9 +100,12 @@ fn drained(drain: Drain) -> Option<PodEvent> {
 fn requests_failed(drain: &Drain) -> PodEvent {
     let (termination, mut evidence) = (Termination::from(drain), Evidence::default());
     evidence.add(&termination);
-    let advice = evidence.advice(Labelling::default()).map(|advice| format!("; {advice}"));
-    let message =
-        format!("its termination {}{}", drain.cost.failures(), advice.unwrap_or_default());
+    let mut message = format!("its termination {}", drain.cost.failures());
+    if let Some(advice) = evidence.advice(Labelling::default()) {
+        message += &format!("; {advice}");
+        let has_command = evidence.command(&advice, Labelling::default()).is_some();
+        message += if has_command { "; `kubectl cni-drain report` prints the command" } else { "" };
+    }
     PodEvent {
         record: Some(termination),
         ..PodEvent::warning(drain.name.clone(), "RequestsFailed", message)
@@ -111,11 +114,11 @@ fn requests_failed(drain: &Drain) -> PodEvent {
 
 /// It carries the record. A pod with no hook and no client has nothing to tell.
 fn terminated(drain: &Drain) -> Option<PodEvent> {
-    let Cost { timeline, pre_stop, connections_cut, .. } = &*drain.cost;
+    let Cost { timeline, pre_stop, .. } = &*drain.cost;
     let took = seconds(timeline.duration_ms()?);
     let has_news = *pre_stop != PreStop::None
         || timeline.last_arrival_at_ms.is_some()
-        || *connections_cut > Some(0)
+        || !drain.cost.doubts().is_empty()
         || timeline.sigkill == Some(true);
     has_news.then(|| PodEvent {
         pod: drain.name.clone(),

@@ -1,13 +1,14 @@
 //! What a termination cost: eBPF's counts, and what the model knows of the pod.
 
 use drain_api::{
+    doubt::Doubt,
     drain::Drain,
     gate::GateOutcome,
     termination::{Cost, PreStop, SleepUse, Timeline},
     time::{Uptime, millis},
 };
 use drain_gate::{Failures, Scope};
-use drain_pod::hooks::GateHook;
+use drain_pod::{destination::Endpoints, hooks::GateHook};
 
 use super::{Cookie, Model, Part, Pod, netns::Netns};
 
@@ -17,6 +18,8 @@ pub fn note_failures(drain: &mut Drain, failures: Failures) {
     drain.cost.requests_cut = Some(failures.requests_cut);
     drain.cost.requests_dropped = failures.requests_dropped;
     drain.cost.connections_refused = Some(failures.connections_refused);
+    drain.cost.refusals_in_doubt = failures.refusals_in_doubt;
+    drain.cost.doubts = Some(failures.doubts);
     drain.cost.connections_cut = Some(failures.connections_cut);
     (drain.cost.protocols, drain.cost.cut_protocols) = (failures.protocols, failures.cut_protocols);
 }
@@ -102,6 +105,94 @@ impl Model {
                 .and_then(|netns| netns.moved.as_deref().cloned())
                 .filter(|_| gate.is_none()),
             gate,
+            refusals_in_doubt: counted.refusals_in_doubt,
+            doubts: counted.doubts,
+            template: pod.template.clone(),
         };
+        let has_never_served = drain.connections_accepted == Some(0) && !pod.declares_udp;
+        let endpoints = netns.and_then(|netns| netns.endpoints.as_ref());
+        drain.cost.doubts = Some(doubts(&drain.cost, has_never_served, endpoints));
+    }
+}
+
+/// Adds what the model knows to the doubts that the traffic has left in `cost`.
+fn doubts(cost: &Cost, has_never_served: bool, endpoints: Option<&Endpoints>) -> Vec<Doubt> {
+    /// SIGTERM comes a little after the hook's end, whose time is not exact for a sleep.
+    const MARGIN_MS: u64 = 1000;
+
+    let Timeline { deleted_at_ms, hook_answered_at_ms, last_arrival_at_ms, .. } = cost.timeline;
+    if has_never_served && last_arrival_at_ms.is_none() {
+        return Vec::new();
+    }
+    if cost.requests_cut.and(cost.connections_refused).is_none() {
+        return vec![Doubt::NotMeasured];
+    }
+    let mut doubts = cost.doubts.clone().unwrap_or_default();
+    // A server that has not been told to stop closes a connection only when that is done.
+    let sigterm_at_ms = hook_answered_at_ms.or(deleted_at_ms).unwrap_or(0);
+    if cost.connections_cut == Some(0) && last_arrival_at_ms < sigterm_at_ms.checked_sub(MARGIN_MS)
+    {
+        doubts.retain(|doubt| *doubt != Doubt::Unreadable);
+    }
+    doubts.extend(match endpoints {
+        _ if !cost.was_followed => Some(Doubt::NotFollowed),
+        _ if last_arrival_at_ms.is_none() => None,
+        Some(Endpoints::Ready) => None,
+        Some(Endpoints::Lacking(service)) => Some(Doubt::NoEndpoint { service: service.clone() }),
+        Some(Endpoints::Unknown) | None => Some(Doubt::EndpointsUnknown),
+    });
+    doubts.sort();
+    doubts.dedup();
+    doubts
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_count_is_exact_only_if_all_that_clients_tried_was_seen() {
+        let unreadable = json!([{"why": "unreadable"}]);
+        let used_at = |at_ms: u64| json!({"hookAnsweredAtMs": 9000, "lastArrivalAtMs": at_ms});
+        let (ready, lacking) = (Some(&Endpoints::Ready), Endpoints::Lacking("web".to_owned()));
+        let outage = Doubt::NoEndpoint { service: "web".to_owned() };
+        for (fields, has_never_served, endpoints, expected) in [
+            (json!({}), false, ready, None),
+            (json!({}), false, None, Some(Doubt::EndpointsUnknown)),
+            (json!({}), false, Some(&lacking), Some(outage)),
+            (json!({"timeline": {}}), false, Some(&lacking), None),
+            (json!({"followed": false}), true, ready, Some(Doubt::NotFollowed)),
+            (json!({"followed": false, "timeline": {}}), false, None, Some(Doubt::NotFollowed)),
+            (json!({"requestsCut": null, "timeline": {}}), true, None, None),
+            (json!({"connectionsRefused": null}), false, ready, Some(Doubt::NotMeasured)),
+            (json!({"doubts": unreadable}), false, ready, None),
+            (
+                json!({"doubts": unreadable, "connectionsCut": 1}),
+                false,
+                ready,
+                Some(Doubt::Unreadable),
+            ),
+            (
+                json!({"doubts": unreadable, "timeline": used_at(9000)}),
+                false,
+                ready,
+                Some(Doubt::Unreadable),
+            ),
+        ] {
+            let mut all = json!({"requestsCut": 0, "connectionsRefused": 0, "connectionsCut": 0, "followed": true, "timeline": used_at(1000)});
+            let (Value::Object(entries), Value::Object(more)) = (&mut all, fields.clone()) else {
+                panic!()
+            };
+            entries.extend(more);
+            let found = doubts(&serde_json::from_value(all).unwrap(), has_never_served, endpoints);
+            assert_eq!(found, Vec::from_iter(expected), "{fields}");
+        }
+    }
+
+    #[test]
+    fn the_plugin_and_ebpf_agree_on_what_is_no_loss() {
+        assert_eq!(drain_core::verdict::TLS_ALERTS, drain_wire::endings::TLS_ALERTS);
     }
 }

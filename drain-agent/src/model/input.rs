@@ -14,6 +14,7 @@ use drain_api::{
 };
 use drain_core::{attachment::InterfaceAddress, protocol::Release};
 use drain_gate::Answered;
+use drain_pod::destination::Endpoints;
 
 use super::{Cookie, Part, Pod};
 
@@ -105,6 +106,11 @@ pub enum Input {
     ClientsMoved {
         cookie: Cookie,
         moved: Box<Moved>,
+    },
+
+    EndpointsSeen {
+        cookie: Cookie,
+        endpoints: Endpoints,
     },
 
     /// A call that may be meant as a hook was answered at once.

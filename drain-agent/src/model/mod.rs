@@ -94,6 +94,9 @@ impl Model {
             Input::ClientsMoved { cookie, moved } => {
                 self.change(cookie, |netns| netns.moved = Some(moved))
             }
+            Input::EndpointsSeen { cookie, endpoints } => {
+                self.change(cookie, |netns| netns.note_endpoints(endpoints))
+            }
             Input::PodDue { uid, reason } => self.change_pod(&uid, |pod| pod.release = reason),
             Input::HookBegan { id, cookie } => self.begin_hook(id, cookie),
             Input::ProxiedCallBegan { id, cookie } => self.begin_proxied_call(id, cookie),

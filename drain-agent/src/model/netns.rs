@@ -13,6 +13,7 @@ use drain_api::{
 };
 use drain_core::protocol::Release;
 use drain_gate::Answered;
+use drain_pod::destination::Endpoints;
 
 use super::{HoldId, HookId, Part, parts::Progress};
 
@@ -36,6 +37,8 @@ pub struct Netns {
     /// The hooks that have ended while another still runs.
     pub unreported: Vec<GateRun>,
     pub moved: Option<Box<Moved>>,
+    /// Of its Services, since its deletion. `None` until the cluster has said.
+    pub endpoints: Option<Endpoints>,
     /// Why a call that may have been meant as a hook was answered at once, if one was.
     pub unrecognised: Option<String>,
     /// What is said of it, if something in the pod has been refused the gate's port.
@@ -64,6 +67,14 @@ impl Netns {
     pub fn end_hold(&mut self, id: HoldId) {
         for hold in self.holds_mut() {
             hold.waiting.remove(&id);
+        }
+    }
+
+    /// A time with no endpoint is not forgotten.
+    pub fn note_endpoints(&mut self, endpoints: Endpoints) {
+        if endpoints != Endpoints::Unknown && !matches!(self.endpoints, Some(Endpoints::Lacking(_)))
+        {
+            self.endpoints = Some(endpoints);
         }
     }
 

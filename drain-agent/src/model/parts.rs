@@ -9,7 +9,7 @@ use super::{Cookie, Effect, Model, Target};
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(4);
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Part {
     /// Checks that the agent can open the netns at all.
     Access,
@@ -20,6 +20,8 @@ pub enum Part {
     Meter,
     /// Moves the clients of a deleted pod while its own hook runs.
     Mover,
+    /// Asks whether the Services of a followed pod have an endpoint while it terminates.
+    Endpoints,
     Filters {
         ifname: String,
     },

@@ -104,6 +104,9 @@ impl Model {
             if can_be_moved && is_stopping && !has_called_gate && !is_opted_out {
                 plan.parts.insert(Part::Mover);
             }
+            if plan.parts.contains(&Part::Meter) && plan.reads_requests() {
+                plan.parts.insert(Part::Endpoints);
+            }
             plan.scrape_path = pod.scrape_path.as_deref().and_then(ScrapePath::new);
             let facts = |release: &Option<String>| HookFacts {
                 is_terminating: pod.is_terminating,

@@ -6,7 +6,7 @@ use drain_api::{
     gate::GateRun,
     record::PodName,
     settings::Annotations,
-    termination::{GateUse, PreStop, Workload},
+    termination::{GateUse, PreStop, Template, Workload},
     time::Uptime,
 };
 use drain_pod::{
@@ -75,7 +75,9 @@ pub struct Pod {
     pub was_killed: Option<bool>,
     #[serde(flatten)]
     pub hints: PortHints,
-    /// What tells its Services, if it has any hook.
+    pub declares_udp: bool,
+    pub template: Template,
+    /// What tells its Services, if it has any hook or is terminating.
     pub backend: Option<Backend>,
     /// The path at which Prometheus is told to scrape it.
     pub scrape_path: Option<String>,

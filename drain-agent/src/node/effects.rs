@@ -3,12 +3,14 @@
 use std::{
     io,
     net::{IpAddr, TcpListener},
+    sync::Arc,
 };
 
 use anyhow::{Context, bail};
 use drain_api::{record::PodName, time::unix_millis};
 use drain_core::{netns::Netns, protocol::Fault};
 use drain_gate::Answered;
+use tokio::task::AbortHandle;
 
 use super::{
     Message, Node,
@@ -16,10 +18,19 @@ use super::{
 };
 use crate::{
     ebpf::BindWatch,
-    gate::{self, Listener, Mover, Site},
+    gate::{self, Listener, Site},
     journal::Notice,
-    model::{Cookie, Effect, Input, Part, Target},
+    model::{Cookie, Effect, Input, Part, Pod, Target},
 };
+
+/// It ends when this is dropped.
+pub struct Task(AbortHandle);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
 
 impl Node {
     pub(super) fn carry_out(&mut self, effect: Effect) {
@@ -41,8 +52,19 @@ impl Node {
                 self.had_filters_put_back.remove(&cookie);
                 self.stop_counting_arrivals(cookie);
             }
-            Effect::Start(target, Part::Mover) => self.start_mover(target),
-            Effect::Stop(cookie, Part::Mover) => drop(self.movers.remove(&cookie)),
+            Effect::Start(target, Part::Mover) => {
+                self.start_task(target.cookie, Part::Mover, |pod, context| async move {
+                    gate::move_clients(target, &pod, &context).await
+                })
+            }
+            Effect::Start(Target { cookie, .. }, Part::Endpoints) => {
+                self.start_task(cookie, Part::Endpoints, |pod, context| async move {
+                    gate::follow_endpoints(cookie, &pod, &context).await
+                })
+            }
+            Effect::Stop(cookie, part @ (Part::Mover | Part::Endpoints)) => {
+                drop(self.tasks.remove(&(cookie, part)))
+            }
             Effect::Start(target, Part::Meter) => {
                 self.handle.tell(Message::StartMeter(target.cookie))
             }
@@ -167,12 +189,17 @@ impl Node {
         self.apply(Input::Tried { cookie, part: Part::Meter, result });
     }
 
-    fn start_mover(&mut self, target: Target) {
-        let cookie = target.cookie;
+    fn start_task<F: Future<Output = ()> + Send + 'static>(
+        &mut self,
+        cookie: Cookie,
+        part: Part,
+        run: impl FnOnce(Box<Pod>, Arc<gate::Context>) -> F,
+    ) {
         if let Some((_, pod)) = self.model.pod_in(cookie) {
-            self.movers.insert(cookie, Mover::start(target, pod.clone(), self.gate.clone()));
+            let task = tokio::spawn(run(Box::new(pod.clone()), self.gate.clone()));
+            self.tasks.insert((cookie, part.clone()), Task(task.abort_handle()));
         }
-        self.handle.send(Input::Tried { cookie, part: Part::Mover, result: Ok(()) });
+        self.handle.send(Input::Tried { cookie, part, result: Ok(()) });
     }
 
     fn stop_counting_arrivals(&self, cookie: Cookie) {
@@ -210,7 +237,9 @@ impl Node {
             Part::Access => Fault::Netns,
             Part::Listener | Part::Filters { .. } => Fault::Gate,
             Part::Shield { .. } => Fault::Shield,
-            Part::Meter | Part::Follow | Part::Mover | Part::Refusals { .. } => Fault::Other,
+            Part::Meter | Part::Follow | Part::Mover | Part::Endpoints | Part::Refusals { .. } => {
+                Fault::Other
+            }
         };
         self.metrics.fault(fault, format_args!("{pod}: {problem}; trying again"));
         if fault == Fault::Gate {

@@ -49,11 +49,11 @@ pub use self::{
 use crate::{
     blocking::Share,
     ebpf::{Attachable, BindWatch, Filters, Pins, Programs, Shield},
-    gate::{self, Listener, Mover, OwnCalls, Questions},
+    gate::{self, Listener, OwnCalls, Questions},
     journal::{Journal, Notice, metrics::Metrics},
     kubelet::Kubelet,
     memory::Memory,
-    model::{Cookie, HoldId, HookId, Input, Model, Setup},
+    model::{Cookie, HoldId, HookId, Input, Model, Part, Setup},
     readable::Readable,
 };
 
@@ -92,7 +92,7 @@ struct Node {
     /// The node has dialled a gate, or a listener is new.
     gate_dialled: Arc<Notify>,
     listeners: HashMap<Cookie, Listener>,
-    movers: HashMap<Cookie, Mover>,
+    tasks: HashMap<(Cookie, Part), effects::Task>,
     had_filters_put_back: HashSet<Cookie>,
     holds: HashMap<HoldId, watch::Sender<Directive>>,
     is_holding: watch::Sender<bool>,
@@ -150,7 +150,7 @@ pub fn start(
         gate,
         gate_dialled: Arc::default(),
         listeners: HashMap::new(),
-        movers: HashMap::new(),
+        tasks: HashMap::new(),
         had_filters_put_back: HashSet::new(),
         holds: HashMap::new(),
         is_holding: config.is_holding,

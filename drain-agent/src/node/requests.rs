@@ -55,7 +55,8 @@ impl Node {
         if let Some(copy) = tables {
             let endings = self.gate.maps().endings(cookie).unwrap_or_default();
             let scope = self.model.scope(cookie, self.gate.kubelet.cgroup());
-            note_failures(&mut drain, Failures::of(copy.tables(), &endings, &scope));
+            let failures = Failures::of(copy.tables(), &endings, &scope, drain.ended);
+            note_failures(&mut drain, failures);
         }
         self.apply(Input::DelFinished(drain));
     }
@@ -108,6 +109,9 @@ impl Node {
             Message::FiltersMissedCall { cookie } => drop(self.note_missed_call(cookie)),
             Message::WantsShifter { cookie, reply } => self.attach_shifter(cookie, reply),
             Message::Moved { cookie, moved } => self.apply(Input::ClientsMoved { cookie, moved }),
+            Message::Endpoints { cookie, endpoints } => {
+                self.apply(Input::EndpointsSeen { cookie, endpoints })
+            }
             Message::Ended { id, cookie, answered } => {
                 self.hooks.remove(&id);
                 self.apply(Input::HookEnded { id, cookie, answered });

@@ -36,6 +36,7 @@ impl Sockstat {
 pub struct TcpCounters {
     /// Connections made and accepted.
     pub opened: u64,
+    pub accepted: u64,
     /// Connections that ended from ESTABLISHED or CLOSE_WAIT, and so with no orderly close.
     pub aborted: u64,
 }
@@ -56,6 +57,7 @@ impl Snmp {
         let get = |name| columns.iter().find(|(column, _)| *column == name)?.1.parse::<u64>().ok();
         Some(TcpCounters {
             opened: get("ActiveOpens")? + get("PassiveOpens")?,
+            accepted: get("PassiveOpens")?,
             aborted: get("EstabResets")?,
         })
     }

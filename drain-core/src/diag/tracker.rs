@@ -38,9 +38,7 @@ impl<'a> Tracker<'a> {
     /// The live sockets. Those in the states `also` are sure to be there only the first time, and
     /// once more for a flow that has just left a live state for one of them.
     pub fn snapshot(&mut self, also: &[State]) -> io::Result<Vec<Flow>> {
-        if self.snmp.is_none() {
-            self.snmp = Some(self.netns.enter(|| Ok(Snmp::open()))?);
-        }
+        self.open_snmp()?;
         let totals = self.totals();
         self.at_start = self.at_start.or(totals);
         let cost_by_tuple = COST_OF_ONE * self.known.len() as u32;
@@ -75,12 +73,25 @@ impl<'a> Tracker<'a> {
         self.totals().zip(self.at_start).is_none_or(|(now, then)| now.aborted != then.aborted)
     }
 
+    /// How many connections the netns has ever accepted.
+    pub fn accepted(&mut self) -> Option<u64> {
+        self.open_snmp().ok()?;
+        Some(self.totals()?.accepted)
+    }
+
     /// Runs `work` on a sock_diag socket that has no answers left over from a failure.
     pub fn with_diag<T>(&mut self, work: impl FnOnce(&mut Diag) -> io::Result<T>) -> io::Result<T> {
         let mut diag = self.diag.take().map_or_else(|| self.netns.enter(Diag::open), Ok)?;
         let result = work(&mut diag)?;
         self.diag = Some(diag);
         Ok(result)
+    }
+
+    fn open_snmp(&mut self) -> io::Result<()> {
+        if self.snmp.is_none() {
+            self.snmp = Some(self.netns.enter(|| Ok(Snmp::open()))?);
+        }
+        Ok(())
     }
 
     fn totals(&self) -> Option<TcpCounters> {

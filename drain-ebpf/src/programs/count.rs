@@ -7,14 +7,18 @@ use aya_ebpf::{
     bindings::{
         BPF_NOEXIST, BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB, BPF_SOCK_OPS_STATE_CB,
         BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_CLOSE_WAIT,
-        BPF_TCP_ESTABLISHED, BPF_TCP_FIN_WAIT1, BPF_TCP_FIN_WAIT2,
+        BPF_TCP_CLOSING, BPF_TCP_ESTABLISHED, BPF_TCP_FIN_WAIT1, BPF_TCP_FIN_WAIT2,
+        BPF_TCP_LAST_ACK,
     },
     helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie},
     macros::sock_ops,
     programs::SockOpsContext,
 };
 use drain_ebpf::{Address, Counts, CutSecond, Dial, Event, Flow, LARGE_TAIL, Tail, TailSlot};
-use drain_wire::{arrivals::Source, endings::Close};
+use drain_wire::{
+    arrivals::Source,
+    endings::{Close, is_tls_alert},
+};
 
 use crate::{
     address::{V4_MAPPED, is_loopback, leaves_the_pod},
@@ -42,6 +46,9 @@ static JIFFY_NS: Global<u64> = Global::new(0);
 
 const AF_INET: u32 = 2;
 const EEXIST: i32 = 17;
+
+/// Enough for a GOAWAY and an alert under TLS, and for a FIN.
+const LONGEST_GOODBYE: u32 = 128;
 
 /// What the kernel takes for an entry of `drain_flows`.
 const FLOW_BYTES: i64 = 104;
@@ -225,7 +232,11 @@ fn note_cut(ctx: &SockOpsContext, netns_cookie: u64, old_state: u32) {
     let Some(socket) = tcp_sock(ctx) else { return };
     let fin = u32::from(old_state != BPF_TCP_ESTABLISHED && old_state != BPF_TCP_CLOSE_WAIT);
     let owed = socket.write_seq().wrapping_sub(field!(ctx, snd_una));
-    if owed <= fin || !socket.is_closed() {
+    // A peer that has closed its side and then resets wants no more, not even a `close_notify`.
+    let has_peer_left = old_state == BPF_TCP_LAST_ACK || old_state == BPF_TCP_CLOSING;
+    let is_unwanted =
+        (has_peer_left && owed <= LONGEST_GOODBYE) || is_tls_alert(owed.wrapping_sub(fin));
+    if owed <= fin || is_unwanted || !socket.is_closed() {
         return;
     }
     let second = CutSecond { netns_cookie, second: origin::now_ns() / 1_000_000_000 };

@@ -66,7 +66,7 @@ pub fn sent(ctx: &TcContext, segment: &Segment, socket: Socket, state: &Http2Sta
     let offer = || goaway::offer(ctx, segment, socket, state);
     match state.send(segment.seq, numbers, offer, || read(ctx, segment, state, server_step)) {
         Sent::Passed => {}
-        Sent::ShowedAnArrival => note_arrival(state, segment.tuple.destination, Received::Request),
+        Sent::ShowedAnArrival => note_arrival(state, segment.tuple.destination, Received::Call),
         Sent::MustBeDropped => return TC_ACT_SHOT,
     }
     NEXT

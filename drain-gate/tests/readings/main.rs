@@ -9,6 +9,7 @@ use std::{
 };
 
 use drain_api::{
+    doubt::Doubt,
     flow::{Connection, State},
     gate::{GateOutcome, GateRun, HeldBy, HeldOn, NotMoved, PeerKind, Route, Unproved},
     obstacle::ObstacleKind,
@@ -260,7 +261,7 @@ fn the_record_names_what_was_busy_and_where() {
         is_udp: false,
         peer: PeerKind::Network,
         why: Unproved::UnknownProtocol,
-        has_other_port: false,
+        has_other_port: false, other_port: None,
     };
     let run = pod.run("", 3);
     assert_eq!(
@@ -698,7 +699,9 @@ fn the_failures_are_those_of_clients() {
         (0..1 << number).for_each(|_| pod.arrive(Source::tcp(cgroup, port), true, 1));
     }
     let known = Scope { kubelet_cgroup: KUBELET, gate_port: 9755, ..Scope::default() };
-    let refused = |scope: Scope| Failures::of(pod.tables(), &endings, &scope).connections_refused;
+    let failures = |scope: Scope| Failures::of(pod.tables(), &endings, &scope, at(100));
+    let refused =
+        |scope| Some(failures(scope)).map_or(0, |it| it.connections_refused + it.refusals_in_doubt);
     let hinted = |hints| Scope { hints, ..known.clone() };
     let named = || Scope { hook_ports: vec![80], ..known.clone() };
     assert_eq!(refused(known.clone()), 0b11_1101);
@@ -717,30 +720,28 @@ fn the_failures_are_those_of_clients() {
         at(7).as_nanos(),
         Ending { protocol: Some(heard::Protocol::Http1), ..Ending::default() },
     );
-    end(
-        Source::tcp(0, 81),
-        0,
-        Ending { requests_cut: 3, is_connection_cut: false, protocol: http2 },
-    );
+    end(Source::tcp(0, 81), 0, Ending { requests_cut: 3, protocol: http2, ..Ending::default() });
     end(
         Source::tcp(0, 15008),
         0,
-        Ending { requests_cut: 0, is_connection_cut: true, protocol: tls },
+        Ending { requests_cut: 0, is_connection_cut: true, is_unread: true, protocol: tls },
     );
     pod.tables().note_datagram(53, &[1; 4], at(1).as_nanos());
     let expected = Failures {
         requests_dropped: 0,
         requests_cut: 3,
-        connections_refused: 0b11_1101,
+        connections_refused: 0b1000,
+        refusals_in_doubt: 0b11_0101,
+        doubts: vec![Doubt::Refusals, Doubt::Unreadable],
         connections_cut: 1,
         protocols: vec![Protocol::Http1, Protocol::Http2, Protocol::Tls, Protocol::Udp],
         cut_protocols: vec![Protocol::Http2, Protocol::Tls],
         last_used: Some(at(7)),
     };
-    assert_eq!(Failures::of(pod.tables(), &endings, &named()), expected);
+    assert_eq!(failures(named()), expected);
+    // A client of gRPC may have dialled again for no call.
+    pod.tables().note_received(Source::tcp(0, 9090), &[1; 4], Received::Call, at(1).as_nanos());
+    assert_eq!(failures(named()).connections_refused, 0);
     pod.tables().note_refused_datagram(53);
-    assert_eq!(
-        Failures::of(pod.tables(), &endings, &named()).cut_protocols.last(),
-        Some(&Protocol::Udp)
-    );
+    assert_eq!(failures(named()).cut_protocols.last(), Some(&Protocol::Udp));
 }

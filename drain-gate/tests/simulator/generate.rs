@@ -105,8 +105,7 @@ impl World {
             clients,
         };
         match dice.between(0, 10) {
-            0..4 => world.give_label(dice),
-            4 | 5 => world.follow_advice(dice),
+            0..6 => world.give_label(dice),
             _ if cause == Cause::Restart && dice.one_in(4) => {
                 // The probe's grace period cuts the sleep short too, so no client could be judged.
                 world.copy_example(dice, LEAVE);
@@ -133,17 +132,6 @@ impl World {
         (self.query, self.hook) = (query, examples::promise(query));
         self.grace = self.hook.sleep + dice.pick(&[15, 15, 5, 45]) * SECOND;
         self.add_container(dice, OwnHook::Sleep(self.hook.sleep));
-    }
-
-    fn follow_advice(&mut self, dice: &mut Dice) {
-        let sleep = OwnHook::Sleep(dice.pick(&[5, 10, 15, 15, 28]) * SECOND);
-        let hook = dice.pick(&[OwnHook::None, sleep, sleep]);
-        if hook == sleep && dice.one_in(4) {
-            self.hook = examples::promise(UNTIL_QUIET);
-        }
-        self.origin = Origin::Advice;
-        self.add_container(dice, hook);
-        self.promise_the_labels_limits();
     }
 
     fn give_label(&mut self, dice: &mut Dice) {

@@ -441,7 +441,8 @@ fn miscounts(history: &History<'_>) -> bool {
     let was_all_read = history.sees_packets_at_the_end()
         && history.exchanges().all(|(client, one)| history.can_read(client, one));
     let mistakes = [
-        counted.connections_refused > count(Failure::Refused, &may_be_users),
+        counted.connections_refused + counted.refusals_in_doubt
+            > count(Failure::Refused, &may_be_users),
         requests < count(Failure::Cut, &was_read),
         history.sees_packets_at_the_end()
             && requests > count(Failure::Cut, &may_be_a_call) + cancellations,

@@ -1,11 +1,6 @@
 //! A world's pod as the API server stores it, and the hooks that kubelet then finds in it.
 
-use drain_api::{
-    record::{Outcome, PodName},
-    termination::{Cost, PreStop, Protocol, SleepUse, Termination},
-};
 use drain_pod::{
-    advice::{Evidence, Labelling},
     kept::KeptHooks,
     label::{self, LabelRules},
     parameters::{Parameters, query_of},
@@ -42,7 +37,6 @@ impl Stored {
     pub fn with_gate(world: &World) -> Self {
         match world.origin {
             Origin::Label(label) => Self::labelled(world, label),
-            Origin::Advice => Self::advised(world),
             // The manual says to raise the grace period by as much as `timeout` is above `sleep`.
             Origin::Manual => Self::new(
                 world.grace + world.hook.timeout - world.hook.sleep,
@@ -69,42 +63,6 @@ impl Stored {
         });
         let mover = kept.map(|hooks| parameters(world.query).beside(hooks));
         Self { mover, ..Self::new(grace_seconds(&spec).cast_signed() * SECOND, gates.collect()) }
-    }
-
-    /// It reads the words of the advice on an earlier pod, whose clients either failed or left early.
-    fn advised(world: &World) -> Self {
-        let sleep_ms = world.containers[0].hook.duration().cast_unsigned();
-        let is_tls = world.hook.is_until_quiet;
-        let cost = Cost {
-            pre_stop: if sleep_ms > 0 { PreStop::Sleep } else { PreStop::None },
-            sleep: (sleep_ms > 0)
-                .then(|| SleepUse::new(sleep_ms, if is_tls { sleep_ms } else { 1000 })),
-            grace_seconds: Some((world.grace / SECOND).cast_unsigned()),
-            protocols: vec![if is_tls { Protocol::Tls } else { Protocol::Http1 }],
-            cut_protocols: Vec::from_iter((!is_tls).then_some(Protocol::Http1)),
-            requests_cut: Some((sleep_ms == 0).into()),
-            connections_cut: Some(0),
-            ..Cost::default()
-        };
-        let (name, outcome, mut evidence) =
-            (PodName::default(), Outcome::Idle, Evidence::default());
-        let (bytes_lost, bytes_saved, are_bytes_unknown, ended_at_ms) = Default::default();
-        evidence.add(&Termination {
-            name,
-            outcome,
-            bytes_lost,
-            bytes_saved,
-            are_bytes_unknown,
-            ended_at_ms,
-            cost,
-        });
-        let advice = evidence.advice(Labelling::default()).unwrap().to_string();
-        let word_after = |start| advice.split_once(start)?.1.split([' ', ',']).next();
-        let raised = word_after("terminationGracePeriodSeconds to ");
-        Self::new(
-            raised.map_or(world.grace, |seconds| seconds.parse::<Ms>().unwrap() * SECOND),
-            vec![word_after("httpGet of ").and_then(query_of).map(parameters)],
-        )
     }
 }
 

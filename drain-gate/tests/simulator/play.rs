@@ -84,7 +84,12 @@ pub fn play(world: &World, pod: &Stored) -> Played {
     stage.run_until(DAY, false);
 
     let scope = Scope { hints: hints(world), kubelet_cgroup: KUBELET_CGROUP, ..Scope::default() };
-    let failures = Failures::of(stage.kernel.tables(), &stage.kernel.endings, &scope);
+    let failures = Failures::of(
+        stage.kernel.tables(),
+        &stage.kernel.endings,
+        &scope,
+        stage.kernel.uptime(sigkill),
+    );
     let has_changed_http1 = stage.callers.iter().any(|caller| caller.was_told_to_close);
     let has_inserted = stage.kernel.goaways.get() > 0 || stage.kernel.has_inserted_header;
     let (exchanges, dials) =

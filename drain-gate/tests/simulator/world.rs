@@ -64,9 +64,8 @@ pub enum Cause {
 /// How the pod has got the gate.
 #[derive(Clone, Copy, Debug)]
 pub enum Origin {
+    /// `inject` and the report's advice give the same hook.
     Label(Label),
-    /// Its owner has done by hand what the report advised.
-    Advice,
     /// Its owner has replaced a sleep by one of the manual's examples.
     Manual,
 }
@@ -244,7 +243,6 @@ pub enum Shape {
 }
 
 impl World {
-    /// The advice gives the hook that the label would.
     pub fn has_the_labels_hook(&self) -> bool {
         !matches!(self.origin, Origin::Manual)
     }

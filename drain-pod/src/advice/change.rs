@@ -1,165 +1,238 @@
-//! Each piece of advice, and its words.
+//! The one change that a piece of advice asks for, as a command and in words.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use drain_api::{
-    gate::{HeldOn, Unproved},
-    obstacle::Obstacle,
-    time::seconds,
+    gate::DEFAULT_PORT,
+    termination::{ContainerHook, Cost, Template, Termination},
+};
+use serde_json::{Value, json};
+
+use super::Labelling;
+use crate::{
+    label::{FOLLOW, KEY, Label, Mode, PARAMETERS},
+    parameters::{PATH, query_of},
+    pre_stop::OwnHook,
+    spec::DEFAULT_GRACE_SECONDS,
 };
 
-use crate::{
-    label::{self, Mode},
-    parameters::Parameters,
-    remedy::{
-        self, CLOSE_GRACEFULLY, END_STREAMS, NAME_PORTS, RAISE_MIN, RAISE_TIMEOUT, SEND_NO_GOAWAY,
-        UNSEEN_WORK,
-    },
-};
+/// The kinds whose pod template `kubectl patch` can merge into, containers included.
+const BUILT_IN: [&str; 4] = ["Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Advice {
-    MendLabel(String),
-    AskWhyNoGate,
-    AskWhyMissed,
-    ReadEvents,
-    FailedBeforeGate,
-    AddGate(NewGate),
-    /// With the reason for which the label would leave it alone.
-    NoGateFits(String),
-    CallGate,
-    MoveClients,
-    AskWhoStayed,
-    CannotBeMoved,
-    ReplaceLongSleep {
-        gate: NewGate,
-        sleep_ms: u64,
-        needed_seconds: u64,
-    },
-    RaiseSleep,
-    RaiseMin,
-    RaiseTimeout,
-    SendNoGoaway,
-    NotMovedAtOnce(Obstacle),
-    EndStreams,
-    CloseGracefully,
+pub enum Change {
+    /// The label alone, for a pod that keeps its hook.
+    Label,
+    /// The label and the hook that it stands for.
+    Gate(Mode),
     Follow,
-    /// `None` if it has the gate already.
-    UntilQuiet(Option<NewGate>),
-    GateSlept(HeldOn),
-    GiveGraceBack {
+    /// One of the gate's parameters, and the seconds by which that may lengthen its wait.
+    Parameter {
+        key: &'static str,
+        value: String,
+        more_seconds: u64,
+    },
+    LengthenSleeps {
         seconds: u64,
     },
-    ExitAtSigterm,
+    RaiseGrace {
+        seconds: u64,
+    },
+    RaiseDeadline {
+        seconds: u64,
+    },
+    KeepAReplica,
+    LabelNamespace,
     Enforce,
-    RaiseDeadline,
-    AskWhyBytesWereLost,
+    Doctor,
+    Preview,
 }
 
-/// How a workload can get the gate. By hand it gets the very hook that the label would give it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NewGate {
-    pub(super) is_by_label: bool,
-    pub(super) sleep_ms: Option<u64>,
-    pub(super) grace_seconds: u64,
-    pub(super) port: u16,
-}
-
-impl NewGate {
-    /// `more` has further parameters for the gate.
-    fn change(self, more: &str) -> String {
-        let Self { is_by_label, sleep_ms, grace_seconds, port } = self;
-        if is_by_label {
-            let mode = if sleep_ms.is_some() { Mode::ReplaceSleep } else { Mode::Enabled };
-            let annotation = format!(", and annotate them {}={more}", label::PARAMETERS);
-            let annotation = if more.is_empty() { "" } else { &annotation };
-            return format!("label its pods {}={}{annotation}", label::KEY, mode.word());
-        }
-        let sleep = sleep_ms.map(|millis| seconds(millis).to_string());
-        let path = label::gate_path(sleep.as_deref(), grace_seconds, more);
-        let raised = grace_seconds.saturating_add(Parameters::default().sleep.as_secs());
-        let grace = format!(", and terminationGracePeriodSeconds to {raised}");
-        let grace = if sleep.is_some() { "" } else { &grace };
-        format!("set its preStop to an httpGet of {path} on port {port}{grace}")
-    }
-}
-
-pub(super) fn may_be_a_monitor(held_on: &HeldOn) -> bool {
-    held_on.has_other_port && matches!(held_on.why, Unproved::Arrivals | Unproved::SparseArrivals)
-}
-
-impl fmt::Display for Advice {
+/// To follow a colon.
+impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const QUIET: &str = "its TLS connections close gracefully, so it need not wait for them";
-
-        let text = match self {
-            Self::MendLabel(mistake) => mistake,
-            Self::AskWhyNoGate => {
-                "failed with no gate, despite the label: `drain-agent doctor POD` says why"
-            }
-            Self::AskWhyMissed => "its hook got no gate: run doctor",
-            Self::ReadEvents => {
-                "fails despite the gate: its gate's Event says what it could not wait for"
-            }
-            Self::FailedBeforeGate => "failed only before it had the gate",
-            Self::AddGate(gate) => &format!("add the gate: {}", gate.change("")),
-            Self::NoGateFits(reason) => {
-                &format!("fails its clients, and the gate does not suit it, as {reason}")
-            }
-            Self::CallGate => {
-                &format!("call the gate from its hook, and label its pods {}=enabled", label::KEY)
-            }
-            Self::MoveClients => &format!(
-                "HTTP clients outlast its hook: to move those that can be while that runs, label its pods {}=enabled",
-                label::KEY
-            ),
-            Self::AskWhoStayed => {
-                "fails though its clients are moved: `kubectl cni-drain explain` says how many stayed"
-            }
-            Self::CannotBeMoved => &format!(
-                "its HTTP clients could not be moved, so a longer wait would not help: {CLOSE_GRACEFULLY}"
-            ),
-            Self::ReplaceLongSleep { gate, sleep_ms, needed_seconds } => &format!(
-                "sleeps {} s, needs {needed_seconds} s: {}, but {UNSEEN_WORK}",
-                seconds(*sleep_ms),
-                gate.change("")
-            ),
-            Self::RaiseSleep => {
-                "refuses clients after its sleep: lengthen the sleep, and keep another replica ready"
-            }
-            Self::RaiseMin => &format!("refuses clients after its gate: {RAISE_MIN}"),
-            Self::RaiseTimeout => &format!("requests outlast its gate: {RAISE_TIMEOUT}"),
-            Self::SendNoGoaway => &format!("its clients drop calls at a GOAWAY: {SEND_NO_GOAWAY}"),
-            Self::NotMovedAtOnce(obstacle) => &remedy::for_obstacle(obstacle),
-            Self::EndStreams => &format!("cuts streams: {END_STREAMS}"),
-            Self::CloseGracefully => {
-                &format!("drops connections that no gate can move: {CLOSE_GRACEFULLY}")
-            }
-            Self::Follow => &format!(
-                "drops connections that may be in use: to count their requests, annotate its pods {}=true",
-                label::FOLLOW
-            ),
-            Self::UntilQuiet(Some(gate)) => {
-                &format!("{QUIET}: {}, but {UNSEEN_WORK}", gate.change("until=quiet"))
-            }
-            Self::UntilQuiet(None) => &format!("{QUIET}: give its gate until=quiet"),
-            Self::GateSlept(held_on) => {
-                let remedy = format!("; {NAME_PORTS}");
-                let remedy = if may_be_a_monitor(held_on) { &remedy } else { "" };
-                &format!("its gate slept, as {} {held_on}{remedy}", held_on.why)
-            }
-            Self::GiveGraceBack { seconds } => &format!(
-                "was killed after the gate took {seconds} s of its time to stop: add {seconds} to terminationGracePeriodSeconds"
-            ),
-            Self::ExitAtSigterm => {
-                "ignores SIGTERM, or needs longer: have it exit then, or raise terminationGracePeriodSeconds"
-            }
-            Self::Enforce => "loses bytes: set the chart's plugin.mode to enforce",
-            Self::RaiseDeadline => {
-                "loses bytes: raise its deadline, with the annotation cni-drain/deadline"
-            }
-            Self::AskWhyBytesWereLost => "loses bytes: read its Events",
-        };
-        f.write_str(text)
+        match self {
+            Self::Label => write!(f, "label its pods {KEY}=enabled"),
+            Self::Gate(mode) => write!(f, "give its pods the gate, with {KEY}={}", mode.word()),
+            Self::Follow => write!(f, "annotate its pods {FOLLOW}=true, to count their requests"),
+            Self::Parameter { key, value, .. } => write!(f, "give its gate {key}={value}"),
+            Self::LengthenSleeps { seconds } => write!(f, "lengthen the sleep by {seconds} s"),
+            Self::RaiseGrace { seconds } => write!(f, "add {seconds} s to its grace period"),
+            Self::RaiseDeadline { seconds } => write!(f, "give its hold {seconds} s"),
+            Self::KeepAReplica => f.write_str("keep another replica ready, if two may run at once"),
+            Self::LabelNamespace => write!(f, "label the namespace {KEY}=enabled"),
+            Self::Enforce => f.write_str("set the chart's plugin.mode to enforce"),
+            Self::Doctor => f.write_str("check the nodes"),
+            Self::Preview => f.write_str("see what the label does to it"),
+        }
     }
+}
+
+/// The workload that a command is for, as one of its pods showed it.
+struct Subject<'a> {
+    namespace: &'a str,
+    kind: &'a str,
+    /// Such as `-n shop deployment/web`.
+    target: String,
+    cost: &'a Cost,
+    labelling: Labelling<'a>,
+}
+
+impl Change {
+    /// For a POSIX shell. `None` if no command could make the change, as in a pod with no template.
+    pub fn command(&self, newest: &Termination, labelling: Labelling<'_>) -> Option<String> {
+        let (namespace, workload) = (&newest.name.namespace, newest.workload());
+        // Whoever may create Events can write a record.
+        let is_name = |text: &str| {
+            text.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && text.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
+        };
+        if ![namespace, &workload.kind, &workload.name].into_iter().all(|text| is_name(text)) {
+            return None;
+        }
+        let (target, cost) = (format!("-n {namespace} {workload}"), &newest.cost);
+        self.command_for(&Subject { namespace, kind: &workload.kind, target, cost, labelling })
+    }
+
+    fn command_for(&self, subject: &Subject<'_>) -> Option<String> {
+        let Subject { namespace, target, .. } = subject;
+        let labelled = |mode: Mode| json!({"metadata": {"labels": {KEY: mode.word()}}});
+        let annotated = |key: &str, value: &str| json!({"metadata": {"annotations": {key: value}}});
+        match self {
+            Self::Label => subject.patch_template(labelled(Mode::Enabled)),
+            Self::Gate(mode) => {
+                let patch = subject.patch_template(labelled(*mode))?;
+                let has_policy = subject.labelling.has_policy == Some(true);
+                Some(if has_policy { patch } else { subject.through_inject(&patch) })
+            }
+            Self::Follow => subject.patch_template(annotated(FOLLOW, "true")),
+            Self::Parameter { key, value, more_seconds } => {
+                subject.set_parameter(&format!("{key}={value}"), *more_seconds)
+            }
+            Self::LengthenSleeps { seconds } => {
+                let more = Duration::from_secs(*seconds);
+                let longer = |text: &str| Some(json!(OwnHook::from_text(text).lengthened(more)?));
+                let mut spec = subject.with_hooks(longer)?;
+                spec["terminationGracePeriodSeconds"] = subject.grace_plus(*seconds).into();
+                subject.patch_template(json!({"spec": spec}))
+            }
+            Self::RaiseGrace { seconds } => {
+                let spec = json!({"terminationGracePeriodSeconds": subject.grace_plus(*seconds)});
+                subject.patch_template(json!({"spec": spec}))
+            }
+            Self::RaiseDeadline { seconds } => {
+                subject.patch_template(annotated("cni-drain/deadline", &format!("{seconds}s")))
+            }
+            Self::KeepAReplica => match subject.kind {
+                "Deployment" => {
+                    let update = json!({"maxSurge": "25%", "maxUnavailable": 0});
+                    let strategy = json!({"type": "RollingUpdate", "rollingUpdate": update});
+                    subject.patch(&json!({"spec": {"strategy": strategy}}))
+                }
+                "StatefulSet" | "ReplicaSet" => {
+                    Some(format!("kubectl scale {target} --current-replicas=1 --replicas=2"))
+                }
+                _ => None,
+            },
+            Self::LabelNamespace => {
+                Some(format!("kubectl label namespace {namespace} --overwrite {KEY}=enabled"))
+            }
+            Self::Enforce => {
+                let Chart { namespace, release } = subject.labelling.chart?;
+                Some(format!(
+                    "helm upgrade -n {namespace} {release} deploy/chart --reuse-values --set plugin.mode=enforce"
+                ))
+            }
+            Self::Doctor => Some("kubectl cni-drain doctor".to_owned()),
+            Self::Preview => Some(format!("kubectl cni-drain preview {target}")),
+        }
+    }
+}
+
+/// Where cni-drain is installed.
+#[derive(Clone, Debug)]
+pub struct Chart {
+    pub namespace: String,
+    pub release: String,
+}
+
+impl Subject<'_> {
+    fn patch_template(&self, template: Value) -> Option<String> {
+        self.patch(&json!({"spec": {"template": template}}))
+    }
+
+    fn patch(&self, patch: &Value) -> Option<String> {
+        let has_list = patch.pointer("/spec/template/spec/containers").is_some();
+        let option = match self.kind {
+            kind if BUILT_IN.contains(&kind) => "",
+            "Rollout" if !has_list => " --type=merge",
+            _ => return None,
+        };
+        let quoted = patch.to_string().replace('\'', "\\u0027");
+        Some(format!("kubectl patch {}{option} -p '{quoted}'", self.target))
+    }
+
+    /// `inject` reads the mode from the pod's own label, or else from `--mode`.
+    fn through_inject(&self, patch: &str) -> String {
+        let port = self.cost.gate_port.filter(|&port| port != DEFAULT_PORT);
+        let mut options = port.map(|port| format!(" --gate-port={port}")).unwrap_or_default();
+        if self.has_replaced_a_sleep() {
+            options += " --mode=replace-sleep";
+        }
+        format!(
+            "{patch} --dry-run=client -o yaml | kubectl cni-drain inject{options} | kubectl replace -f -"
+        )
+    }
+
+    /// A hook that was written by hand has its parameters in its path. Any other takes the annotation's.
+    fn set_parameter(&self, pair: &str, more_seconds: u64) -> Option<String> {
+        let Template { gate_parameters, is_injected, .. } = &self.cost.template;
+        let in_path = |path: &str| {
+            let query = with_pair(query_of(path).filter(|_| !is_injected)?, pair);
+            Some(json!({"httpGet": {"path": format!("{PATH}?{query}")}}))
+        };
+        let mut template = match self.with_hooks(in_path) {
+            Some(spec) => json!({"spec": spec}),
+            None => {
+                json!({"metadata": {"annotations": {PARAMETERS: with_pair(gate_parameters, pair)}}})
+            }
+        };
+        // For an added wait, the label and `inject` raise it themselves.
+        if more_seconds > 0 && (!is_injected || self.has_replaced_a_sleep()) {
+            template["spec"]["terminationGracePeriodSeconds"] =
+                self.grace_plus(more_seconds).into();
+        }
+        let patch = self.patch_template(template)?;
+        Some(if *is_injected && !self.is_by_policy() { self.through_inject(&patch) } else { patch })
+    }
+
+    /// A pod's spec with the hooks that `change` gives. `None` if it gives none.
+    fn with_hooks(&self, change: impl Fn(&str) -> Option<Value>) -> Option<Value> {
+        let changed = |ContainerHook { container, pre_stop }: &ContainerHook| {
+            Some(json!({"name": container, "lifecycle": {"preStop": change(pre_stop)?}}))
+        };
+        let containers = Vec::from_iter(self.cost.template.hooks.iter().filter_map(changed));
+        (!containers.is_empty()).then(|| json!({"containers": containers}))
+    }
+
+    fn is_by_policy(&self) -> bool {
+        let label = Label::of(self.cost.label.as_ref(), self.labelling.of_namespace);
+        self.labelling.has_policy == Some(true) && label.is_some_and(|label| label.is_on())
+    }
+
+    fn has_replaced_a_sleep(&self) -> bool {
+        self.cost.gate.as_ref().is_some_and(|gate| gate.time.sleep_before_ms > Some(0))
+    }
+
+    fn grace_plus(&self, seconds: u64) -> u64 {
+        self.cost.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS).saturating_add(seconds)
+    }
+}
+
+/// `query`, with `pair` in place of any that has the same key.
+fn with_pair(query: &str, pair: &str) -> String {
+    let key_of = |pair: &str| pair.split('=').next().unwrap_or(pair).trim().to_lowercase();
+    let others =
+        query.split('&').filter(|old| !old.trim().is_empty() && key_of(old) != key_of(pair));
+    Vec::from_iter(others.chain([pair])).join("&")
 }

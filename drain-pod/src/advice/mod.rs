@@ -1,22 +1,32 @@
 //! What to change in a workload, from what was seen of its terminations.
 //!
-//! Where the evidence is thin, or no change is known to help, there is no advice.
+//! Where the evidence is thin, there is no advice. Where only the app can help, there is no command.
 
+mod causes;
 mod change;
 
+use std::fmt;
+
 use drain_api::{
-    gate::{DEFAULT_PORT, GateOutcome, Unproved},
-    obstacle::{Obstacle, ObstacleKind},
-    record::Outcome,
-    termination::{Cost, PreStop, Protocol, Termination},
+    doubt::Doubt,
+    gate::GateOutcome,
+    termination::{Cost, PreStop, Termination},
+    time::seconds,
 };
 
-use self::change::may_be_a_monitor;
-pub use self::change::{Advice, NewGate};
+pub use self::change::{Change, Chart};
 use crate::{
-    label::{Label, Mode, Reason},
-    spec::DEFAULT_GRACE_SECONDS,
+    label::{Label, Mode},
+    remedy::UNSEEN_WORK,
 };
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Advice {
+    finding: String,
+    change: Option<Change>,
+    /// What the owner must know to be true, because no traffic shows it.
+    condition: Option<String>,
+}
 
 /// What is kept of one workload's terminations: the newest of each kind.
 #[derive(Default)]
@@ -25,18 +35,40 @@ pub struct Evidence {
     failed: Option<Termination>,
     killed: Option<Termination>,
     lossy: Option<Termination>,
-    /// It cut connections whose requests could not be seen.
-    cut: Option<Termination>,
+    in_doubt: Option<Termination>,
     /// The longest that traffic went on into a sleep.
     needed_ms: u64,
 }
 
-/// What the cluster says of the label now, for one namespace.
+/// What the cluster says of cni-drain now, for one namespace.
 #[derive(Clone, Copy, Default)]
 pub struct Labelling<'a> {
     /// `None` if that is not known.
     pub has_policy: Option<bool>,
     pub of_namespace: Option<&'a String>,
+    pub chart: Option<&'a Chart>,
+}
+
+impl Advice {
+    fn new(finding: impl ToString, change: Change) -> Self {
+        Self { change: Some(change), ..Self::note(finding) }
+    }
+
+    fn note(finding: impl ToString) -> Self {
+        Self { finding: finding.to_string(), change: None, condition: None }
+    }
+
+    fn only(self, condition: impl ToString) -> Self {
+        Self { condition: Some(condition.to_string()), ..self }
+    }
+}
+
+impl fmt::Display for Advice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.finding)?;
+        self.change.iter().try_for_each(|change| write!(f, ": {change}"))?;
+        self.condition.iter().try_for_each(|condition| write!(f, ", but only {condition}"))
+    }
 }
 
 impl Evidence {
@@ -49,7 +81,7 @@ impl Evidence {
             (&mut self.failed, cost.failed_requests() > 0),
             (&mut self.killed, cost.timeline.sigkill == Some(true)),
             (&mut self.lossy, termination.bytes_lost > 0),
-            (&mut self.cut, cost.connections_cut > Some(0)),
+            (&mut self.in_doubt, !cost.doubts().is_empty()),
         ] {
             let is_newer =
                 kept.as_ref().is_none_or(|kept| kept.ended_at_ms <= termination.ended_at_ms);
@@ -59,175 +91,108 @@ impl Evidence {
         }
     }
 
+    /// Of the newest termination that has any.
+    pub fn doubts(&self) -> &[Doubt] {
+        self.in_doubt.as_ref().map_or(&[], |termination| termination.cost.doubts())
+    }
+
+    /// The advice's change, as a command that can be pasted.
+    pub fn command(&self, advice: &Advice, labelling: Labelling<'_>) -> Option<String> {
+        advice.change.as_ref()?.command(self.newest.as_ref()?, labelling)
+    }
+
     /// The worst thing first.
     pub fn advice(&self, labelling: Labelling<'_>) -> Option<Advice> {
         let newest = &self.newest.as_ref()?.cost;
-        // What happened under another hook, or in a forced deletion, says nothing of this one.
-        let current = |kept: &'_ Option<Termination>| {
-            let cost = kept.as_ref().map(|termination| termination.cost.clone());
-            cost.filter(|cost| protection(cost) == protection(newest) && !cost.was_forced)
-        };
-        let (failed, cut) = (current(&self.failed), current(&self.cut));
-        let new_gate = new_gate(newest, labelling);
-        let of_label = on_label(newest, failed.is_some(), labelling);
+        let [failed, killed, in_doubt] =
+            [&self.failed, &self.killed, &self.in_doubt].map(|kept| still_true(kept, newest));
+        let of_label = on_label(newest, failed.or(in_doubt).is_some(), labelling);
         if of_label.is_some() {
             return of_label;
         }
         if let Some(failed) = failed {
-            return on_failure(&failed, new_gate);
+            return causes::of_failure(failed);
         }
-        let of_harm = (current(&self.killed).as_ref().map(on_sigkill))
-            .or_else(|| self.lossy.as_ref().map(on_loss));
-        match (of_harm, cut) {
-            (Some(advice), _) => Some(advice),
-            (None, Some(cut)) => on_cut(&cut, newest),
-            (None, None) => self.on_time(newest, new_gate.ok()).or_else(|| {
-                let is_protected =
-                    |cost: &Cost| cost.pre_stop == PreStop::Gate || cost.moved.is_some();
-                (is_protected(newest)
-                    && self.failed.as_ref().is_some_and(|one| !is_protected(&one.cost)))
-                .then_some(Advice::FailedBeforeGate)
-            }),
-        }
+        (killed.map(causes::of_sigkill))
+            .or_else(|| self.lossy.as_ref().map(causes::of_loss))
+            .or_else(|| Some(causes::of_doubt(in_doubt?, in_doubt?.doubts().first()?)))
+            .or_else(|| self.on_time(newest))
+            .or_else(|| self.on_the_past(newest))
     }
 
     /// For a workload that harms no client.
-    fn on_time(&self, cost: &Cost, new_gate: Option<NewGate>) -> Option<Advice> {
-        use Protocol::{Http1, Http2, Tls};
-
-        let has_only = |these: &[Protocol]| {
-            !cost.protocols.is_empty() && cost.protocols.iter().all(|one| these.contains(one))
-        };
-        // `until=quiet` cuts a gRPC call, a stream and all UDP.
-        let is_tls = has_only(&[Tls, Http1]) && cost.protocols.contains(&Tls);
+    fn on_time(&self, cost: &Cost) -> Option<Advice> {
         if let Some(gate) = &cost.gate {
             let has_slept = matches!(gate.outcome, GateOutcome::Slept | GateOutcome::Busy);
-            if let Some(obstacle) = gate.obstacle.clone().filter(|_| has_slept) {
-                return Some(Advice::NotMovedAtOnce(obstacle));
-            }
-            let held_on = gate.held_on.filter(|_| has_slept)?;
-            let waits_for_tls = is_tls && held_on.why == Unproved::UnknownProtocol;
-            return Some(if waits_for_tls {
-                Advice::UntilQuiet(None)
-            } else {
-                Advice::GateSlept(held_on)
-            });
+            let of_obstacle = gate.obstacle.as_ref().map(causes::not_moved_at_once);
+            let of_traffic = gate.held_on.as_ref().map(causes::of_slow_gate);
+            return of_obstacle.or(of_traffic).filter(|_| has_slept);
         }
-        let sleep = cost.sleep.filter(|_| cost.connections_cut.is_some())?;
-        if sleep.outlasted {
-            let of_tls = new_gate.filter(|_| is_tls).map(|gate| Advice::UntilQuiet(Some(gate)));
-            let can_be_moved = cost.moved.is_none() && cost.left_alone_because.is_none();
-            return of_tls
-                .or((can_be_moved && has_only(&[Http1, Http2])).then_some(Advice::MoveClients));
-        }
-        let gate = new_gate?;
-        let (sleep_ms, needed_seconds) = (sleep.sleep_ms, self.needed_ms.div_ceil(1000));
-        (needed_seconds > 0 && needed_seconds.saturating_mul(2000) <= sleep_ms)
-            .then_some(Advice::ReplaceLongSleep { gate, sleep_ms, needed_seconds })
+        let sleep = cost
+            .sleep
+            .filter(|_| cost.doubts().is_empty() && causes::why_no_gate(cost).is_none())?;
+        let needed_seconds = self.needed_ms.div_ceil(1000);
+        (needed_seconds > 0 && needed_seconds.saturating_mul(2000) <= sleep.sleep_ms).then(|| {
+            let finding =
+                format!("it sleeps {} s, and needs {needed_seconds} s", seconds(sleep.sleep_ms));
+            Advice::new(finding, Change::Gate(Mode::ReplaceSleep)).only(UNSEEN_WORK)
+        })
+    }
+
+    /// Why the counts are not clean, though nothing is left to change.
+    fn on_the_past(&self, newest: &Cost) -> Option<Advice> {
+        let harmed = self.failed.as_ref().or(self.in_doubt.as_ref())?;
+        Some(Advice::note(if harmed.cost.was_forced {
+            "a deletion cut its grace period short, and no hook can make up for that"
+        } else if protection(&harmed.cost) != protection(newest) {
+            "these counts include pods from before its last change: --wait or --since leaves those out"
+        } else {
+            return None;
+        }))
     }
 }
 
-/// Its hook, and whether its clients were moved beside that.
-fn protection(cost: &Cost) -> (PreStop, bool) {
-    (cost.pre_stop, cost.moved.is_some())
+/// What happened under another hook, or in a forced deletion, says nothing of the newest pod's.
+fn still_true<'a>(kept: &'a Option<Termination>, newest: &Cost) -> Option<&'a Cost> {
+    let cost = &kept.as_ref()?.cost;
+    (protection(cost) == protection(newest) && !cost.was_forced).then_some(cost)
 }
 
-/// How the pod could get the gate, or why the label would refuse that.
-fn new_gate(cost: &Cost, labelling: Labelling<'_>) -> Result<NewGate, String> {
-    let of_hooks = cost.do_hooks_differ.then(|| Reason::HooksDiffer.to_string());
-    cost.left_alone_because.clone().or(of_hooks).map_or(Ok(()), Err)?;
-    Ok(NewGate {
-        is_by_label: labelling.has_policy == Some(true),
-        sleep_ms: cost.sleep.map(|sleep| sleep.sleep_ms),
-        grace_seconds: cost.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS),
-        port: cost.gate_port.unwrap_or(DEFAULT_PORT),
-    })
+/// All that advice may have changed.
+fn protection(cost: &Cost) -> impl PartialEq {
+    let template = &cost.template;
+    let settings = (&template.hooks, &template.gate_parameters, cost.grace_seconds);
+    (cost.pre_stop, cost.moved.is_some(), cost.was_followed, settings)
 }
 
-/// For a pod that has the label and no gate.
-fn on_label(cost: &Cost, has_failed: bool, labelling: Labelling<'_>) -> Option<Advice> {
+/// For a pod that has the label and no gate. `may_have_failed` says that it would gain from one.
+fn on_label(cost: &Cost, may_have_failed: bool, labelling: Labelling<'_>) -> Option<Advice> {
     let label = Label::of(cost.label.as_ref(), labelling.of_namespace)
         .filter(|_| cost.pre_stop != PreStop::Gate)?;
-    let replaces_sleep =
-        cost.pre_stop == PreStop::Sleep && label.mode() == Some(Mode::ReplaceSleep);
-    let needs_policy = cost.pre_stop == PreStop::None || replaces_sleep;
-    let was_passed_over = label.is_on() && has_failed && cost.moved.is_none();
-    let mistake = label.mistake(labelling.has_policy != Some(false) || !needs_policy);
-    mistake.map(Advice::MendLabel).or(was_passed_over.then_some(Advice::AskWhyNoGate))
-}
-
-fn on_failure(cost: &Cost, new_gate: Result<NewGate, String>) -> Option<Advice> {
-    let has_cut = |protocol| cost.cut_protocols.contains(&protocol);
-    let has_cut_requests = has_cut(Protocol::Http1) || has_cut(Protocol::Http2);
-    let has_refused = cost.connections_refused > Some(0);
-    let gate = cost.gate.as_ref();
-    let outcome = gate.map(|gate| gate.outcome);
-    // A late move leaves the other remedies as they are.
-    let is_a_bar = |obstacle: &Obstacle| obstacle.why > ObstacleKind::Headless;
-    let bar = cost.obstacle().cloned().filter(|it| is_a_bar(it) || cost.moved.is_some());
-    let unless_unfit = |advice| cost.left_alone_because.clone().map_or(advice, Advice::NoGateFits);
-    Some(match cost.pre_stop {
-        _ if outcome == Some(GateOutcome::Missed) => Advice::AskWhyMissed,
-        _ if cost.requests_dropped > 0 => Advice::SendNoGoaway,
-        // A flow of UDP stays with its pod, however long that waits.
-        _ if has_cut(Protocol::Udp) && cost.protocols.iter().all(|&one| one == Protocol::Udp) => {
-            return None;
-        }
-        _ if has_cut(Protocol::Stream) && !has_cut_requests && !has_refused => Advice::EndStreams,
-        _ if has_cut_requests && !has_refused && bar.is_none() && cost.unmovable() > 0 => {
-            Advice::CannotBeMoved
-        }
-        PreStop::None => new_gate.map_or_else(Advice::NoGateFits, Advice::AddGate),
-        // While new connections still come, moving a client may only bring it back.
-        PreStop::Sleep if has_refused => Advice::RaiseSleep,
-        PreStop::Script if has_refused => unless_unfit(Advice::CallGate),
-        PreStop::Script | PreStop::Sleep if !has_cut_requests => return None,
-        PreStop::Script | PreStop::Sleep if cost.moved.is_none() => {
-            unless_unfit(Advice::MoveClients)
-        }
-        PreStop::Script | PreStop::Sleep => {
-            bar.map_or(Advice::AskWhoStayed, Advice::NotMovedAtOnce)
-        }
-        PreStop::Gate if let Some(obstacle) = bar => Advice::NotMovedAtOnce(obstacle),
-        // What never stopped coming may be a monitor, which no wait would help.
-        PreStop::Gate if has_refused => {
-            let held_on = gate.and_then(|gate| gate.held_on);
-            let has_slept = outcome != Some(GateOutcome::Drained);
-            held_on
-                .filter(|held_on| has_slept && may_be_a_monitor(held_on))
-                .map_or(Advice::RaiseMin, Advice::GateSlept)
-        }
-        PreStop::Gate if has_cut_requests && outcome == Some(GateOutcome::Deadline) => {
-            Advice::RaiseTimeout
-        }
-        PreStop::Gate => Advice::ReadEvents,
-    })
-}
-
-fn on_cut(cost: &Cost, newest: &Cost) -> Option<Advice> {
-    let has_cut = |protocol| cost.cut_protocols.contains(&protocol);
-    if has_cut(Protocol::Stream) {
-        Some(Advice::EndStreams)
-    } else if has_cut(Protocol::Tls) || (has_cut(Protocol::Other) && cost.was_followed) {
-        Some(Advice::CloseGracefully)
-    } else {
-        (!newest.was_followed && newest.pre_stop != PreStop::Gate).then_some(Advice::Follow)
-    }
-}
-
-fn on_sigkill(cost: &Cost) -> Advice {
-    match cost.gate.as_ref().map_or(0, |gate| gate.time.grace_taken_ms) {
-        // kubelet counts in whole seconds.
-        ..1000 => Advice::ExitAtSigterm,
-        taken_ms => Advice::GiveGraceBack { seconds: taken_ms.div_ceil(1000) },
-    }
-}
-
-fn on_loss(termination: &Termination) -> Advice {
-    match termination.outcome {
-        Outcome::Observed => Advice::Enforce,
-        Outcome::Deadline => Advice::RaiseDeadline,
-        _ => Advice::AskWhyBytesWereLost,
+    let Some(mode) = label.mode() else {
+        let change =
+            if label.is_the_pods { Change::Gate(Mode::Enabled) } else { Change::LabelNamespace };
+        return Some(Advice::new(
+            format!("{label} is {:?}, which means nothing", label.value),
+            change,
+        ));
+    };
+    let is_waiting_for_a_hook = match cost.pre_stop {
+        PreStop::None => mode != Mode::Off && may_have_failed && cost.left_alone_because.is_none(),
+        PreStop::Sleep => mode == Mode::ReplaceSleep && labelling.has_policy == Some(false),
+        PreStop::Script | PreStop::Gate => false,
+    };
+    match labelling.has_policy {
+        _ if !is_waiting_for_a_hook => None,
+        Some(false) if causes::why_no_gate(cost).is_none() => Some(Advice::new(
+            format!("{label} changes no hook, as there is no policy"),
+            Change::Gate(mode),
+        )),
+        Some(true) => Some(Advice::new(
+            "its pod had no gate despite the label, and may be older than that",
+            Change::Preview,
+        )),
+        _ => None,
     }
 }
 

@@ -8,24 +8,28 @@ fn with(mut fields: Value, more: Value) -> Value {
     fields
 }
 
-/// `history` is oldest first.
-fn advice_on(history: &[Value], labelling: Labelling<'_>) -> String {
+/// `history` is oldest first. Gives the advice, and its command.
+fn advice_on(history: &[Value], labelling: Labelling<'_>) -> (String, String) {
     let mut evidence = Evidence::default();
     // Nodes answer in any order.
     for (index, fields) in history.iter().enumerate().rev() {
-        let clean = json!({"outcome": "idle", "bytesLost": 0, "bytesSaved": 0, "endedAtMs": index, "connectionsCut": 0});
+        let clean = json!({
+            "namespace": "shop", "kind": "Deployment", "workload": "web", "outcome": "idle", "bytesLost": 0,
+            "bytesSaved": 0, "endedAtMs": index, "connectionsCut": 0, "doubts": [],
+        });
         evidence.add(&serde_json::from_value(with(clean, fields.clone())).unwrap());
     }
-    evidence.advice(labelling).map(|advice| advice.to_string()).unwrap_or_default()
+    let Some(advice) = evidence.advice(labelling) else { return Default::default() };
+    (advice.to_string(), evidence.command(&advice, labelling).unwrap_or_default())
 }
 
-/// An empty `start` means that there is no advice.
+/// Empty `words` mean that there is no advice.
 #[track_caller]
 fn assert_each<const N: usize>(cases: [(Vec<Value>, &str); N]) {
-    for (history, start) in cases {
-        let found = advice_on(&history, Labelling::default());
+    for (history, words) in cases {
+        let (found, _) = advice_on(&history, Labelling::default());
         assert!(
-            found.starts_with(start) && found.is_empty() == start.is_empty(),
+            found.contains(words) && found.is_empty() == words.is_empty(),
             "{history:?}: {found:?}"
         );
     }
@@ -47,102 +51,117 @@ fn cutting(hook: Value, protocol: &str) -> Value {
     with(hook, json!({"requestsCut": 1, "cutProtocols": [protocol]}))
 }
 
+fn refusing(hook: Value) -> Value {
+    with(hook, json!({"connectionsRefused": 2}))
+}
+
+fn doubted(hook: Value, why: &str) -> Value {
+    let timeline = json!({"deletedAtMs": 0, "lastArrivalAtMs": 4000, "hookAnsweredAtMs": 4000});
+    let doubt = json!({"why": why, "service": "web", "silenceMs": 9000});
+    with(json!({"doubts": [doubt], "timeline": timeline}), hook)
+}
+
 fn dropping(hook: Value, protocols: &[&str]) -> Value {
     with(hook, json!({"connectionsCut": 1, "cutProtocols": protocols}))
 }
 
+fn held(why: &str, peer: &str, has_other_port: bool) -> Value {
+    let held_on = json!({"port": 9100, "peer": peer, "why": why, "hasOtherPort": has_other_port, "otherPort": 80});
+    gated(json!({"outcome": "busy", "heldOn": held_on}))
+}
+
 #[test]
 fn a_failure_gets_the_change_that_helps_its_protocol() {
-    let refusing = |hook| with(hook, json!({"connectionsRefused": 2}));
-    let polled = json!({"port": 9100, "peer": "node", "why": "arrivals", "hasOtherPort": true});
     let (sleep, ended) = (|| slept(14_900, &[]), |outcome| gated(json!({"outcome": outcome})));
+    let script = || json!({"preStop": "script"});
     assert_each([
         (vec![json!({})], ""),
         (
             vec![refusing(json!({})), json!({})],
-            "add the gate: set its preStop to an httpGet of /cni-drain?replaces=nothing&reserve=30 on port 9755, and terminationGracePeriodSeconds to 45",
+            "give its pods the gate, with cni-drain/gate=enabled",
         ),
-        (
-            vec![refusing(json!({"gatePort": 1, "graceSeconds": 9}))],
-            "add the gate: set its preStop to an httpGet of /cni-drain?replaces=nothing&reserve=9 on port 1, and terminationGracePeriodSeconds to 24",
-        ),
-        (vec![refusing(json!({"forced": true}))], ""),
+        (vec![refusing(json!({"forced": true}))], "a deletion cut its grace period short"),
         (vec![refusing(json!({"protocols": ["udp"], "cutProtocols": ["udp"]}))], ""),
-        (vec![cutting(json!({}), "stream")], "cuts streams"),
-        (vec![refusing(json!({"preStop": "script"}))], "call the gate"),
-        (vec![cutting(json!({"preStop": "script"}), "http1")], "HTTP clients outlast its hook"),
-        (vec![cutting(sleep(), "http2")], "HTTP clients outlast its hook"),
-        (vec![cutting(moved(sleep()), "http2")], "fails though its clients are moved"),
-        (vec![cutting(sleep(), "http2"), moved(slept(0, &[]))], "failed only before"),
-        (vec![with(cutting(sleep(), "http1"), json!({"connectionsRefused": 0}))], "HTTP clients"),
-        (vec![cutting(sleep(), "stream")], "cuts streams"),
-        (vec![refusing(cutting(sleep(), "http1"))], "refuses clients after its sleep"),
-        // Version 0.2.0 guessed these.
-        (vec![with(sleep(), json!({"requestsCut": 3, "connectionsCut": null}))], ""),
-        (vec![refusing(ended("drained"))], "refuses clients after its gate"),
-        (vec![refusing(gated(json!({"outcome": "busy", "heldOn": polled})))], "its gate slept"),
-        (vec![cutting(ended("deadline"), "http1")], "requests outlast its gate"),
+        (vec![cutting(json!({}), "stream")], "it cuts streams"),
+        (vec![refusing(script())], "have its own hook take 15 s longer"),
+        (vec![cutting(script(), "http1")], "could be moved while that runs: label its pods"),
+        (vec![cutting(sleep(), "http2")], "could be moved while that runs: label its pods"),
+        (vec![cutting(moved(sleep()), "http2")], "requests outlast its sleep"),
+        (vec![cutting(sleep(), "http2"), moved(slept(0, &[]))], "from before its last change"),
+        (vec![cutting(sleep(), "stream")], "it cuts streams"),
+        (vec![refusing(cutting(sleep(), "http1"))], "lengthen the sleep by 15 s"),
+        (vec![refusing(ended("drained"))], "give its gate min=15s"),
+        (vec![refusing(held("arrivals", "node", true))], "give its gate min=15s"),
+        (vec![doubted(cutting(ended("busy"), "http1"), "still-arriving")], "give its gate min=19s"),
+        (vec![doubted(refusing(ended("no-gain")), "no-endpoint")], "keep another replica ready"),
+        (vec![cutting(ended("deadline"), "http1")], "give its gate timeout=15s"),
         (
             vec![cutting(gated(json!({"outcome": "deadline", "unmovable": 2})), "http1")],
-            "its HTTP clients could not be moved",
+            "could not be moved",
         ),
         (
             vec![cutting(with(sleep(), json!({"moved": {"notMoved": {"noHeader": 1}}})), "http1")],
-            "its HTTP clients could not be moved",
+            "could not be moved",
         ),
-        (vec![cutting(ended("slept"), "stream")], "cuts streams"),
-        (vec![cutting(ended("busy"), "http1")], "fails despite the gate"),
+        (vec![cutting(ended("busy"), "http1")], "have the server finish them at SIGTERM"),
         (vec![cutting(ended("missed"), "http1")], "its hook got no gate"),
-        (vec![refusing(json!({})), ended("drained")], "failed only before"),
-        (vec![refusing(json!({})), slept(0, &[])], ""),
+        (vec![refusing(json!({})), ended("drained")], "from before its last change"),
     ]);
 }
 
 #[test]
-fn a_guess_gets_advice_only_where_the_protocol_is_known() {
-    let followed = || json!({"followed": true});
+fn a_doubt_gets_the_one_change_that_would_remove_it() {
+    let (bare, followed) = (|| json!({}), || json!({"followed": true}));
+    let sparse =
+        json!({"timeline": {"deletedAtMs": 0, "lastArrivalAtMs": 100, "hookAnsweredAtMs": 2000}});
+    let each = |hook, why| vec![doubted(hook, why)];
     assert_each([
-        (vec![dropping(json!({}), &[])], "drops connections that may be in use"),
-        (vec![dropping(json!({}), &["other"])], "drops connections that may be in use"),
-        (vec![dropping(json!({}), &[]), followed()], ""),
-        (vec![dropping(followed(), &["other"])], "drops connections that no gate can move"),
+        (each(bare(), "not-followed"), "give its pods the gate"),
+        (each(json!({"kind": "StatefulSet"}), "not-followed"), "cni-drain/follow=true"),
+        (each(dropping(bare(), &["other"]), "not-followed"), "cni-drain/follow=true"),
+        (each(slept(900, &[]), "not-followed"), "label its pods cni-drain/gate=enabled"),
+        (each(followed(), "not-followed"), "its next pods will tell"),
+        (each(followed(), "still-arriving"), "give its pods the gate"),
+        (each(dropping(followed(), &["other"]), "refusals"), "no gate can move"),
+        (each(dropping(followed(), &["stream"]), "unreadable"), "it cuts streams"),
+        (each(slept(14_900, &["tls"]), "unreadable"), "only its clients know"),
+        (each(slept(14_900, &["http1"]), "still-in-use"), "label its pods"),
+        (each(slept(14_900, &[]), "still-arriving"), "lengthen the sleep by 15 s"),
+        (each(with(gated(json!({})), sparse), "still-arriving"), "give its gate min=12s"),
         (
-            vec![dropping(slept(14_900, &["tls"]), &["tls"])],
-            "drops connections that no gate can move",
+            each(held("arrivals", "node", true), "still-arriving"),
+            "ports=80, but only if port 9100 has no",
         ),
-        (vec![dropping(followed(), &["stream"])], "cuts streams"),
+        (
+            each(held("arrivals", "network", true), "refusals"),
+            "min=19s, but only if port 9100 has clients",
+        ),
+        (each(followed(), "no-endpoint"), "the Service web had no ready endpoint: keep another"),
+        (each(bare(), "of-a-later-release"), "its end was not measured: check the nodes"),
+        (vec![json!({"doubts": null})], "as no deletion was seen"),
     ]);
 }
 
 #[test]
 fn a_wait_is_called_too_long_only_on_evidence() {
-    let held = |why, has_other_port, protocols: &[&str]| {
-        let held_on =
-            json!({"port": 9100, "peer": "node", "why": why, "hasOtherPort": has_other_port});
-        with(gated(json!({"outcome": "busy", "heldOn": held_on})), json!({"protocols": protocols}))
-    };
     assert_each([
         (
             vec![slept(2100, &[]), slept(0, &[])],
-            "sleeps 15 s, needs 3 s: set its preStop to an httpGet of /cni-drain?sleep=15&replaces=sleep on",
+            "it sleeps 15 s, and needs 3 s: give its pods the gate, with cni-drain/gate=replace-sleep, but only if it does no work",
         ),
         (vec![slept(0, &[])], ""),
         (vec![slept(9000, &["udp"])], ""),
         (vec![with(slept(900, &["http1"]), json!({"hooksDiffer": true}))], ""),
-        (vec![slept(14_900, &["http1"])], "HTTP clients outlast its hook"),
-        (vec![moved(slept(14_900, &["http1"]))], ""),
-        (vec![slept(14_900, &["tls"])], "its TLS connections close gracefully"),
-        (vec![slept(14_900, &["tls", "udp"])], ""),
-        (vec![slept(14_900, &["other"])], ""),
-        (vec![held("unknown-protocol", true, &["tls"])], "its TLS connections close gracefully"),
+        (vec![slept(14_900, &["tls"])], ""),
         (
-            vec![held("stream", true, &[])],
-            "its gate slept, as a response had not ended on port 9100, from a process on its node",
+            vec![held("stream", "node", true)],
+            "its gate slept, as a response had not ended on port 9100",
         ),
     ]);
     let names_ports = |has_other_port| {
-        advice_on(&[held("arrivals", has_other_port, &[])], Labelling::default())
-            .contains("gate's ports")
+        advice_on(&[held("arrivals", "node", has_other_port)], Labelling::default())
+            .0
+            .contains("ports")
     };
     assert_eq!([true, false].map(names_ports), [true, false]);
 }
@@ -150,49 +169,37 @@ fn a_wait_is_called_too_long_only_on_evidence() {
 #[test]
 fn the_app_is_not_blamed_for_time_that_the_gate_took() {
     let killed = |hook| vec![with(hook, json!({"timeline": {"sigkill": true}}))];
+    let lost = |outcome| vec![json!({"outcome": outcome, "bytesLost": 9})];
     assert_each([
-        (killed(json!({})), "ignores SIGTERM"),
-        (killed(gated(json!({"graceTakenMs": 0}))), "ignores SIGTERM"),
-        (killed(gated(json!({"graceTakenMs": 14_200}))), "was killed after the gate took 15 s"),
+        (killed(json!({})), "it ignores SIGTERM"),
+        (killed(gated(json!({"graceTakenMs": 0}))), "it ignores SIGTERM"),
+        (killed(gated(json!({"graceTakenMs": 6200}))), "its time to stop: add 7 s"),
         (killed(json!({"forced": true})), ""),
-        (vec![json!({"outcome": "observed", "bytesLost": 9})], "loses bytes: set the chart's"),
-        (vec![json!({"outcome": "deadline", "bytesLost": 9})], "loses bytes: raise"),
-        (vec![json!({"outcome": "peer-reset", "bytesLost": 9})], "loses bytes: read"),
+        (lost("observed"), "set the chart's plugin.mode"),
+        (lost("deadline"), "give its hold 20 s"),
+        (lost("peer-reset"), "its clients reset their connections"),
     ]);
 }
 
 #[test]
-fn the_label_is_advised_where_it_works_and_named_where_it_does_not() {
-    let failed = |hook| cutting(hook, "http1");
+fn the_label_is_named_where_it_does_less_than_was_meant() {
+    let failed = || cutting(json!({}), "http1");
     for (fields, of_namespace, has_policy, expected) in [
         (json!({}), "true", true, "its namespace's label cni-drain/gate is \"true\""),
         (json!({"label": "yes"}), "enabled", true, "its label cni-drain/gate is \"yes\""),
-        (json!({}), "enabled", false, "its namespace's label cni-drain/gate adds no wait"),
-        (failed(json!({})), "enabled", true, "failed with no gate, despite"),
-        (failed(json!({})), "off", false, "add the gate: set its preStop"),
-        (failed(json!({})), "off", true, "add the gate: label its pods cni-drain/gate=enabled"),
-        (failed(slept(14_900, &[])), "off", false, "label its pods cni-drain/gate=enabled"),
         (
-            moved(slept(900, &[])),
+            failed(),
             "enabled",
-            true,
-            "gate=replace-sleep, but only if it does no work",
+            false,
+            "changes no hook, as there is no policy: give its pods the gate",
         ),
-        (
-            slept(14_900, &["tls"]),
-            "off",
-            true,
-            "annotate them cni-drain/gate-parameters=until=quiet",
-        ),
-        (failed(moved(json!({"preStop": "script"}))), "enabled", false, "fails though"),
+        (failed(), "enabled", true, "had no gate despite the label"),
         (json!({"preStop": "gate"}), "true", false, ""),
         (json!({}), "enabled", true, ""),
     ] {
-        let labelling = Labelling {
-            has_policy: Some(has_policy),
-            of_namespace: Some(&of_namespace.to_owned()),
-        };
-        let found = advice_on(&[fields], labelling);
+        let of_namespace = Some(&of_namespace.to_owned());
+        let labelling = Labelling { has_policy: Some(has_policy), of_namespace, chart: None };
+        let (found, _) = advice_on(&[fields], labelling);
         assert!(found.contains(expected) && found.is_empty() == expected.is_empty(), "{found:?}");
     }
 }
@@ -200,17 +207,13 @@ fn the_label_is_advised_where_it_works_and_named_where_it_does_not() {
 #[test]
 fn no_gate_is_advised_that_the_label_would_refuse() {
     let unfit = |hook| with(hook, json!({"leftAloneBecause": "it is a static pod"}));
-    let refusal = "fails its clients, and the gate does not suit it, as it";
+    let refusal = "the gate does not suit it, as it is a static pod";
     assert_each([
         (vec![cutting(unfit(json!({})), "http1")], refusal),
         (vec![cutting(unfit(json!({"preStop": "script"})), "http1")], refusal),
         (vec![cutting(unfit(slept(14_900, &[])), "http1")], refusal),
-        (
-            vec![cutting(with(slept(14_900, &[]), json!({"hooksDiffer": true})), "http1")],
-            "HTTP clients outlast its hook",
-        ),
+        (vec![doubted(unfit(json!({})), "not-followed")], "cni-drain/follow=true"),
         (vec![unfit(slept(900, &["http1"]))], ""),
-        (vec![unfit(slept(14_900, &["tls"]))], ""),
     ]);
 }
 
@@ -223,14 +226,63 @@ fn a_gate_that_could_not_move_its_clients_or_harmed_them_says_so() {
             vec![with(cutting(behind("headless"), "http2"), json!({"requestsDropped": 1}))],
             "its clients drop calls at a GOAWAY: give its gate keepAlive=http1",
         ),
-        (
-            vec![cutting(behind("no-other-endpoint"), "http1")],
-            "its clients were not moved at once, as the Service web had no other ready endpoint: keep",
-        ),
-        (vec![cutting(behind("headless"), "http1")], "fails despite the gate"),
+        (vec![cutting(behind("no-other-endpoint"), "http1")], "had no other ready endpoint: keep"),
         (
             vec![behind("headless")],
             "its clients were not moved at once, as the Service web is headless",
         ),
     ]);
+}
+
+#[test]
+fn a_command_fits_the_way_in_which_the_workload_got_its_hook() {
+    const PATCH: &str = r#"kubectl patch -n shop deployment/web -p '{"spec":{"template":"#;
+    const INJECT: &str = "--dry-run=client -o yaml | kubectl cni-drain inject";
+
+    let hooks = |pre_stop| json!([{"container": "app", "preStop": pre_stop}]);
+    let gate = |template, sleep_before_ms: u64| {
+        let own = json!({"template": template, "label": "enabled"});
+        with(refusing(gated(json!({"sleepBeforeMs": sleep_before_ms}))), own)
+    };
+    let injected = || json!({"injected": true, "gateParameters": "MIN=1&ports=80", "hooks": hooks("/cni-drain")});
+    let sleeping =
+        |sleep| with(refusing(slept(14_900, &[])), json!({"template": {"hooks": hooks(sleep)}}));
+    for (fields, has_policy, parts) in [
+        (refusing(json!({})), true, &[r#"{"labels":{"cni-drain/gate":"enabled"}}}}}'"#][..]),
+        (
+            refusing(json!({"gatePort": 1})),
+            false,
+            &[INJECT, " --gate-port=1 | kubectl replace -f -"],
+        ),
+        (gate(injected(), 0), true, &[r#"gate-parameters":"ports=80&min=15s"}}}}}'"#]),
+        (
+            gate(injected(), 5000),
+            false,
+            &[r#"Seconds":45"#, INJECT, "replace-sleep | kubectl replace -f -"],
+        ),
+        (
+            gate(json!({"hooks": hooks("/cni-drain?ports='1'")}), 0),
+            true,
+            &[
+                r#"{"path":"/cni-drain?ports=\u00271\u0027&min=15s"}"#,
+                r#""name":"app""#,
+                r#"Seconds":45}}}}'"#,
+            ],
+        ),
+        (sleeping("sleep|5"), true, &[r#"{"sleep":{"seconds":20}}"#, r#"Seconds":45}}}}'"#]),
+        (sleeping("exec|sh|-c|sleep 1m"), true, &[r#"["sh","-c","sleep 75"]"#, "}'"]),
+    ] {
+        let labelling = Labelling { has_policy: Some(has_policy), ..Labelling::default() };
+        let (_, command) = advice_on(&[fields], labelling);
+        let has_all = parts.iter().all(|part| command.contains(part));
+        assert!(
+            command.starts_with(PATCH) && has_all && command.ends_with(parts[parts.len() - 1]),
+            "{command}"
+        );
+    }
+    for unsafe_to_paste in
+        [json!({"workload": "web; reboot"}), json!({"namespace": "--all"}), json!({"kind": "Pod"})]
+    {
+        assert_eq!(advice_on(&[refusing(unsafe_to_paste)], Labelling::default()).1, "");
+    }
 }

@@ -12,6 +12,6 @@ pub use self::{
     mode::{KEY, Label, Mode},
     original::{CHANGES, undo},
     reason::Reason,
-    rules::{LabelRules, gate_path},
+    rules::LabelRules,
     settings::{CONTAINERS, FOLLOW, LONGEST_QUERY, PARAMETERS, named_containers, typed_query},
 };

@@ -147,7 +147,7 @@ impl LabelRules {
 
 /// The hook's path for a pod that has this sleep, or no hook and this grace period. `more` has
 /// further parameters.
-pub fn gate_path(sleep: Option<&str>, grace_seconds: u64, more: &str) -> String {
+fn gate_path(sleep: Option<&str>, grace_seconds: u64, more: &str) -> String {
     let control = match sleep {
         Some(time) => format!("sleep={time}&replaces=sleep"),
         None => format!("replaces=nothing&reserve={grace_seconds}"),

@@ -91,6 +91,8 @@ pub enum Received {
     Monitoring,
     /// Something that is not HTTP/1, or not yet.
     Other,
+    /// A stream of HTTP/2.
+    Call,
 }
 
 impl Http1State {

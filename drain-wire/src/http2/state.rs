@@ -114,7 +114,7 @@ impl Http2State {
                 self.goaway.note_answer(kind_at);
             }
             if self.streams.newest() != newest {
-                return Some(Received::Request);
+                return Some(Received::Call);
             }
             (!was_lost && self.client.phase() == Phase::LOST).then_some(Received::Other)
         })?

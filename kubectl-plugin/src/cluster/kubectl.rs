@@ -104,7 +104,7 @@ impl Kubectl {
         Ok((child, line))
     }
 
-    async fn output(&self, words: &[&str]) -> anyhow::Result<Vec<u8>> {
+    pub async fn output(&self, words: &[&str]) -> anyhow::Result<Vec<u8>> {
         let child = self.command(words).stderr(Stdio::piped()).spawn().context(MISSING)?;
         let output = child.wait_with_output().await?;
         if output.status.success() { Ok(output.stdout) } else { Err(refusal(&output.stderr)) }

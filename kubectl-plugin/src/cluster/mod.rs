@@ -112,6 +112,12 @@ impl Cluster {
         self.for_each(path, selectors, |one| all.push(one)).await.map(|()| all)
     }
 
+    /// Returns when the workload's rollout is complete, and fails if that does.
+    pub async fn await_rollout(&self, namespace: &str, workload: &str) -> anyhow::Result<()> {
+        let words = ["rollout", "status", &format!("--namespace={namespace}"), workload];
+        self.kubectl.output(&words).await.map(drop)
+    }
+
     /// A GET of `target` at a pod's own port, by port-forward.
     pub async fn get_from_pod(&self, pod: &PodPort, target: &str) -> anyhow::Result<Vec<u8>> {
         let body = async {

@@ -1,4 +1,5 @@
 use super::*;
+use crate::manifest::{self, LONGEST_INPUT, Node};
 
 const WEB: &str = "\
 apiVersion: apps/v1
@@ -21,8 +22,11 @@ fn run(mode: Option<Mode>, input: impl Into<Vec<u8>>) -> Result<String, String> 
         runtime_classes: Vec::new(),
         node_selector: [].into(),
     };
-    let output = Injector::new(policy, mode).run(input.into());
-    output.map(|bytes| String::from_utf8(bytes).unwrap()).map_err(|error| format!("{error:#}"))
+    let input = input.into();
+    let output = Injector::new(policy, mode).run(&input);
+    output
+        .map(|bytes| String::from_utf8(bytes.into()).unwrap())
+        .map_err(|error| format!("{error:#}"))
 }
 
 fn inject(input: impl Into<Vec<u8>>) -> String {
@@ -31,48 +35,113 @@ fn inject(input: impl Into<Vec<u8>>) -> String {
 
 fn values(text: &str) -> Vec<Value> {
     let mut all = Vec::new();
-    let collect = |root: &mut Node| {
-        all.push(root.to_value());
-        Ok(false)
+    let collect = |root: Node<'_>| {
+        all.push(root.read()?);
+        Ok(None)
     };
-    manifest::edit(text, collect).unwrap();
+    manifest::edit(text.as_bytes(), collect).unwrap();
     all
 }
 
 #[test]
-fn only_the_hook_changes_and_undo_gives_it_back() {
-    let other = "# as typed\nkind:   ConfigMap\ndata: {a: 010,  'b': \"no\"}   # and so on\n";
-    let input = format!("{other}--- # web\n# Source: web.yaml\n{WEB}\n# next\n---\n{other}");
-    let expected = format!(
-        "{other}--- # web
-# Source: web.yaml
+fn every_byte_that_need_not_change_stays() {
+    let manifest = |annotations: &str, hook: &str| {
+        format!(
+            "\
+kind:   ConfigMap   # as typed
+--- # web
 apiVersion: apps/v1
 kind: Deployment
-metadata:
-  name: web
 spec:
   template:
+    metadata:
+      labels: {{app: 'web',  mode: 010}}   # labels
+      annotations:{annotations}
+
+    # The pod
     spec:
       containers:
-        - name: app
-          lifecycle:
-            preStop:
-              httpGet:
-                path: \"{GATE}\"
-                port: 9755
-    metadata:
-      annotations:
+      - name: app
+        args: [cat, -]
+        lifecycle:
+          preStop:
+            # for the balancer
+{hook}
+        image: \"web\"
+"
+        )
+        .replace("mode: 010", "mode: \"010\"")
+    };
+    let sleep = "            exec:  # a shell\n              command: [sh, -c, 'sleep 15']  # 15 s";
+    let annotations = "
         cni-drain/gate-injected: \"replaced sleep 15 in app\"
-        cni-drain/gate-original-hooks: \"app=sleep|15\"
-
-# next
----
-{other}"
+        cni-drain/gate-original-hooks: \"app=exec|sh|-c|sleep 15\"";
+    let gate = format!(
+        "            # a shell
+            exec: null  # 15 s
+            httpGet:
+              path: \"{GATE}\"
+              port: 9755"
     );
-    assert_eq!(inject(input.as_str()), expected);
-    assert_eq!(inject(expected.as_str()), expected);
-    let spec = |text: &str| values(text)[1]["spec"]["template"]["spec"].take();
-    assert_eq!(spec(&run(None, expected).unwrap()), spec(&input));
+    let (before, after) = (manifest("", sleep), manifest(annotations, &gate));
+    assert_eq!(inject(before.as_str()), after);
+    assert_eq!(inject(after.as_str()), after);
+    let undone = run(None, after).unwrap();
+    assert!(undone.contains("httpGet: null") && values(&undone) == values(&before), "{undone}");
+}
+
+/// Each has a place where the pod's hook, its annotations or its grace period must go.
+#[test]
+fn a_change_has_the_same_result_however_the_manifest_is_laid_out() {
+    const HOOKS: [&str; 10] = [
+        "- name: app\n",
+        "- name: app\n  lifecycle:\n",
+        "- lifecycle: ~ # none\n  name: app\n",
+        "- {name: app}\n",
+        "- {name: app, lifecycle: {}, }\n",
+        "- {name: app, lifecycle}\n",
+        "[name: app]\n",
+        "- name: app\n  lifecycle:\n    preStop:\n      exec:\n        command:\n        - sh\n        - -c\n        - |+\n          sleep 15\n\n",
+        "- &first\n  name: app\n  lifecycle: &hook {preStop: {sleep: {seconds: 15}}}\n- <<: *first\n  name: twin\n- {name: third, lifecycle: *hook}\n",
+        "- ? name\n  : app\n  args:\n  - >\n    folded\n  -\n",
+    ];
+    const METADATA: [&str; 7] = [
+        "",
+        "metadata:\n",
+        "metadata: {}\n",
+        "metadata:\n  annotations: *shared\n",
+        "metadata:\n  annotations:\n    <<: *shared\n",
+        "metadata: {\n  annotations: {\n    a: \"it\\'s\",\n    b: c:}\n}\n",
+        "metadata:\n  annotations: &own\n    a: |\n      text\n  labels: *own\n",
+    ];
+    for (hook, metadata) in HOOKS.iter().flat_map(|hook| METADATA.map(|metadata| (hook, metadata)))
+    {
+        let indented = |text: &str, by: &str| {
+            String::from_iter(text.lines().map(|line| format!("{by}{line}\n")))
+        };
+        let (start, containers) = (
+            "apiVersion: v1\nkind: PodTemplate\nx: &shared {a: b}\ntemplate:\n",
+            indented(hook, "      "),
+        );
+        let yaml =
+            format!("{start}{}  spec:\n    containers:\n{containers}", indented(metadata, "  "));
+        let json = &values(&yaml)[0];
+        let expected = values(&inject(json.to_string()));
+        assert!(expected[0].to_string().contains("/cni-drain?"));
+        for input in [
+            yaml.replace('\n', "\r\n"),
+            yaml.strip_suffix('\n').unwrap().to_owned(),
+            yaml,
+            format!("{json:#}"),
+        ] {
+            let output = inject(input.as_str());
+            let undone = run(None, output.as_str()).unwrap();
+            assert_eq!(values(&output).len(), 1, "{output}");
+            assert_eq!(values(&output), values(&inject(values(&input)[0].to_string())), "{output}");
+            assert_eq!(values(&inject(undone.as_str())), values(&output), "{undone}");
+            assert!(!undone.contains("cni-drain") && inject(output.as_str()) == output, "{undone}");
+        }
+    }
 }
 
 #[test]
@@ -142,7 +211,9 @@ fn every_kind_with_a_pod_template_is_found_in_every_container() {
 fn files_as_windows_saves_them_give_the_same() {
     let utf16 = "\u{feff}".encode_utf16().chain(WEB.encode_utf16()).flat_map(u16::to_le_bytes);
     assert_eq!(inject(Vec::from_iter(utf16)), inject(WEB));
-    assert_eq!(inject(format!("\u{feff}{WEB}")), inject(WEB));
+    for start in ["\u{feff}", "a: 1\n---\n\u{feff}"] {
+        assert_eq!(inject(format!("{start}{WEB}")), start.to_owned() + &inject(WEB));
+    }
     assert_eq!(inject(WEB.replace('\n', "\r\n")), inject(WEB).replace('\n', "\r\n"));
 }
 

@@ -1,88 +1,78 @@
-//! Reads manifests as kubectl does, and writes back only the documents that were changed. Pure.
+//! Reads manifests as kubectl does, and changes them in place. Pure.
+//!
+//! The crates that edit YAML in place have parsers of their own, which read other YAML than kubectl
+//! does, and a change to an anchor spreads to its aliases.
 
+mod change;
+mod edit;
+mod json;
 mod node;
-mod read;
+mod scalar;
 mod write;
+mod yaml;
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
-use anyhow::anyhow;
-use serde_json::Value;
+use anyhow::{anyhow, ensure};
 
-pub use self::node::Node;
-use self::read::Budget;
+pub use self::{change::Change, node::Node};
 
 pub const LONGEST_INPUT: u64 = 64 << 20;
 
 /// What is wrong with a document.
-#[derive(Debug, thiserror::Error)]
-#[error("line {line}: {message}")]
+#[derive(Debug)]
 pub struct Problem {
-    pub line: usize,
-    pub message: String,
+    /// In the document's text.
+    offset: usize,
+    message: String,
 }
 
 impl Problem {
-    pub fn at(line: usize, message: impl fmt::Display) -> Self {
-        Self { line, message: message.to_string() }
+    fn at(offset: usize, message: impl fmt::Display) -> Self {
+        Self { offset, message: message.to_string() }
     }
 }
 
-/// Gives `text` with each document as `change` leaves it, which says whether it has changed anything.
+/// Gives `input` with the change that `visit` asks for in each document.
 pub fn edit(
-    text: &str,
-    mut change: impl FnMut(&mut Node) -> Result<bool, Problem>,
-) -> anyhow::Result<String> {
-    let (mut output, mut budget) = (String::with_capacity(text.len()), Budget::default());
-    let (mut document, mut line) = (1, 1);
-    let json = split_json(text);
-    for (source, value) in
-        json.unwrap_or_else(|| split_yaml(text).map(|source| (source, None)).collect())
-    {
-        let fail = move |problem: Problem| anyhow!("document {document}, {problem}");
-        let blank = &source[..source.len() - source.trim_start().len()];
-        let root = match &value {
-            Some(value) => Some(Node::from_value(value, line + blank.matches('\n').count())),
-            None => read::document(source, line, &mut budget).map_err(fail)?,
+    input: &[u8],
+    mut visit: impl FnMut(Node<'_>) -> Result<Option<Change>, Problem>,
+) -> anyhow::Result<Cow<'_, [u8]>> {
+    ensure!(input.len() as u64 <= LONGEST_INPUT, "it is larger than 64 MiB");
+    // As kubectl does, this takes UTF-16 with a byte-order mark, which PowerShell writes.
+    let (text, encoding, has_errors) = encoding_rs::UTF_8.decode(input);
+    let line_at = |at: usize| text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
+    ensure!(!has_errors, "line {} is not UTF-8", line_at(text.find('\u{fffd}').unwrap_or(0)));
+
+    let of_json = json::split(&text);
+    let (is_json, mut budget) = (of_json.is_some(), yaml::Budget::default());
+    let (mut output, mut copied, mut number) = (Vec::new(), 0, 1);
+    if encoding == encoding_rs::UTF_8 {
+        output.extend(&input[..input.len() - text.len()]);
+    }
+    for source in of_json.unwrap_or_else(|| yaml::split(&text)) {
+        let start = source.as_ptr().addr() - text.as_ptr().addr();
+        let fail = move |Problem { offset, message }| {
+            anyhow!("document {number}, line {}: {message}", line_at(start + offset))
         };
-        let mut rewritten = None;
-        if let Some(mut root) = root {
-            if !root.is_map() {
-                return Err(fail(Problem::at(root.line, "this is not a Kubernetes object")));
-            }
-            rewritten = change(&mut root).map_err(fail)?.then(|| match value {
-                Some(_) => format!("{blank}{:#}", root.to_value()),
-                None => write::document(&root, source),
-            });
-            document += 1;
+        let document =
+            if is_json { json::document(source) } else { yaml::document(source, &mut budget) };
+        let document = document.map_err(fail)?;
+        let Some(root) = document.root() else { continue };
+        if !root.is_map() {
+            return Err(fail(Problem::at(root.span().start, "this is not a Kubernetes object")));
         }
-        output += rewritten.as_deref().unwrap_or(source);
-        line += source.matches('\n').count();
+        if let Some(change) = visit(root).map_err(fail)? {
+            output.extend(
+                text[copied..start].bytes().chain(edit::edit(source, root, &change).bytes()),
+            );
+            copied = start + source.len();
+        }
+        number += 1;
     }
-    Ok(output)
-}
-
-/// `None` unless it is all JSON objects. YAML's flow style starts with a brace too.
-fn split_json(text: &str) -> Option<Vec<(&str, Option<Value>)>> {
-    let (mut values, mut parts) =
-        (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
-    let mut start = 0;
-    while let Some(value) = values.next() {
-        parts
-            .push((&text[start..values.byte_offset()], Some(value.ok().filter(Value::is_object)?)));
-        start = values.byte_offset();
+    if copied == 0 {
+        return Ok(input.into());
     }
-    parts.push((&text[start..], None));
-    Some(parts)
-}
-
-/// Each part but the first starts with `---`, which no scalar can have at the start of a line.
-fn split_yaml(text: &str) -> impl Iterator<Item = &str> {
-    let is_marker = |&at: &usize| text[at + 4..].chars().next().is_none_or(char::is_whitespace);
-    let markers = text.match_indices("\n---").map(|(at, _)| at).filter(is_marker);
-    let mut start = 0;
-    markers
-        .map(|at| at + 1)
-        .chain([text.len()])
-        .map(move |end| &text[std::mem::replace(&mut start, end)..end])
+    output.extend(text[copied..].bytes());
+    Ok(output.into())
 }

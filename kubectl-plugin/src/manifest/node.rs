@@ -1,210 +1,243 @@
-//! A document as a tree. Each scalar keeps its spelling, so writing it back cannot change its type.
+//! A document as a tree that knows where each of its nodes stands in the text.
 
-use indexmap::IndexMap;
+use std::ops::Range;
+
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
-use super::Problem;
+use super::{Problem, scalar::resolve};
 
-#[derive(Clone, Debug)]
-pub struct Node {
-    pub line: usize,
-    pub content: Content,
+const DEEPEST: usize = 100;
+
+/// Typed objects take a thousand times the room of their text. No real template has a tenth as many.
+const MOST_TYPED_NODES: usize = 100_000;
+
+/// Its nodes are in one array, each before its children. So it takes a few times the room of its text.
+pub struct Document<'a> {
+    pub source: &'a str,
+    slots: Vec<Slot>,
+    /// The values of its scalars, one after another.
+    texts: String,
 }
 
-#[derive(Clone, Debug)]
-pub enum Content {
-    Scalar(Scalar),
-    List(Vec<Node>),
-    /// By the text of each key.
-    Map(IndexMap<String, (Scalar, Node)>),
+struct Slot {
+    span: Range<u32>,
+    /// The index of the first node that is not inside it.
+    after: u32,
+    kind: Kind,
 }
 
-#[derive(Clone, Debug)]
-pub struct Scalar {
-    pub text: String,
-    /// Only then does its spelling decide its type.
-    pub is_plain: bool,
-    pub tag: Option<String>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Scalar {
+        from: u32,
+        to: u32,
+        style: Style,
+    },
+    /// With the index of its anchor.
+    Alias(u32),
+    List,
+    /// Its keys and values take turns.
+    Map(Layout),
 }
 
-impl Node {
-    pub fn from_value(value: &Value, line: usize) -> Self {
-        let entry = |(key, value): (&String, _)| {
-            (key.clone(), (Scalar::string(key), Self::from_value(value, line)))
-        };
-        let content = match value {
-            Value::String(text) => Content::Scalar(Scalar::string(text)),
-            Value::Array(items) => {
-                Content::List(items.iter().map(|item| Self::from_value(item, line)).collect())
-            }
-            Value::Object(entries) => Content::Map(entries.iter().map(entry).collect()),
-            other => Content::Scalar(Scalar { text: other.to_string(), is_plain: true, tag: None }),
-        };
-        Self { line, content }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Style {
+    /// Its spelling decides its type.
+    Plain,
+    String,
+    /// It has the tag `!!binary`.
+    Binary,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    Block {
+        indent: u32,
+    },
+    Braces,
+    /// One entry in a list between brackets, as in `[a: b]`.
+    Bare,
+}
+
+#[derive(Clone, Copy)]
+pub struct Node<'a> {
+    document: &'a Document<'a>,
+    pub index: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    pub key: Node<'a>,
+    pub value: Node<'a>,
+}
+
+impl<'a> Document<'a> {
+    pub fn new(source: &'a str) -> Self {
+        Self { source, slots: Vec::new(), texts: String::new() }
     }
 
-    pub fn to_value(&self) -> Value {
-        self.to_value_with(|_| true)
+    /// Adds a node, whose children are those that are added before [`Self::close`]. Gives its index.
+    pub fn open(&mut self, kind: Kind, span: Range<usize>, depth: usize) -> Result<u32, Problem> {
+        if depth > DEEPEST {
+            return Err(Problem::at(
+                span.start,
+                format_args!("it is nested more than {DEEPEST} deep"),
+            ));
+        }
+        let [start, end] = [span.start, span.end].map(|at| at.min(self.source.len()) as u32);
+        let index = self.slots.len() as u32;
+        self.slots.push(Slot { span: start..end, after: index + 1, kind });
+        Ok(index)
     }
 
-    /// As the API server reads it, for which an entry with no value is none.
-    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Problem> {
-        let value = self.to_value_with(|value| !value.is_null());
-        serde_path_to_error::deserialize(value).map_err(|error| {
-            let culprit =
-                error.path().iter().fold(self, |node, step| match (step, &node.content) {
-                    (Segment::Seq { index }, Content::List(items)) => {
-                        items.get(*index).unwrap_or(node)
-                    }
-                    (Segment::Map { key }, _) => node.get(key).unwrap_or(node),
-                    _ => node,
-                });
-            Problem::at(culprit.line, error)
+    /// With no `end`, it ends where its last child does.
+    pub fn close(&mut self, index: u32, end: Option<usize>) {
+        self.slots[index as usize].after = self.slots.len() as u32;
+        let end = end.or_else(|| Some(self.node(index).children().last()?.span().end));
+        end.inspect(|&end| self.slots[index as usize].span.end = end as u32);
+    }
+
+    pub fn scalar(&mut self, text: &str, style: Style) -> Kind {
+        let from = self.texts.len() as u32;
+        self.texts += text;
+        Kind::Scalar { from, to: self.texts.len() as u32, style }
+    }
+
+    pub fn node(&self, index: u32) -> Node<'_> {
+        Node { document: self, index }
+    }
+
+    /// `None` for one that has only comments, or is null.
+    pub fn root(&self) -> Option<Node<'_>> {
+        (!self.slots.is_empty()).then(|| self.node(0)).filter(|root| !root.is_null())
+    }
+}
+
+impl<'a> Node<'a> {
+    fn slot(self) -> &'a Slot {
+        &self.document.slots[self.index as usize]
+    }
+
+    pub fn kind(self) -> Kind {
+        self.slot().kind
+    }
+
+    /// It includes its anchor and its tag.
+    pub fn span(self) -> Range<usize> {
+        self.slot().span.start as usize..self.slot().span.end as usize
+    }
+
+    /// For an alias, its anchor.
+    pub fn resolved(self) -> Self {
+        if let Kind::Alias(index) = self.kind() { Self { index, ..self } } else { self }
+    }
+
+    pub fn children(self) -> impl Iterator<Item = Self> {
+        let within = move |index| (index < self.slot().after).then_some(Self { index, ..self });
+        std::iter::successors(within(self.index + 1), move |child| within(child.slot().after))
+    }
+
+    /// It, and all that is written inside it.
+    pub fn descendants(self) -> impl Iterator<Item = Self> {
+        (self.index..self.slot().after).map(move |index| Self { index, ..self })
+    }
+
+    pub fn is_map(self) -> bool {
+        matches!(self.resolved().kind(), Kind::Map(_))
+    }
+
+    pub fn is_null(self) -> bool {
+        self.scalar().is_some_and(|(text, style)| {
+            style == Style::Plain && resolve(text) == Some(Value::Null)
         })
     }
 
-    pub fn is_map(&self) -> bool {
-        matches!(self.content, Content::Map(_))
+    pub fn scalar(self) -> Option<(&'a str, Style)> {
+        let Kind::Scalar { from, to, style } = self.resolved().kind() else { return None };
+        Some((&self.document.texts[from as usize..to as usize], style))
     }
 
-    pub fn get(&self, key: &str) -> Option<&Self> {
-        let Content::Map(entries) = &self.content else { return None };
-        Some(&entries.get(key)?.1)
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        self.resolved().children().filter(move |_| self.resolved().kind() == Kind::List)
     }
 
-    pub fn get_mut(&mut self, key: &str) -> Option<&mut Self> {
-        let Content::Map(entries) = &mut self.content else { return None };
-        Some(&mut entries.get_mut(key)?.1)
+    /// As they are written.
+    pub fn own_entries(self) -> impl Iterator<Item = Entry<'a>> {
+        let mut children = self.resolved().children().filter(move |_| self.is_map());
+        std::iter::from_fn(move || Some(Entry { key: children.next()?, value: children.next()? }))
     }
 
-    pub fn text(&self, key: &str) -> Option<&str> {
-        let Content::Scalar(scalar) = &self.get(key)?.content else { return None };
-        Some(&scalar.text)
-    }
-
-    pub fn items_mut(&mut self) -> &mut [Self] {
-        if let Content::List(items) = &mut self.content { items } else { &mut [] }
-    }
-
-    /// Makes the changes that lead from `before` to `after`, and leaves all else as it is spelled.
-    pub fn patch(&mut self, before: &Value, after: &Value) {
-        let line = self.line;
-        match (before, after, &mut self.content) {
-            _ if before == after => {}
-            (Value::Array(old), Value::Array(new), Content::List(items))
-                if old.len() == new.len() =>
-            {
-                items
-                    .iter_mut()
-                    .zip(old.iter().zip(new))
-                    .for_each(|(item, (old, new))| item.patch(old, new));
+    /// With its merges written out. Of two equal keys the later counts, and Kubernetes treats merged
+    /// keys no differently.
+    pub fn entries(self) -> Vec<Entry<'a>> {
+        let written_out = |entry: Entry<'a>| {
+            if !entry.is_merge() {
+                return vec![entry];
             }
-            (Value::Object(old), Value::Object(new), Content::Map(entries)) => {
-                entries.retain(|key, _| new.contains_key(key) || !old.contains_key(key));
-                for (key, value) in new.iter().filter(|&(key, value)| old.get(key) != Some(value)) {
-                    let absent = || (Scalar::string(key), Self::from_value(&Value::Null, line));
-                    let (_, node) = entries.entry(key.clone()).or_insert_with(absent);
-                    node.patch(old.get(key).unwrap_or(&Value::Null), value);
-                }
-            }
-            _ => *self = Self::from_value(after, line),
+            let sources = Vec::from_iter(entry.value.items().chain([entry.value]));
+            sources.into_iter().rev().flat_map(Self::entries).collect()
+        };
+        self.own_entries().flat_map(written_out).collect()
+    }
+
+    pub fn get(self, key: &str) -> Option<Self> {
+        Some(self.entries().into_iter().rfind(|entry| entry.name() == key)?.value)
+    }
+
+    pub fn text(self, key: &str) -> Option<&'a str> {
+        Some(self.get(key)?.scalar()?.0)
+    }
+
+    /// As the API server reads it, for which null is nothing.
+    pub fn read<T: DeserializeOwned>(self) -> Result<T, Problem> {
+        let mut room = MOST_TYPED_NODES;
+        let value = self.to_value(&mut room).ok_or_else(|| {
+            Problem::at(
+                self.span().start,
+                format_args!("this has more than {MOST_TYPED_NODES} values"),
+            )
+        })?;
+        serde_path_to_error::deserialize(value).map_err(|error| {
+            let inside = |node: Self, step: &Segment| match step {
+                Segment::Seq { index } => node.items().filter(|item| !item.is_null()).nth(*index),
+                Segment::Map { key } => node.get(key),
+                _ => None,
+            };
+            let culprit =
+                error.path().iter().fold(self, |node, step| inside(node, step).unwrap_or(node));
+            Problem::at(culprit.span().start, error)
+        })
+    }
+
+    fn to_value(self, room: &mut usize) -> Option<Value> {
+        *room = room.checked_sub(1)?;
+        if let Some((text, style)) = self.scalar() {
+            return resolve(text).filter(|_| style == Style::Plain).or_else(|| Some(text.into()));
         }
-    }
-
-    fn to_value_with(&self, keeps_entry: fn(&Value) -> bool) -> Value {
-        match &self.content {
-            Content::Scalar(scalar) => scalar.to_value(),
-            Content::List(items) => {
-                items.iter().map(|item| item.to_value_with(keeps_entry)).collect()
-            }
-            Content::Map(entries) => (entries.iter())
-                .map(|(key, (_, node))| (key, node.to_value_with(keeps_entry)))
-                .filter(|(_, value)| keeps_entry(value))
-                .collect(),
+        if !self.is_map() {
+            return self
+                .items()
+                .filter(|item| !item.is_null())
+                .map(|item| item.to_value(room))
+                .collect();
         }
+        let mut map = serde_json::Map::new();
+        for entry in self.entries() {
+            map.insert(entry.name().to_owned(), entry.value.to_value(room)?);
+        }
+        map.retain(|_, value| !value.is_null());
+        Some(map.into())
     }
 }
 
-impl Scalar {
-    /// It is plain only if no reader could take that for anything else.
-    fn string(text: &str) -> Self {
-        let is_word = text.starts_with(|c: char| c.is_ascii_alphabetic())
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-./".contains(c));
-        Self { text: text.to_owned(), is_plain: is_word && resolve(text).is_none(), tag: None }
+impl<'a> Entry<'a> {
+    pub fn name(self) -> &'a str {
+        self.key.scalar().map_or("", |(text, _)| text)
     }
 
-    fn to_value(&self) -> Value {
-        let is_resolved = self.tag.as_ref().map_or(self.is_plain, |tag| tag != "!!str");
-        resolve(&self.text).filter(|_| is_resolved).unwrap_or_else(|| self.text.as_str().into())
-    }
-}
-
-/// What Kubernetes makes of a plain scalar, if not a string. It follows YAML 1.1.
-fn resolve(text: &str) -> Option<Value> {
-    match text {
-        "" | "~" | "null" | "Null" | "NULL" => return Some(Value::Null),
-        "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => {
-            return Some(true.into());
-        }
-        "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => {
-            return Some(false.into());
-        }
-        _ if !text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c)) => return None,
-        _ => {}
-    }
-    let number = text.replace('_', "").to_ascii_lowercase();
-    let (sign, digits) = number.split_at(usize::from(number.starts_with(['+', '-'])));
-    let prefixes = [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8)];
-    let prefixed = prefixes.into_iter().find_map(|(prefix, radix)| {
-        let rest = digits.strip_prefix(prefix)?;
-        rest.starts_with(char::is_alphanumeric).then_some((rest, radix))
-    });
-    let (digits, radix) = prefixed.unwrap_or((digits, 10));
-    let integer = i64::from_str_radix(&format!("{sign}{digits}"), radix).map(Value::from);
-    let float = || number.parse().ok().filter(|float: &f64| float.is_finite());
-    // Go's JSON writes 30.0 as 30, and the API server takes that for an integer.
-    let as_json = |float: f64| {
-        if float.fract() == 0.0 && float.abs() < 1e15 {
-            (float as i64).into()
-        } else {
-            float.into()
-        }
-    };
-    integer
-        .ok()
-        .or_else(|| number.parse::<u64>().ok().map(Value::from))
-        .or_else(|| float().map(as_json))
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn plain_scalars_have_the_types_that_kubernetes_gives_them() {
-        for (text, expected) in [
-            ("0644", json!(420)),
-            ("0o17", json!(15)),
-            ("0x1F", json!(31)),
-            ("-1_000", json!(-1000)),
-            ("0", json!(0)),
-            ("08", json!(8)),
-            ("30.0", json!(30)),
-            (".5", json!(0.5)),
-            ("1e3", json!(1000)),
-            ("on", json!(true)),
-            ("N", json!(false)),
-        ] {
-            assert_eq!(resolve(text), Some(expected), "{text}");
-        }
-        for text in
-            ["oN", "1.2.3", "12:30", "2026-12-25", "-inf", "nan", "100m", "0x", "-", "1e999", "0-1"]
-        {
-            assert_eq!(resolve(text), None, "{text}");
-        }
+    pub fn is_merge(self) -> bool {
+        self.key.scalar() == Some(("<<", Style::Plain))
     }
 }

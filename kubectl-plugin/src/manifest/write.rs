@@ -1,92 +1,94 @@
-//! Writes a [`Node`] as block YAML. A serializer would spell each scalar anew, by another version of
-//! YAML than Kubernetes reads.
+//! Spells what is new in a document. A serializer would go by another version of YAML than Kubernetes reads.
 
-use super::node::{Content, Node, Scalar};
+use serde_json::Value;
 
-/// With the comments that stood before and after it in `source`, and with its line endings.
-pub fn document(root: &Node, source: &str) -> String {
-    let is_comment = |line: &str| line.starts_with('#') || line.trim().is_empty();
-    let lines = Vec::from_iter(source.lines());
-    let marker = lines.first().and_then(|line| line.strip_prefix("---"));
-    let own_marker =
-        marker.map(|rest| if is_comment(rest.trim_start()) { lines[0] } else { "---" });
-    let before = lines.iter().skip(marker.iter().len()).take_while(|line| is_comment(line));
-    let after = lines.iter().rev().take_while(|line| is_comment(line)).count();
+use super::{
+    Change,
+    node::{Node, Style},
+    scalar::{quote, resolve, spell},
+};
 
-    let mut text = String::from_iter(own_marker.iter().chain(before).flat_map(|line| [line, "\n"]));
-    block(&mut text, root, 0);
-    // Spaces alone could become part of a literal.
-    text.extend(lines[lines.len() - after..].iter().flat_map(|line| [line.trim(), "\n"]));
-    if source.contains("\r\n") { text.replace('\n', "\r\n") } else { text }
+#[derive(Clone, Copy)]
+pub struct Writer {
+    pub is_json: bool,
+    pub line_end: &'static str,
 }
 
-/// The first line has its indentation already.
-fn block(text: &mut String, node: &Node, indent: usize) {
-    let begin_line = |text: &mut String| {
-        if text.ends_with('\n') {
-            text.extend(std::iter::repeat_n(' ', indent));
-        }
-    };
-    match &node.content {
-        Content::Scalar(scalar) => *text += &(value(scalar, indent) + "\n"),
-        Content::List(items) if items.is_empty() => *text += "[]\n",
-        Content::Map(entries) if entries.is_empty() => *text += "{}\n",
-        Content::List(items) => {
-            for item in items {
-                begin_line(text);
-                *text += "- ";
-                block(text, item, indent + 2);
-            }
-        }
-        Content::Map(entries) => {
-            for (key, node) in entries.values() {
-                let is_nested = match &node.content {
-                    Content::Scalar(_) => false,
-                    Content::List(items) => !items.is_empty(),
-                    Content::Map(entries) => !entries.is_empty(),
+impl Writer {
+    pub fn string(self, text: &str) -> String {
+        if self.is_json { quote(text) } else { spell(text) }
+    }
+
+    /// On one line.
+    pub fn value(self, value: &Value) -> String {
+        match value {
+            Value::String(text) => self.string(text),
+            Value::Array(items) => enclosed('[', items.iter().map(|item| self.value(item)), ']'),
+            Value::Object(entries) => {
+                let entry = |(key, value): (&String, _)| {
+                    format!("{}: {}", self.string(key), self.value(value))
                 };
-                begin_line(text);
-                *text += &(one_line(key) + if is_nested { ":\n" } else { ": " });
-                block(text, node, indent + 2);
+                enclosed('{', entries.iter().map(entry), '}')
+            }
+            other => other.to_string(),
+        }
+    }
+
+    /// Whole lines, for an entry of a block.
+    pub fn entry(self, key: &str, value: &Value, indent: usize) -> String {
+        let start = format!("{:indent$}{}:", "", self.string(key));
+        match self.block(value, indent + 2) {
+            Some(block) => start + self.line_end + &block,
+            None => format!("{start} {}{}", self.value(value), self.line_end),
+        }
+    }
+
+    /// Whole lines. `None` for a value that needs none of its own.
+    pub fn block(self, value: &Value, indent: usize) -> Option<String> {
+        let entries = value.as_object().filter(|entries| !entries.is_empty())?;
+        Some(entries.iter().map(|(key, value)| self.entry(key, value, indent)).collect())
+    }
+
+    /// A node as a change leaves it, on one line and with its aliases written out. Each scalar keeps its type.
+    pub fn node(self, node: Node<'_>, change: Option<&Change>) -> String {
+        match (change, node.scalar()) {
+            (Some(change @ Change::Set(_)), _) | (Some(change), Some(_)) => {
+                self.value(&change.to_value())
+            }
+            (None, Some(("", Style::Plain))) => "null".to_owned(),
+            (None, Some((text, Style::Plain))) if resolve(text).is_some() => text.to_owned(),
+            (None, Some((text, Style::Binary))) => format!("!!binary {}", quote(text)),
+            (None, Some((text, _))) => self.string(text),
+            _ if node.is_map() => self.map(node, change),
+            _ => {
+                let item = |(index, item)| self.node(item, change.and_then(|it| it.of_item(index)));
+                enclosed('[', node.items().enumerate().map(item), ']')
             }
         }
     }
-}
 
-/// Text of several lines stays readable, where a literal can hold it exactly.
-fn value(scalar: &Scalar, indent: usize) -> String {
-    let Scalar { text, tag, .. } = scalar;
-    let body = text.strip_suffix('\n').unwrap_or(text);
-    let fits_literal = tag.is_none()
-        && text.contains('\n')
-        && !body.is_empty()
-        && body.trim() == body
-        && !body.chars().any(|c| c != '\n' && must_be_escaped(c));
-    if !fits_literal {
-        return one_line(scalar);
+    fn map(self, map: Node<'_>, change: Option<&Change>) -> String {
+        let (all, mut names) = (map.entries(), std::collections::HashSet::new());
+        let mut counted =
+            Vec::from_iter(all.into_iter().rev().filter(|entry| names.insert(entry.name())));
+        counted.reverse();
+        let old = counted.into_iter().filter_map(|entry| {
+            let change = change.and_then(|change| change.of_entry(entry.name()));
+            let text =
+                || format!("{}: {}", self.node(entry.key, None), self.node(entry.value, change));
+            (change != Some(&Change::Remove)).then(text)
+        });
+        let changes = if let Some(Change::Entries(all)) = change { &all[..] } else { &[] };
+        let new = changes
+            .iter()
+            .filter(|(key, change)| !names.contains(&**key) && *change != Change::Remove);
+        let new = new.map(|(key, change)| {
+            format!("{}: {}", self.string(key), self.value(&change.to_value()))
+        });
+        enclosed('{', old.chain(new), '}')
     }
-    let indented = |line: &str| {
-        format!("\n{:indent$}{line}", "", indent = if line.is_empty() { 0 } else { indent })
-    };
-    String::from(if body == text { "|-" } else { "|" })
-        + &String::from_iter(body.split('\n').map(indented))
 }
 
-fn one_line(Scalar { text, is_plain, tag }: &Scalar) -> String {
-    let tag = tag.as_ref().map(|tag| format!("{tag} ")).unwrap_or_default();
-    if *is_plain && !text.contains('\n') {
-        return tag + text;
-    }
-    let escaped = text.chars().map(|c| match c {
-        '"' | '\\' => format!("\\{c}"),
-        '\n' => "\\n".to_owned(),
-        _ if must_be_escaped(c) => format!("\\u{:04x}", u32::from(c)),
-        _ => c.to_string(),
-    });
-    format!("{tag}\"{}\"", String::from_iter(escaped))
-}
-
-/// YAML 1.1 takes some of these for line breaks, and refuses the others.
-fn must_be_escaped(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+fn enclosed(open: char, parts: impl Iterator<Item = String>, close: char) -> String {
+    format!("{open}{}{close}", Vec::from_iter(parts).join(", "))
 }

@@ -1,4 +1,4 @@
-//! What the label would do to the workloads of a cluster. It only reads.
+//! What the label would do to the workloads of a cluster or a manifest. It only reads.
 
 mod row;
 
@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use drain_api::termination::Workload;
 use drain_pod::{
-    label::{Label, LabelRules, Mode},
+    label::{Label, Mode},
     owner::controller,
 };
 use k8s_openapi::{
@@ -22,7 +22,9 @@ use serde::{Deserialize, de::IgnoredAny};
 use self::row::{Replacement, Surroundings};
 pub use self::row::{Row, draw};
 use crate::{
+    args::PreviewOptions,
     cluster::{Cluster, Object, Refusal, path},
+    templates::{self, Found},
     workload::{KINDS, Kind, labelled},
 };
 
@@ -42,29 +44,68 @@ struct ControllerSpec {
     replacement: Replacement,
 }
 
-/// `namespace` is `None` for all. With no `mode`, each namespace that has the label keeps its own.
-pub async fn rows(
+/// The rows so far, by namespace and workload.
+struct Preview<'a> {
+    options: &'a PreviewOptions,
+    rows: BTreeMap<(String, Workload), Row>,
+}
+
+impl Preview<'_> {
+    /// With no `--mode`, a namespace that has the label keeps its own.
+    fn add(
+        &mut self,
+        namespace: ObjectMeta,
+        workload: Workload,
+        pod: &Pod,
+        replacement: &Replacement,
+    ) {
+        let PreviewOptions { subject, rules, .. } = self.options;
+        if subject.as_ref().is_some_and(|subject| !subject.is(&workload)) {
+            return;
+        }
+        let own = Label::on(&ObjectMeta::default(), &namespace).filter(Label::is_on);
+        let mode = rules.mode.or(own.and_then(|label| label.mode())).unwrap_or(Mode::Enabled);
+        let key = (namespace.name.clone().unwrap_or_default(), workload.clone());
+        let (policy, namespace) = (&rules.policy(), &labelled(namespace, mode));
+        let surroundings = Surroundings { policy, namespace, replacement };
+        self.rows.entry(key).or_insert_with(|| Row::new(workload, pod, &surroundings));
+    }
+}
+
+/// `namespace` is for the workloads that name none.
+pub fn of_manifest(
+    input: &[u8],
+    namespace: &str,
+    options: &PreviewOptions,
+) -> anyhow::Result<Vec<Row>> {
+    let mut preview = Preview { options, rows: BTreeMap::new() };
+    templates::edit(input, |Found { kind, name, namespace: mut own, object, pod }| {
+        own.name = own.name.filter(|name| !name.is_empty()).or_else(|| Some(namespace.to_owned()));
+        let mut replacement: Replacement =
+            object.get("spec").and_then(|spec| spec.read().ok()).unwrap_or_default();
+        if matches!(kind.name, "Deployment" | "StatefulSet" | "Rollout" | "ReplicaSet") {
+            replacement.replicas.get_or_insert(1);
+        }
+        preview.add(own, workload(kind.name, &Some(name.to_owned())), &pod, &replacement);
+        Ok(None)
+    })?;
+    Ok(preview.rows.into_values().collect())
+}
+
+/// `namespace` is `None` for all.
+pub async fn of_cluster(
     cluster: &Cluster,
     namespace: Option<&str>,
-    mode: Option<Mode>,
-    policy: &LabelRules,
+    options: &PreviewOptions,
 ) -> anyhow::Result<Vec<Row>> {
     let namespaces = namespaces(cluster, namespace).await?;
-    let mut rows = BTreeMap::new();
+    let mut preview = Preview { options, rows: BTreeMap::new() };
     let mut add =
         |object: &ObjectMeta, workload: Workload, pod: &Pod, replacement: &Replacement| {
-            let name = object.namespace.clone().unwrap_or_default();
-            let own = namespaces.get(&name).cloned().unwrap_or_default();
-            let own_mode = Label::on(&ObjectMeta::default(), &own)
-                .filter(Label::is_on)
-                .and_then(|label| label.mode());
-            let namespace = labelled(
-                ObjectMeta { name: Some(name.clone()), ..own },
-                mode.or(own_mode).unwrap_or(Mode::Enabled),
-            );
-            let surroundings = Surroundings { policy, namespace: &namespace, replacement };
-            rows.entry((name, workload.clone()))
-                .or_insert_with(|| Row::new(workload, pod, &surroundings));
+            let known = object.namespace.as_ref().and_then(|name| namespaces.get(name));
+            let own =
+                ObjectMeta { name: object.namespace.clone(), ..known.cloned().unwrap_or_default() };
+            preview.add(own, workload, pod, replacement);
         };
     for kind in KINDS.iter().filter(|kind| kind.template.first() == Some(&"spec")) {
         let take = |Controller { metadata, spec }| {
@@ -97,7 +138,7 @@ pub async fn rows(
         .for_each(&path("api/v1", namespace, "pods"), &[], take)
         .await
         .context("cannot list the pods")?;
-    Ok(rows.into_values().collect())
+    Ok(preview.rows.into_values().collect())
 }
 
 async fn namespaces(

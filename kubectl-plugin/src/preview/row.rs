@@ -1,16 +1,19 @@
 //! What the label would do to one workload, and what its owner must weigh. Pure.
 
+use std::time::Duration;
+
 use drain_api::{
     tables::{Column, table_of},
     termination::Workload,
-    text::Plain,
 };
 use drain_pod::{
+    control::Control,
     label::{self, CHANGES, LabelRules},
+    limits::{Grace, Limits},
     network::has_sidecar,
-    parameters::query_of,
+    parameters::{Parameters, query_of},
     pre_stop::OwnHook,
-    remedy::UNSEEN_WORK,
+    remedy::{UNDO_FIRST, UNSEEN_WORK},
     spec::{self, grace_seconds},
 };
 use k8s_openapi::{
@@ -21,6 +24,10 @@ use k8s_openapi::{
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
 };
 use serde::{Deserialize, Serialize};
+
+use crate::text;
+
+const LEFT_ALONE: &str = "is left alone";
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -35,6 +42,8 @@ pub struct Row {
     left_alone_because: Option<String>,
     /// It keeps its own hooks, and its clients are moved while they run.
     moves_clients: bool,
+    /// All that in a few words.
+    effect: String,
     warnings: Vec<String>,
 }
 
@@ -56,7 +65,7 @@ struct ContainerHook {
 /// How a controller replaces its pods.
 #[derive(Default, Deserialize)]
 pub struct Replacement {
-    replicas: Option<i32>,
+    pub replicas: Option<i32>,
     strategy: Option<DeploymentStrategy>,
 }
 
@@ -73,21 +82,42 @@ impl Row {
         let today = Stop::of(pod);
         let has_gate = today.hooks.iter().any(|hook| query_of(&hook.pre_stop).is_some());
         let mut warnings = warnings(&workload, pod, gated.is_ok() || has_gate, surroundings);
-        if gated.is_ok() && today.hooks.iter().any(|hook| hook.pre_stop.starts_with("sleep")) {
-            warnings.push(format!("its sleep can end early, which is right {UNSEEN_WORK}"));
+        let has_sleep =
+            |stop: &Stop| stop.hooks.iter().any(|hook| hook.pre_stop.starts_with("sleep"));
+        let had_sleep = has_sleep(&Stop::of(&label::undo(pod, surroundings.policy.gate_port)));
+        if gated.is_ok() && had_sleep {
+            warnings.push(format!("its sleep can end early, which is right only {UNSEEN_WORK}"));
+        }
+        // A template has no status, and the policy changes none.
+        let is_injected = had_sleep && !has_sleep(&today) && pod.status.is_none();
+        if is_injected {
+            warnings.push(format!("`inject` has replaced its sleep; {UNDO_FIRST}"));
+        } else if gated.is_ok() && had_sleep {
+            warnings.push(format!(
+                "if you replace its sleep with `inject`, and not with the label: {UNDO_FIRST}"
+            ));
         }
         let why = |reason: &label::Reason| {
             if has_gate { "it has the gate already".to_owned() } else { reason.to_string() }
         };
         let changes = |pod: &Pod| pod.metadata.annotations.as_ref()?.get(CHANGES).cloned();
+        let with_label = gated.as_ref().ok().map(Stop::of);
+        let moves_clients =
+            gated.is_err() && surroundings.policy.moves_clients(pod, surroundings.namespace);
+        let effect = match &with_label {
+            Some(stop) => stop.wait_in_words(surroundings),
+            None if has_gate => "keeps its gate".to_owned(),
+            None if moves_clients => "keeps its hook; its clients are moved".to_owned(),
+            None => LEFT_ALONE.to_owned(),
+        };
         Self {
             namespace: surroundings.namespace.name.clone().unwrap_or_default(),
             workload,
             today,
-            with_label: gated.as_ref().ok().map(Stop::of),
+            with_label,
             changes: gated.as_ref().ok().and_then(changes),
-            moves_clients: gated.is_err()
-                && surroundings.policy.moves_clients(pod, surroundings.namespace),
+            moves_clients,
+            effect,
             left_alone_because: gated.as_ref().err().map(why),
             warnings,
         }
@@ -105,15 +135,35 @@ impl Stop {
         }
     }
 
-    fn hooks_in_words(&self) -> String {
+    fn hooks_in_words(&self) -> &str {
         match &self.hooks[..] {
-            [first, rest @ ..] if rest.iter().all(|hook| hook.pre_stop == first.pre_stop) => {
-                first.pre_stop.clone()
+            [first, rest @ ..] if rest.iter().any(|hook| hook.pre_stop != first.pre_stop) => {
+                "several"
             }
-            all => Vec::from_iter(
-                all.iter().map(|hook| format!("{}: {}", hook.container, hook.pre_stop)),
-            )
-            .join(", "),
+            [first, ..] if query_of(&first.pre_stop).is_some() => "gate",
+            [first, ..] => &first.pre_stop,
+            [] => "none",
+        }
+    }
+
+    /// For a pod that has the label's hook.
+    fn wait_in_words(&self, Surroundings { policy, replacement, .. }: &Surroundings<'_>) -> String {
+        let query = self.hooks.iter().find_map(|hook| query_of(&hook.pre_stop));
+        let defaults = Parameters {
+            sleep: Duration::from_secs(policy.sleep_seconds),
+            ..Parameters::default()
+        };
+        let parameters = defaults.with_query(query.unwrap_or_default()).0;
+        let grace = Grace { seconds: self.grace_seconds, probe_seconds: None, is_deletion: true };
+        let Limits { min, timeout, .. } = Limits::new(&parameters, grace);
+        let [usual, most] =
+            [parameters.quiet.max(min).min(timeout), timeout].map(|it| it.as_secs_f64());
+        if parameters.control == Control::Sleep {
+            format!("waits until its clients have left, {most} s at most")
+        } else if replacement.is_recreated() && min.is_zero() {
+            "does not wait, as its strategy is Recreate".to_owned()
+        } else {
+            format!("waits about {usual} s, {most} s at most")
         }
     }
 }
@@ -133,6 +183,10 @@ impl ContainerHook {
 }
 
 impl Replacement {
+    fn is_recreated(&self) -> bool {
+        self.strategy.as_ref().is_some_and(|strategy| strategy.type_.as_deref() == Some("Recreate"))
+    }
+
     /// Whether its only pod goes before the next is ready.
     fn leaves_a_gap(&self, kind: &str) -> bool {
         // A percentage of one pod is rounded up for the surge, and down for the other.
@@ -146,7 +200,7 @@ impl Replacement {
         let strategy = self.strategy.clone().unwrap_or_default();
         let update = strategy.rolling_update.unwrap_or_default();
         let surges = matches!(kind, "Deployment" | "Rollout")
-            && strategy.type_.as_deref() != Some("Recreate")
+            && !self.is_recreated()
             && is_at_least(&update.max_surge, 1)
             && !is_at_least(&update.max_unavailable, 100);
         self.replicas == Some(1) && !surges
@@ -191,30 +245,28 @@ pub fn draw(rows: &[Row]) -> String {
     let columns: &[Column<'_, Row>] = &[
         ("NAMESPACE", &|row| row.namespace.clone()),
         ("WORKLOAD", &|row| row.workload.to_string()),
-        ("HOOKS TODAY", &|row| row.today.hooks_in_words()),
+        ("HOOKS TODAY", &|row| row.today.hooks_in_words().to_owned()),
         ("GRACE PERIOD", &|row| match (row.today.grace_seconds, &row.with_label) {
             (today, Some(Stop { grace_seconds, .. })) if today != *grace_seconds => {
                 format!("{today}s, then {grace_seconds}s")
             }
             (today, _) => format!("{today}s"),
         }),
-        ("WITH THE LABEL", &|row| match (&row.with_label, &row.left_alone_because) {
-            (Some(stop), _) => stop.hooks_in_words(),
-            (None, _) if row.moves_clients => "keeps its hook; its clients are moved".to_owned(),
-            (None, why) => format!("left alone, as {}", why.as_deref().unwrap_or_default()),
-        }),
+        ("WITH THE LABEL", &|row| row.effect.clone()),
     ];
-    let mut text = table_of(columns, rows);
-    let warnings =
-        rows.iter().flat_map(|row| row.warnings.iter().map(move |warning| (row, warning)));
-    for (index, (Row { namespace, workload, .. }, warning)) in warnings.enumerate() {
-        let gap = if index == 0 { "\n" } else { "" };
-        text += &format!(
-            "{gap}\nwarning: {}",
-            Plain(format_args!("{workload} in {namespace}: {warning}"))
+    let has_namespaces = rows.iter().any(|row| row.namespace != rows[0].namespace);
+    let mut lines = vec![table_of(&columns[usize::from(!has_namespaces)..], rows), String::new()];
+    for row in rows {
+        let place = if has_namespaces { format!(" in {}", row.namespace) } else { String::new() };
+        let (name, is_left_alone) = (format!("{}{place}", row.workload), row.effect == LEFT_ALONE);
+        let why = row.left_alone_because.iter().filter(|_| is_left_alone);
+        lines.extend(
+            why.map(|why| text::paragraph("", format_args!("{name} {LEFT_ALONE}, as {why}."))),
         );
+        let warn = |warning| text::paragraph("warning: ", format_args!("{name}: {warning}"));
+        lines.extend(row.warnings.iter().map(warn));
     }
-    text
+    lines.join("\n").trim_end().to_owned()
 }
 
 #[cfg(test)]

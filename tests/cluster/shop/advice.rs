@@ -1,55 +1,52 @@
-//! Each piece of advice is followed, and must bring what it promises.
+//! Each piece of advice is pasted as it is printed, and must bring what it promises.
 
 use drain_tests::{
-    cluster::{self, Pod, PodSpec},
+    cluster::{self, Pod, PodSpec, kubectl},
     isolated,
     traffic::Received,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Deletion, Shop, Stall, a_few_at_a_time, row_of};
+use super::{Deletion, Shop, Stall, a_few_at_a_time, paste};
 use crate::{await_hold, nginx};
 
 #[derive(Clone, Copy)]
 enum Gain {
+    /// Clients failed, and now the check passes.
     NoFailure,
+    /// None did, and now the check knows that.
+    Knowledge,
     Time,
     ExactCounts,
     NoSigkill,
 }
 
-struct Case {
-    name: &'static str,
-    stall: Stall,
-    /// How it starts.
-    advice: &'static str,
-    follow: fn(Stall, &str) -> Stall,
-    gain: Gain,
+/// Its name, its stall, some words of its advice, and what that brings.
+type Case = (&'static str, Stall, &'static str, Gain);
+
+impl Shop {
+    /// It has no pod yet.
+    fn create(&self, name: &str, pod: PodSpec) {
+        cluster::create(&pod.named(name).controlled_by(
+            "apps/v1",
+            "Deployment",
+            json!({"replicas": 0}),
+        ));
+    }
+
+    fn scale_up(&self, name: &str) -> Pod {
+        kubectl(&format!("scale deployment/{name} --replicas=1"));
+        self.cluster.await_server(name)
+    }
+
+    /// Starts a pod from the Deployment as it is now, and ends that.
+    fn try_out(&self, name: &str, stall: &Stall) -> Deletion {
+        self.watch(&self.scale_up(name), stall, || scale_down(name))
+    }
 }
 
-/// Makes the changes that the advice spells out.
-fn as_written(stall: Stall, advice: &str) -> Stall {
-    let word_after = |words: &str| advice.split_once(words)?.1.split([' ', ',']).next();
-    let places = [
-        ("label its pods ", "labels"),
-        ("annotate them ", "annotations"),
-        ("annotate its pods ", "annotations"),
-    ];
-    stall.with(|mut pod| {
-        for (words, place) in places {
-            if let Some((key, value)) = word_after(words).and_then(|pair| pair.split_once('=')) {
-                pod = pod.set(&["metadata", place, key], value.into());
-            }
-        }
-        if let Some(seconds) = word_after("terminationGracePeriodSeconds to ") {
-            pod = grace(pod, seconds.parse().unwrap());
-        }
-        let Some((path, port)) = word_after("httpGet of ").zip(word_after("on port ")) else {
-            return pod;
-        };
-        let action = json!({"path": path, "port": port.parse::<u16>().unwrap()});
-        pod.container("lifecycle", json!({"preStop": {"httpGet": action}}))
-    })
+fn scale_down(name: &str) {
+    kubectl(&format!("scale deployment/{name} --replicas=0"));
 }
 
 fn script(pod: PodSpec, script: &str) -> PodSpec {
@@ -60,16 +57,22 @@ fn grace(pod: PodSpec, seconds: u32) -> PodSpec {
     pod.set(&["spec", "terminationGracePeriodSeconds"], seconds.into())
 }
 
-fn play(shop: &Shop, case: &Case) {
-    let before = shop.delete(&format!("{}-before", case.name), &case.stall);
-    let advice = before.row["advice"].as_str().unwrap_or_default();
-    assert!(advice.starts_with(case.advice), "{before:?}");
-    let after =
-        shop.delete(&format!("{}-after", case.name), &(case.follow)(case.stall.clone(), advice));
-    let figures = |one: &Deletion| (one.failures.len(), one.figure("terminationMs"));
-    println!("{advice}\n    failures and ms: {:?}, then {:?}", figures(&before), figures(&after));
-    let has_gained = match case.gain {
-        Gain::NoFailure => !before.failures.is_empty(),
+fn play(shop: &Shop, &(name, ref stall, words, gain): &Case) {
+    shop.create(name, stall.pod.clone());
+    let before = shop.try_out(name, stall);
+    assert!(before.advice().contains(words), "{before:?}");
+    paste(&before.text);
+    let after = shop.try_out(name, stall);
+    let figures = |one: &Deletion| (one.failures.len(), one.code, one.figure("terminationMs"));
+    println!(
+        "{}\nfailures, exit code and ms: {:?}, then {:?}\n",
+        before.text,
+        figures(&before),
+        figures(&after)
+    );
+    let has_gained = match gain {
+        Gain::NoFailure => !before.failures.is_empty() && after.code == 0,
+        Gain::Knowledge => (before.code, after.code) == (3, 0),
         Gain::Time => after.figure("savedMs") > 0 && before.figure("savedMs") == 0,
         Gain::NoSigkill => (before.figure("sigkills"), after.figure("sigkills")) == (1, 0),
         Gain::ExactCounts => {
@@ -77,10 +80,7 @@ fn play(shop: &Shop, case: &Case) {
             return after.assert_within_a_tenth();
         }
     };
-    assert!(
-        has_gained && after.failures.is_empty() && after.reported() == 0,
-        "{before:?}, then {after:?}"
-    );
+    assert!(has_gained && after.failures.is_empty(), "{before:?}, then {after:?}");
 }
 
 fn play_all(values: &[&str], cases: &[Case]) {
@@ -92,134 +92,59 @@ fn web() -> Stall {
     Stall::new("http", "exits", "keep-alive")
 }
 
+fn short(manner: &str) -> Stall {
+    Stall::new("http", manner, "short")
+}
+
 #[test]
 fn advice_on_failures_ends_them() {
     isolated(|| {
-        let late = || Stall::new("http", "lingers", "short").lagging(4);
-        let case = |name, stall, advice, follow| Case {
-            name,
-            stall,
-            advice,
-            follow,
-            gain: Gain::NoFailure,
+        let late = || short("lingers").lagging(5);
+        let hurried = |pod: PodSpec| {
+            pod.labelled("enabled")
+                .set(&["metadata", "annotations", "cni-drain/gate-parameters"], "sleep=1".into())
         };
+        let long = Stall::new("http", "exits", "long")
+            .with(|pod| grace(pod.gate("?sleep=1&timeout=1"), 10));
         let cases = [
-            case("add", web().followed(), "add the gate: label", as_written),
-            case("mend", web().with(|pod| pod.labelled("true")), "its label", |stall, _| {
-                stall.with(|pod| pod.labelled("enabled"))
-            }),
-            case("move", web().with(|pod| pod.sleep(8)), "HTTP clients outlast", as_written),
-            case(
-                "call",
-                late().with(|pod| script(pod, "true")),
-                "call the gate",
-                |stall, advice| {
-                    as_written(stall, advice)
-                        .with(|pod| script(pod, "wget -q -O- http://127.0.0.1:9755/cni-drain"))
-                },
-            ),
-            case(
-                "sleep",
-                late().with(|pod| pod.sleep(1)),
-                "refuses clients after its sleep",
-                |stall, _| stall.with(|pod| pod.sleep(12)),
-            ),
-            case(
-                "min",
-                late().with(|pod| pod.gate("?sleep=1")),
-                "refuses clients after its gate",
-                |stall, _| stall.with(|pod| pod.gate("?sleep=1&min=12")),
-            ),
-            case(
-                "timeout",
-                Stall::new("http", "exits", "long")
-                    .with(|pod| grace(pod.gate("?sleep=1&timeout=1"), 10)),
-                "requests outlast its gate",
-                |stall, _| stall.with(|pod| grace(pod.gate("?sleep=1&timeout=21"), 30)),
-            ),
-            case(
-                "streams",
-                Stall::new("http", "exits", "sse").followed(),
-                "cuts streams",
-                |_, _| Stall::new("http", "graceful", "sse").followed(),
-            ),
-            case(
-                "close",
-                Stall::new("http", "exits", "websocket").followed(),
-                "drops connections that no gate",
-                |_, _| Stall::new("http", "graceful", "websocket").followed(),
-            ),
+            ("sleep", late().followed().with(|pod| script(pod, "sleep 1")), "lengthen the sleep"),
+            ("min", late().with(|pod| pod.gate("?sleep=1")), "give its gate min="),
+            ("annotated", late().with(hurried), "give its gate min="),
+            ("timeout", long, "requests outlast its gate"),
+            ("move", web().followed().with(|pod| pod.sleep(8)), "HTTP clients outlast"),
+            ("add", web().followed(), "give its pods the gate"),
+            ("plainest", short("exits").lagging(4), "give its pods the gate"),
+            ("mend", web().with(|pod| pod.labelled("true")), "which means nothing"),
         ];
-        play_all(&["gate.inject=true"], &cases);
+        play_all(
+            &["gate.inject=true"],
+            &cases.map(|(name, stall, words)| (name, stall, words, Gain::NoFailure)),
+        );
     });
 }
 
 #[test]
-fn advice_on_time_and_on_counts_brings_its_gain() {
+fn with_no_policy_advice_on_time_and_on_counts_brings_its_gain() {
     isolated(|| {
-        let (short, tls) =
-            (|manner| Stall::new("http", manner, "short"), || Stall::new("tls", "graceful", "tls"));
-        let case = |name, stall, advice, gain, follow| Case { name, stall, advice, follow, gain };
+        let polled = Stall::new("monitored", "lingers", "short").with(|pod| pod.gate("?sleep=12"));
+        let sleepy = |seconds| short("exits").lagging(1).with(|pod| pod.sleep(seconds));
         let cases = [
-            case(
-                "long",
-                short("exits").lagging(1).with(|pod| pod.sleep(16)),
-                "sleeps 16 s, needs",
-                Gain::Time,
-                as_written,
-            ),
-            case(
-                "tls",
-                tls().with(|pod| pod.sleep(16)),
-                "its TLS connections",
-                Gain::Time,
-                as_written,
-            ),
-            case(
-                "quiet",
-                tls().with(|pod| pod.gate("?sleep=16")),
-                "its TLS connections",
-                Gain::Time,
-                |stall, _| stall.with(|pod| pod.gate("?sleep=16&until=quiet")),
-            ),
-            case(
-                "ports",
-                Stall::new("monitored", "lingers", "short").with(|pod| pod.gate("?sleep=16")),
-                "its gate slept, as traffic was still arriving on port 9100, from a process on its node",
-                Gain::Time,
-                |stall, _| stall.with(|pod| pod.gate("?sleep=16&ports=8080")),
-            ),
-            case(
-                "follow",
-                Stall::new("grpc", "exits", "grpc"),
-                "drops connections that may",
-                Gain::ExactCounts,
-                as_written,
-            ),
-            case(
-                "deaf",
-                short("deaf").with(|pod| grace(pod, 5)),
-                "ignores SIGTERM",
+            ("long", sleepy(16).followed(), "it sleeps 16 s, and needs", Gain::Time),
+            ("ports", polled, "on port 9100, from a process on its node", Gain::Time),
+            ("label", sleepy(8), "was not followed: label its pods", Gain::Knowledge),
+            ("inject", web(), "give its pods the gate", Gain::NoFailure),
+            ("follow", Stall::new("grpc", "exits", "grpc"), "annotate its pods", Gain::ExactCounts),
+            (
+                "slow",
+                short("slow").with(|pod| grace(pod, 4)),
+                "needs longer to stop",
                 Gain::NoSigkill,
-                |_, _| Stall::new("http", "exits", "short").with(|pod| grace(pod, 5)),
             ),
-            case(
+            (
                 "grace",
                 short("slow").with(|pod| grace(pod.gate("?min=6"), 12)),
-                "was killed after the gate took",
+                "the gate took",
                 Gain::NoSigkill,
-                |stall, advice| {
-                    let more: u32 = advice
-                        .split("add ")
-                        .nth(1)
-                        .unwrap()
-                        .split(' ')
-                        .next()
-                        .unwrap()
-                        .parse()
-                        .unwrap();
-                    stall.with(|pod| grace(pod, 12 + more))
-                },
             ),
         ];
         play_all(&[], &cases);
@@ -227,27 +152,63 @@ fn advice_on_time_and_on_counts_brings_its_gain() {
 }
 
 #[test]
+fn what_only_the_app_can_mend_gets_words_and_no_command() {
+    isolated(|| {
+        let shop = Shop::open(&[]);
+        let (stream, websocket) = (
+            |manner| Stall::new("http", manner, "sse"),
+            |manner| Stall::new("http", manner, "websocket"),
+        );
+        let late = |seconds| {
+            short("lingers").lagging(5).with(|pod| script(pod, &format!("true; sleep {seconds}")))
+        };
+        let cases = [
+            ("script", late(0), "have its own hook take 15 s longer", late(15)),
+            ("streams", stream("exits"), "it cuts streams", stream("graceful")),
+            ("close", websocket("exits"), "no gate can move", websocket("graceful")),
+        ];
+        a_few_at_a_time(&cases, |(name, stall, words, mended)| {
+            let before = shop.delete(name, &stall.clone().followed());
+            assert!(
+                before.advice().contains(words) && before.row["command"].is_null(),
+                "{before:?}"
+            );
+            let after = shop.delete(&format!("{name}-mended"), &mended.clone().followed());
+            assert!(
+                !before.failures.is_empty() && after.failures.is_empty(),
+                "{before:?}, then {after:?}"
+            );
+        });
+    });
+}
+
+#[test]
 fn advice_on_lost_bytes_saves_them() {
     isolated(|| {
         let shop = Shop::open(&["plugin.mode=observe", "plugin.silentAfter=45s"]);
-        let delete = |name: &str, deadline: &str, wait: fn(&Pod)| -> (Received, Value) {
-            let annotations = json!({"cni-drain/deadline": deadline});
-            let pod = shop.start(name, nginx("").set(&["metadata", "annotations"], annotations));
+        shop.create(
+            "files",
+            nginx("").set(&["metadata", "annotations", "cni-drain/deadline"], "100ms".into()),
+        );
+        let end_a_pod = |wait: fn(&Pod)| {
+            let pod = shop.scale_up("files");
             let download = shop.cluster.download(&pod);
-            pod.delete();
+            scale_down("files");
             wait(&pod);
-            (download.read(), row_of(name)["advice"].take())
+            (download.read(), Deletion::of(&pod.name, Vec::new()))
         };
-        let (received, advice) = delete("observed", "45s", Pod::await_gone);
-        assert!(
-            received != Received::WHOLE
-                && advice.as_str().unwrap().ends_with("plugin.mode to enforce")
-        );
-        cluster::install_chart(&["plugin.mode=enforce", "plugin.silentAfter=45s"]);
-        let (received, advice) = delete("hurried", "100ms", Pod::await_gone);
-        assert!(
-            received != Received::WHOLE && advice.as_str().unwrap().ends_with("cni-drain/deadline")
-        );
-        assert_eq!(delete("patient", "45s", await_hold), (Received::WHOLE, Value::Null));
+        for words in ["plugin.mode to enforce", "give its hold 20 s"] {
+            let (received, deletion) = end_a_pod(Pod::await_gone);
+            assert!(
+                received != Received::WHOLE
+                    && deletion.code == 1
+                    && deletion.advice().contains(words),
+                "{deletion:?}"
+            );
+            paste(&deletion.text);
+            cluster::await_agent();
+        }
+        let (received, deletion) = end_a_pod(await_hold);
+        assert_eq!((received, deletion.figure("bytesLost")), (Received::WHOLE, 0));
     });
 }

@@ -38,16 +38,22 @@ fn the_report_agrees_with_the_clients_of_every_protocol() {
             ["gate", "sleep", "followed", "none"].map(|hook| stalls().map(|one| (hook, one)));
         a_few_at_a_time(rounds.as_flattened(), |&(hook, (kind, ref stall, fails))| {
             let deletion = shop.delete(&format!("{kind}-{hook}"), &with_hook(stall.clone(), hook));
-            let (seen, failed, cut) =
-                (deletion.failures.len(), deletion.reported(), deletion.figure("connectionsCut"));
+            let (seen, failed, cut) = (
+                deletion.failures.len(),
+                deletion.reported(),
+                deletion.figure("connectionsCut") + deletion.figure("refusalsInDoubt"),
+            );
             println!(
-                "{kind:<11}{hook:<9} clients saw {seen:>2}, FAILED {failed:>2}, CONNECTIONS CUT {cut:>2}"
+                "{kind:<11}{hook:<9} clients saw {seen:>2}, FAILED {failed:>2}, IN DOUBT {cut:>2}, exit code {}",
+                deletion.code
             );
             assert!(if seen == 0 { failed == 0 } else { failed + cut > 0 }, "{deletion:?}");
             match (hook, kind) {
                 ("none", _) => assert_eq!(seen > 0, fails, "{deletion:?}"),
                 ("followed", "http" | "sse" | "grpc") => deletion.assert_within_a_tenth(),
-                ("gate", "http" | "grpc") => assert_eq!(seen, 0, "{deletion:?}"),
+                ("gate", "http" | "grpc") => {
+                    assert_eq!((seen, deletion.code), (0, 0), "{deletion:?}")
+                }
                 _ => {}
             }
         });

@@ -1,6 +1,7 @@
 //! A shop of real programs, whose pods are deleted under their clients' eyes.
 
 mod advice;
+mod check;
 mod counts;
 
 use std::{
@@ -22,7 +23,7 @@ use drain_tests::{
     cluster::{self, Balancer, Cluster, HTTP_PORT, NODE_IP, Pod, PodSpec},
     debian,
     load::beside,
-    shell::{eventually, sh, succeed},
+    shell::{eventually, printed, project, sh, succeed},
 };
 use serde_json::Value;
 
@@ -52,6 +53,9 @@ struct Deletion {
     failures: Vec<String>,
     /// The pod's row in the report.
     row: Value,
+    /// The report as people see it, and the exit code of its check.
+    text: String,
+    code: i32,
 }
 
 impl Stall {
@@ -83,11 +87,21 @@ impl Shop {
     }
 
     fn delete(&self, name: &str, stall: &Stall) -> Deletion {
-        let spare = self.spare(stall.server);
         let pod = self.start(name, stall.pod.clone());
+        self.watch(&pod, stall, || pod.delete())
+    }
+
+    /// Ends the pod under its clients. No check may pass if they failed, or fail if they did not.
+    fn watch(&self, pod: &Pod, stall: &Stall, delete: impl FnOnce()) -> Deletion {
+        let spare = self.spare(stall.server);
         let balancer = Balancer::new(&self.cluster.client, pod.address());
         let (ip, port) = (balancer.address.ip(), balancer.address.port());
-        let words = format!("node /tmp/fixtures/shop-client.js {} {ip} {port}", stall.client);
+        let program = if stall.server == "go" {
+            debian::GO_PEER
+        } else {
+            "node /tmp/fixtures/shop-client.js"
+        };
+        let words = format!("{program} {} {ip} {port}", stall.client);
         let client = self.cluster.client.enter(|| Client::start(stall.client, &words));
         client.await_more_requests();
         let poll = |is_over: &AtomicBool| {
@@ -101,19 +115,19 @@ impl Shop {
                 balancer.route(spare);
             }
             beside(1, poll, || {
-                pod.delete();
+                delete();
                 sleep(stall.lag);
                 balancer.route(spare);
                 pod.await_gone();
             });
         });
-        Deletion { failures, row: row_of(name) }
+        let deletion = Deletion::of(&pod.name, failures);
+        assert_ne!(deletion.code, if deletion.failures.is_empty() { 1 } else { 0 }, "{deletion:?}");
+        deletion
     }
 
     fn start(&self, name: &str, pod: PodSpec) -> Pod {
-        let named = pod.set(&["metadata", "name"], name.into());
-        let [pod] =
-            self.cluster.start_pods([named.set(&["metadata", "labels", "app"], name.into())]);
+        let [pod] = self.cluster.start_pods([pod.named(name)]);
         pod
     }
 
@@ -132,6 +146,19 @@ impl Shop {
 }
 
 impl Deletion {
+    /// Waits until the record says how the pod's containers ended.
+    fn of(pod: &str, failures: Vec<String>) -> Self {
+        eventually(pod, || agent::drain(pod)["timeline"]["goneAtMs"].is_u64());
+        let json = succeed(&mut cluster::plugin(&format!("report pod/{pod} -o json")));
+        let row = serde_json::from_str::<Value>(&json).unwrap()["workloads"][0].take();
+        let (code, text) = check(&format!("pod/{pod}"));
+        Self { failures, row, text, code }
+    }
+
+    fn advice(&self) -> &str {
+        self.row["advice"].as_str().unwrap_or_default()
+    }
+
     fn figure(&self, key: &str) -> usize {
         self.row[key].as_u64().unwrap() as usize
     }
@@ -148,11 +175,22 @@ impl Deletion {
     }
 }
 
-/// Waits until the record says how the pod's containers ended.
-fn row_of(pod: &str) -> Value {
-    eventually(pod, || agent::drain(pod)["timeline"]["goneAtMs"].is_u64());
-    let report = succeed(&mut cluster::plugin(&format!("report pod/{pod} -o json")));
-    serde_json::from_str::<Value>(&report).unwrap()["workloads"][0].take()
+/// The exit code of `report --check`, and what it printed.
+fn check(words: &str) -> (i32, String) {
+    let output = cluster::plugin(&format!("report --check {words}")).output().unwrap();
+    let text = printed(&output);
+    assert!(text.lines().all(|line| line.chars().count() <= 120), "{text}");
+    (output.status.code().unwrap(), text)
+}
+
+/// Runs the command under a report's advice, as it is printed.
+#[track_caller]
+pub fn paste(report: &str) {
+    let command = Vec::from_iter(report.lines().filter(|line| line.starts_with("    "))).join("\n");
+    assert!(!command.is_empty(), "{report}");
+    succeed(
+        cluster::tool("bash").args(["-eo", "pipefail", "-c", &command]).current_dir(project("")),
+    );
 }
 
 /// More at once would starve the servers, and the tests beside this one.
@@ -164,7 +202,9 @@ fn a_few_at_a_time<T: Sync>(items: &[T], play: impl Fn(&T) + Sync) {
 }
 
 fn server_command(server: &str, port: u16, manner: &str) -> String {
-    if server != "pgbouncer" {
+    if server == "go" {
+        return format!("{} tls {port} {manner}", debian::GO_PEER);
+    } else if server != "pgbouncer" {
         return format!("node /tmp/fixtures/shop-server.js {server} {port} {manner}");
     }
     let config = format!(

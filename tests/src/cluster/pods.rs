@@ -210,11 +210,14 @@ impl Cluster {
         create(
             &json!({"apiVersion": "v1", "kind": "List", "items": specs.iter().map(|spec| &spec.0).collect::<Vec<_>>()}),
         );
-        specs.map(|spec| {
-            let pod = self.await_pod(spec.name());
-            eventually("the server", || pod.is_listening());
-            pod
-        })
+        specs.map(|spec| self.await_server(spec.name()))
+    }
+
+    /// Waits for a pod with the label `app` that serves.
+    pub fn await_server(&self, app: &str) -> Pod {
+        let pod = self.await_pod(app);
+        eventually("the server", || pod.is_listening());
+        pod
     }
 
     /// Waits for a Ready pod with the label `app`.

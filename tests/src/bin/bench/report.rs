@@ -76,7 +76,7 @@ fn start_api_server(nodes: usize) -> String {
     let termination = |index: usize| {
         json!({
             "namespace": "shop", "pod": format!("web-{index}"), "kind": "Deployment", "workload": format!("web-{index}"),
-            "outcome": "idle", "bytesLost": 0, "bytesSaved": 0, "endedAtMs": 2000, "requestsCut": 1, "connectionsRefused": 0,
+            "outcome": "idle", "bytesLost": 0, "bytesSaved": 0, "endedAtMs": 2000, "requestsCut": 1, "connectionsRefused": 0, "doubts": [],
             "timeline": {"deletedAtMs": 1000, "containersEndedAtMs": 1900, "holdEndedAtMs": 2000, "goneAtMs": 2500},
         })
     };
