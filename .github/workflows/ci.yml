@@ -14,15 +14,19 @@ jobs:
     # The tests take Debian's kernels and packages, and make cgroups and namespaces.
     container:
       image: rust:1.95.0-bookworm
-      options: --privileged --cgroupns=host
+      options: --privileged --cgroupns=host --init
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           # The release layer builds an earlier commit.
           fetch-depth: 0
           persist-credentials: false
-      - uses: mamba-org/setup-micromamba@v2
+      # The runner's user owns the workspace, and checkout trusts it only for its own steps.
+      - run: |
+          git config --global --add safe.directory "$GITHUB_WORKSPACE"
+          git config --global --add safe.directory "$GITHUB_WORKSPACE/.git"
+      - uses: mamba-org/setup-micromamba@v3
       - run: cargo xtask lint
       - run: cargo xtask build-ebpf --check
       - run: cargo xtask test --all

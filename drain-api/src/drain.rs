@@ -17,16 +17,20 @@ pub struct Drain {
     pub key: Key,
     #[serde(flatten)]
     pub name: PodName,
+    /// The kernel's number for the pod's network namespace.
     pub netns_cookie: u64,
     pub outcome: Outcome,
     /// Why it was released, or why the outcome is unknown.
     pub reason: Option<String>,
+    /// How long DEL held.
     pub waited_ms: u64,
+    /// What the peers had not acknowledged when DEL began.
     pub bytes_queued: u64,
     /// Bytes that were never acknowledged, or `None` if that is not known.
     pub bytes_lost: Option<u64>,
     /// Bytes that closed sockets dropped just before DEL. Only the agent sees these.
     pub bytes_lost_before_hold: Option<u64>,
+    /// The flows that DEL found.
     pub flows: usize,
     /// Flows for which an RST was seen to leave the pod.
     pub flows_reset: usize,
@@ -36,16 +40,19 @@ pub struct Drain {
     /// The first few flows that got no reset.
     #[serde(default)]
     pub not_reset: Vec<Connection>,
-    /// Why DEL waited last, and for which flow.
+    /// Why DEL waited last.
     pub held_by: Option<Verdict>,
+    /// The flow for which DEL waited last.
     pub held_by_flow: Option<Connection>,
+    /// The flows from which the shield withheld data.
     pub flows_shielded: u64,
     /// In the whole life of its netns, by the kernel's count.
     pub connections_accepted: Option<u64>,
     #[serde(flatten)]
     pub cost: Box<Cost>,
+    /// In Unix time.
     pub ended_at_ms: u64,
-    /// Orders history, whatever the wall clock does.
+    /// By the node's monotonic clock, in microseconds. It orders history, whatever the wall clock does.
     pub ended: Uptime,
 }
 

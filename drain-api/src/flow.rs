@@ -50,18 +50,23 @@ impl State {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
-    /// Bytes or a FIN are not yet acknowledged.
+    /// It holds, because bytes or a FIN are not yet acknowledged.
     Unacknowledged,
-    /// Bytes are unacknowledged, and the peer has stopped reading for now.
+    /// It holds for the same reason, and the peer has stopped reading for now.
     ZeroWindow,
-    /// Nothing is queued, but data moved within `idleAfter`.
+    /// It holds, because it is open and has moved data within `idleAfter`.
     Active,
+    /// It is open and quiet. It does not hold, and is reset at the end.
     Idle,
+    /// Its peer has answered nothing for `silentAfter`. It does not hold, and is reset at the end.
     PeerSilent,
     /// Both ends are inside the pod.
     Internal,
+    /// Its address is not on the interface that this DEL removes.
     OtherInterface,
+    /// Its link is down, or has no carrier.
     LinkDown,
+    /// It is closed, and its peer has every byte.
     NothingOwed,
 }
 

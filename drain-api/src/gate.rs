@@ -16,19 +16,25 @@ pub const DEFAULT_PORT: u16 = 9755;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GateOutcome {
+    /// Its traffic had stopped, and every connection was settled.
     Drained,
     /// The awaited requests were answered, but clients went on using their connections.
     Busy,
     /// It waited for `sleep`, and something was still unproved.
     Slept,
+    /// It reached `timeout`.
     Deadline,
     /// The pod had no hook before, and a longer wait would not have helped.
     NoGain,
     /// The pod had a hook, and no agent answered it.
     Missed,
+    /// It was ended by hand, or by an evacuation.
     Released,
+    /// The pod asked to be left alone.
     OptedOut,
+    /// The hook waits only for a deletion, and this was another kind of stop.
     NotDeleting,
+    /// The pod's sockets could not be read, so it waited for `sleep`.
     #[default]
     #[serde(other)]
     Unknown,
@@ -65,11 +71,15 @@ impl GateOutcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum HeldBy {
+    /// New connections, requests or datagrams.
     Arrivals,
+    /// A request that was running.
     Request,
     /// A connection that may be in use, with no request that is known to be running.
     Connection,
+    /// The parameter `min`.
     Min,
+    /// Something that only a later release knows.
     #[serde(other)]
     Other,
 }
@@ -100,6 +110,7 @@ pub struct HeldOn {
 pub enum PeerKind {
     /// A process in the node's own network, such as a monitoring agent. For UDP that is not known.
     Node,
+    /// Another pod or host.
     #[serde(other)]
     Network,
 }
@@ -118,8 +129,9 @@ impl fmt::Display for HeldOn {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TimeUse {
-    /// 0 if it had no hook, and `None` if its hook does not say.
+    /// The sleep that the pod had before. It is 0 if it had no hook, and `None` if its hook does not say.
     pub sleep_before_ms: Option<u64>,
+    /// How much later it answered than that sleep.
     pub added_ms: u64,
     /// What the app has lost of the time that it had to stop.
     pub grace_taken_ms: u64,
@@ -133,6 +145,7 @@ pub enum Route {
     Proxied,
     /// It never arrived. The agent found it waiting on the node, and ended it there.
     Dropped,
+    /// It came straight from kubelet.
     #[default]
     #[serde(other)]
     Direct,
@@ -142,24 +155,44 @@ pub enum Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Unproved {
+    /// A request was still running.
     Request,
+    /// A client was still reading a response whose length was not announced.
     Download,
+    /// Traffic was still arriving.
     Arrivals,
+    /// Traffic was too sparse to show that it had stopped.
     SparseArrivals,
+    /// A response of unknown length had not ended, or one of known length had stopped.
     Stream,
+    /// A client had stopped reading.
     StalledReader,
+    /// A client had closed its side and had no answer. It may have gone, or may be waiting.
     HalfClosed,
+    /// A connection whose requests cannot be read was in use.
     UnknownProtocol,
+    /// A new connection had sent nothing yet.
     UnusedConnection,
+    /// Some traffic may have come unseen. The filters missed the hook's own connection, or the pod serves
+    /// UDP and has no filters, or they have been on the pod for under a minute.
     Unwatched,
+    /// Nothing listens on any of `ports`.
     UnservedPorts,
+    /// The hook replaces a sleep, and no steady traffic was seen to stop.
     NoClients,
+    /// The hook came through a proxy.
     Proxied,
+    /// A client that could not be moved at once was still connected.
     NoDestination,
+    /// An HTTP/2 client had yet to get its GOAWAY, which takes longer when many pods go at once.
     AwaitedGoaway,
+    /// A client dropped its running calls at the GOAWAY.
     DroppedCalls,
+    /// The node's table of client addresses was full within the last minute.
     TooManyClients,
+    /// The pod's replacement may be waiting for it, so no wait was added.
     ReplacementWaits,
+    /// Something that only a later release knows.
     #[serde(other)]
     Other,
 }
@@ -196,11 +229,11 @@ impl fmt::Display for Unproved {
 pub struct NotMoved {
     /// TLS, and all else that is not cleartext HTTP.
     pub unknown_protocol: u64,
-    /// The response had neither `Date` nor `Connection: keep-alive`.
+    /// The response had no line to overwrite, and none could be inserted.
     pub no_header: u64,
     /// The client was told to leave, and did not.
     pub ignored: u64,
-    /// Nothing could be changed with certainty.
+    /// Nothing could be changed with certainty, as when requests are pipelined or a head is split.
     pub in_doubt: u64,
     /// HTTP/2, where the hook or the pod allows no GOAWAY.
     pub no_goaway: u64,
@@ -210,7 +243,7 @@ pub struct NotMoved {
     pub harmful_goaway: u64,
     /// The client could be moved only late, or not at all.
     pub no_destination: u64,
-    /// Why. It is also there if all such clients were moved in the end.
+    /// Why clients were not moved at once. It is also there if all of them were moved in the end.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub obstacle: Option<Obstacle>,
 }
@@ -241,11 +274,15 @@ pub struct GateRun {
     #[serde(flatten)]
     pub name: PodName,
     pub outcome: GateOutcome,
+    /// What was unproved, or why it was released, in words.
     pub reason: Option<String>,
+    /// How long the hook took.
     pub waited_ms: u64,
     /// What the gate waited for last.
     pub held_by: Option<HeldBy>,
+    /// The connection for which it waited last.
     pub held_by_flow: Option<Connection>,
+    /// The connections that were not settled when it answered.
     pub busy_connections: usize,
     /// The first few busy connections.
     pub busy: Vec<Connection>,
@@ -269,13 +306,16 @@ pub struct GateRun {
     pub saved_ms: u64,
     #[serde(flatten)]
     pub time: TimeUse,
+    /// The traffic for which it waited last.
     pub held_on: Option<HeldOn>,
     /// Connections whose client was told to leave, and did.
     pub connections_moved: u64,
-    /// The total of `not_moved`.
+    /// The total of `notMoved`.
     pub connections_not_moved: u64,
     pub not_moved: NotMoved,
+    /// In Unix time.
     pub ended_at_ms: u64,
+    /// By the node's monotonic clock, in microseconds.
     pub ended: Uptime,
 }
 

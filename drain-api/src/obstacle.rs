@@ -8,10 +8,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ObstacleKind {
+    /// The Service has `sessionAffinity`.
     SessionAffinity,
+    /// The Service is headless.
     Headless,
     /// The pod has a name of its own under a headless Service, which no other pod can answer to.
     OwnName,
+    /// The Service has no other ready endpoint.
     NoOtherEndpoint,
     /// The API server has not said which Services select the pod.
     #[serde(other)]

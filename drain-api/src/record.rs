@@ -14,7 +14,9 @@ use crate::{
 /// What CNI calls an attachment.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Key {
+    /// The sandbox's id. For a pod that is older than the install, it is the pod's UID until its DEL.
     pub id: String,
+    /// The pod's interface.
     pub ifname: String,
 }
 
@@ -90,14 +92,23 @@ pub struct BegunReset {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
+    /// Nothing held.
     Idle,
+    /// It waited, and every byte was acknowledged.
     Drained,
+    /// A flow was reset with bytes queued. This outranks `peer-silent`.
     PeerReset,
+    /// A peer stopped answering.
     PeerSilent,
+    /// Flows still held at the deadline.
     Deadline,
+    /// The pod asked to be left alone.
     OptedOut,
+    /// `mode` or `namespaces` kept it from holding, so what was queued is lost.
     Observed,
+    /// It was ended by hand, by an evacuation, or for a runtime that was about to stall.
     Released,
+    /// The sandbox went with no DEL, a flow ended while nothing watched, or DEL was ended in mid-hold.
     #[default]
     #[serde(other)]
     Unknown,

@@ -15,7 +15,10 @@ pub const DEFAULT_RUN_DIR: &str = "/run/cni-drain";
 /// CRI-O gives the whole chain 60 s.
 pub const LONGEST_DEADLINE: Duration = Duration::from_secs(50);
 
+/// Annotate a pod with `false` to leave it alone. It then gets no hold, reset, shield or gate, and its
+/// failures are not counted.
 const ENABLED_ANNOTATION: &str = "cni-drain/enabled";
+/// Annotate a pod with its own deadline for the hold, up to `maxDeadline`. `0` leaves it alone.
 const DEADLINE_ANNOTATION: &str = "cni-drain/deadline";
 
 /// Keys that the CNI spec or the runtime puts beside ours.
@@ -48,15 +51,25 @@ pub enum Mode {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
+    /// The longest hold. The default is `10s`.
     pub deadline: Duration,
+    /// The most that a pod may ask for. The default is `20s`, or `deadline` if that is more. Neither may
+    /// pass `50s`.
     pub max_deadline: Duration,
+    /// An open flow with nothing queued stops holding after this long without data. The default is `2s`,
+    /// and `never` waits for every live flow.
     pub idle_after: IdleAfter,
+    /// A peer that answers nothing for this long is given up. The default is `3s`.
     pub silent_after: Duration,
+    /// Whether to reset the remaining peers before the link goes. The default is `true`.
     pub reset: bool,
+    /// Whether to keep a peer's data from resetting a closed socket. The default is `true`.
     pub shield: bool,
+    /// `enforce`, which is the default, or `observe`, which only records what teardown cost each pod.
     pub mode: Mode,
-    /// Empty means all.
+    /// Enforce only in these, and observe the rest. The default is an empty list, which means all.
     pub namespaces: Vec<String>,
+    /// Where the agent's socket and the records are. The default is `/run/cni-drain`.
     pub run_dir: PathBuf,
 }
 

@@ -27,15 +27,19 @@ pub struct SandboxStatus {
     pub name: PodName,
     #[serde(flatten)]
     pub workload: Workload,
+    /// The path of its network namespace.
     pub netns: PathBuf,
     pub netns_cookie: u64,
-    /// eBPF's count plus `correction`.
+    /// Its live flows: eBPF's count plus `correction`.
     pub flows: u64,
+    /// What sock_diag has found wrong with eBPF's count.
     pub correction: i64,
+    /// Its DEL is waiting.
     pub held: bool,
     /// The shield is attached.
     pub shielded: bool,
     pub gate: GateState,
+    /// What is wrong with its hooks, its listener or its filters.
     pub gate_problems: Vec<String>,
     /// The pod is older than the install, so the plugin got no ADD for it.
     #[serde(default)]
@@ -80,7 +84,9 @@ impl NodeStatus {
 pub enum GateState {
     /// The pod has no hook.
     None,
+    /// The agent listens for its hook.
     Listening,
+    /// Its hook is running.
     Holding,
     /// The pod has a hook, and nothing listens for it.
     Failed,
@@ -141,11 +147,14 @@ pub struct Flows {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FlowStatus {
+    /// The interface whose DEL judges it.
     pub ifname: String,
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub state: State,
+    /// What its peer has not acknowledged.
     pub bytes_queued: u64,
+    /// Whether it would hold DEL now.
     pub holds: bool,
     pub why: Verdict,
 }

@@ -15,6 +15,7 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Workload {
+    /// A ReplicaSet's Deployment and a Job's CronJob are worked out from their names.
     pub kind: String,
     #[serde(rename = "workload")]
     pub name: String,
@@ -31,10 +32,14 @@ impl fmt::Display for Workload {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum PreStop {
+    /// It has no hook.
     #[default]
     None,
+    /// It has a hook of its own that is more than a sleep.
     Script,
+    /// Its hook is only a sleep.
     Sleep,
+    /// Its hook calls the gate.
     Gate,
 }
 
@@ -61,8 +66,9 @@ pub struct Cost {
     /// The pod has another attachment, whose record has the rest of this.
     #[serde(rename = "partial")]
     pub is_partial: bool,
-    /// Cut requests and refused connections were seen. Each count is `None` if it was not measured.
+    /// The requests that it was seen to cut. Like the other counts, it is `None` if it was not measured.
     pub requests_cut: Option<u64>,
+    /// The connections and datagrams of clients that it was seen to refuse.
     pub connections_refused: Option<u64>,
     /// Refused connections that may have been a monitor's, or a harmless redial.
     pub refusals_in_doubt: u64,
@@ -70,8 +76,9 @@ pub struct Cost {
     pub requests_dropped: u64,
     /// A guess: connections that ended in use, and whose requests could not be seen.
     pub connections_cut: Option<u64>,
+    /// What its connections were seen to carry.
     pub protocols: Vec<Protocol>,
-    /// Of the requests and the connections that were cut.
+    /// What the requests and connections that it cut were in.
     pub cut_protocols: Vec<Protocol>,
     /// It had the filters, which read HTTP.
     #[serde(rename = "followed")]
@@ -92,10 +99,14 @@ pub struct Cost {
     pub gate_port: Option<u16>,
     /// The value of the pod's own label `cni-drain/gate`.
     pub label: Option<String>,
+    /// For a hook that is only a sleep.
     pub sleep: Option<SleepUse>,
+    /// For a hook that is the gate.
     pub gate: Option<GateUse>,
+    /// For a labelled pod that kept its own hook.
     pub moved: Option<Moved>,
-    /// Empty if the counts are exact. `None` in the records of releases before 0.4.0.
+    /// Why it may have failed more clients. It is empty if the counts are exact, and `None` in the records
+    /// of releases before 0.4.0.
     pub doubts: Option<Vec<Doubt>>,
     pub template: Template,
 }
@@ -136,13 +147,15 @@ pub struct Moved {
 #[serde(default, rename_all = "camelCase")]
 pub struct Timeline {
     pub deleted_at_ms: Option<u64>,
-    /// Of a connection, a request or a datagram, or when data last passed on a client's connection.
+    /// When a connection, request or datagram last came, or data last passed on a client's connection.
     pub last_arrival_at_ms: Option<u64>,
     pub hook_answered_at_ms: Option<u64>,
-    /// When DEL began, which follows it at once.
+    /// When DEL began, which follows the containers' end at once.
     pub containers_ended_at_ms: Option<u64>,
+    /// Whether it took a SIGKILL to stop a container.
     pub sigkill: Option<bool>,
     pub hold_ended_at_ms: Option<u64>,
+    /// When the pod left the API.
     pub gone_at_ms: Option<u64>,
 }
 
@@ -245,7 +258,9 @@ pub struct Termination {
     #[serde(flatten)]
     pub name: PodName,
     pub outcome: Outcome,
+    /// What it wrote and its peers never acknowledged, at DEL or just before.
     pub bytes_lost: u64,
+    /// What its peers acknowledged during the hold.
     pub bytes_saved: u64,
     /// DEL did not count the bytes lost and saved.
     #[serde(default, rename = "bytesUnknown")]
@@ -256,7 +271,8 @@ pub struct Termination {
 }
 
 impl Termination {
-    /// The annotation of an Event in which it is kept as JSON, for those who cannot ask an agent.
+    /// The agent puts this annotation on an Event. It has the pod's record as JSON, for those who cannot ask an
+    /// agent.
     pub const ANNOTATION: &str = "cni-drain/termination";
 
     /// A pod whose API object the agent never saw is its own.

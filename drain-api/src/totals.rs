@@ -8,21 +8,27 @@ use crate::termination::{Termination, Workload};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Totals {
+    /// The pods that have ended.
     pub terminations: u64,
+    /// With `connectionsRefused`, this makes the report's column FAILED.
     pub requests_cut: u64,
     pub connections_refused: u64,
+    /// With `connectionsCut`, this makes the column IN DOUBT.
     pub refusals_in_doubt: u64,
     pub connections_cut: u64,
     pub bytes_lost: u64,
     pub bytes_saved: u64,
+    /// The pods that took a SIGKILL to stop.
     pub sigkills: u64,
     /// The terminations whose deletion was seen. Only those have a time.
     pub measured: u64,
     /// The terminations whose cut requests were counted.
     pub counted: u64,
+    /// The time from deletion to the end of DEL, for all that were measured.
     pub termination_ms: u64,
+    /// The time by which gates were sooner than the sleep that their pods had.
     pub saved_ms: u64,
-    /// By gates and by holds.
+    /// The time that gates and holds have added.
     pub added_ms: u64,
     pub unknown: Unknown,
 }

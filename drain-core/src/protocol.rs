@@ -114,19 +114,33 @@ pub struct Release {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
+    /// The node has more flows than eBPF can count. Raise `maxFlows`.
     FlowMapFull,
+    /// One pod has more than its share of them. Raise `maxFlows`.
     SandboxFull,
+    /// The agent fell behind eBPF, so holds poll.
     RingFull,
+    /// The agent is near its memory limit, so new connections are not followed. Raise the limit.
     Memory,
+    /// The run dir is full or read-only.
     RunDir,
+    /// A file in the run dir cannot be read.
     CorruptRecord,
+    /// A request to the agent's socket was too long, or could not be read.
     BadRequest,
+    /// The agent's socket has too many connections.
     TooManyConnections,
+    /// The agent cannot open a pod's netns, or a DEL could not read its sockets. Check `cni.netnsDir`.
     Netns,
+    /// A pod's peers could not be reset.
     Reset,
+    /// A pod's shield could not be attached. The agent tries again.
     Shield,
+    /// A pod's listener or filters could not be set up, or a hook was not recognised.
     Gate,
+    /// The API server is away or refuses. Holds work as before.
     Api,
+    /// A map could not be written, or a newer plugin has reported a fault that this agent does not know.
     #[serde(other)]
     Other,
 }

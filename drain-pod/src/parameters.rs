@@ -30,6 +30,57 @@ pub enum KeepAlive {
     Leave,
 }
 
+/// The keys of a hook's query.
+#[derive(Clone, Copy, Debug)]
+enum Key {
+    /// The sleep that the gate replaces, which is the longest that it waits for anything but a known
+    /// request. The default is `15s`, or a longer `quiet` or `min`.
+    Sleep,
+    /// How long nothing must arrive, counted from the start of the hook at the earliest. The default is `2s`.
+    Quiet,
+    /// The longest wait. The default is `sleep`. What it adds to that comes out of the app's time to
+    /// stop, so raise the grace period by as much.
+    Timeout,
+    /// The shortest wait, for a balancer that hears late. The default is `0s`.
+    Min,
+    /// How long a connection that cannot be read may be silent and still count as in use. The default
+    /// is `60s`, or `10s` unless `until` is `safe`.
+    RequestTimeout,
+    /// Only traffic to these container ports counts, such as `80,443`. By default all do, except those
+    /// that are only for metrics or health checks.
+    Ports,
+    /// `close`, the default, moves the clients of HTTP/1 and HTTP/2. `http1` only overwrites a line of
+    /// HTTP/1, and inserts no byte. `leave` changes nothing.
+    KeepAlive,
+    /// `safe`, the default, or one of the faster rules `quiet` and `idle`, which guess.
+    Until,
+    /// What the pod had before, `sleep` or `nothing`. The label and `inject` set it.
+    Replaces,
+    /// The part of the grace period that a default `timeout` leaves to the app. The label and `inject` set it.
+    Reserve,
+}
+
+impl Key {
+    /// However it was typed.
+    fn of(text: &str) -> Option<Self> {
+        use Key::*;
+
+        let all = [
+            Sleep,
+            Quiet,
+            Timeout,
+            Min,
+            RequestTimeout,
+            Ports,
+            KeepAlive,
+            Until,
+            Replaces,
+            Reserve,
+        ];
+        all.into_iter().find(|key| value::is_word(text, &format!("{key:?}")))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameters {
     /// The sleep that the gate replaces.
@@ -80,28 +131,28 @@ impl Parameters {
         let mut warnings = Vec::new();
         for (key, text) in form_urlencoded::parse(query.trim().as_bytes()) {
             let duration = value::duration(&text);
-            let read = match key.trim().to_lowercase().as_str() {
+            let read = match Key::of(&key) {
                 // A `sleep` command takes days too.
-                "sleep" => value::age(&text).or(duration).map(|limit| {
+                Some(Key::Sleep) => value::age(&text).or(duration).map(|limit| {
                     new.stated_sleep.get_or_insert(limit);
                     sleep = Some(limit);
                 }),
-                "quiet" => duration.map(|limit| new.quiet = limit),
-                "timeout" if duration == Ok(Duration::ZERO) => {
+                Some(Key::Quiet) => duration.map(|limit| new.quiet = limit),
+                Some(Key::Timeout) if duration == Ok(Duration::ZERO) => {
                     zero_timeout = Some(Warning::unreadable(&key, &text, NOT_ZERO));
                     Ok(())
                 }
-                "timeout" => duration.map(|limit| timeout = Some(limit)),
-                "requesttimeout" if duration == Ok(Duration::ZERO) => Err(NOT_ZERO),
-                "requesttimeout" => duration
+                Some(Key::Timeout) => duration.map(|limit| timeout = Some(limit)),
+                Some(Key::RequestTimeout) if duration == Ok(Duration::ZERO) => Err(NOT_ZERO),
+                Some(Key::RequestTimeout) => duration
                     .map(|limit| (new.request_timeout, new.safe_request_timeout) = (limit, limit)),
-                "min" => duration.map(|limit| min = Some(limit)),
-                "replaces" => replaces(&text).map(|control| new.control = control),
-                "reserve" => duration.map(|limit| new.reserve = Some(limit)),
-                "ports" => ports(&text).map(|ports| new.ports = ports),
-                "until" => until(&text).map(|until| new.until = until),
-                "keepalive" => keep_alive(&text).map(|choice| new.keep_alive = choice),
-                _ => {
+                Some(Key::Min) => duration.map(|limit| min = Some(limit)),
+                Some(Key::Replaces) => replaces(&text).map(|control| new.control = control),
+                Some(Key::Reserve) => duration.map(|limit| new.reserve = Some(limit)),
+                Some(Key::Ports) => ports(&text).map(|ports| new.ports = ports),
+                Some(Key::Until) => until(&text).map(|until| new.until = until),
+                Some(Key::KeepAlive) => keep_alive(&text).map(|choice| new.keep_alive = choice),
+                None => {
                     warnings.push(Warning::new(
                         &key,
                         &text,

@@ -19,10 +19,11 @@ pub struct Row {
     #[serde(flatten)]
     pub totals: Totals,
     pub check: Check,
-    /// Of the newest termination that has any.
+    /// Those of its newest termination that has any.
     pub doubts: Vec<Doubt>,
+    /// What was seen, and the one change that would help.
     pub advice: Option<String>,
-    /// It makes the change that `advice` asks for.
+    /// A shell command that makes that change, if one can.
     pub command: Option<String>,
 }
 
@@ -32,7 +33,9 @@ pub struct Row {
 pub enum Check {
     /// All that they tried was seen, and none of it failed.
     Clean,
+    /// No failure was seen, but some could have been missed.
     Unknown,
+    /// Requests were seen to fail, or bytes were lost.
     Failed,
 }
 

@@ -160,7 +160,12 @@ fn each_tally_keeps_the_protocols_that_were_used_and_cut() {
             &endings,
             WEB,
             9 - u64::from(requests_cut),
-            Ending { requests_cut, is_connection_cut, is_unread: is_connection_cut, protocol: Some(protocol) },
+            Ending {
+                requests_cut,
+                is_connection_cut,
+                is_unread: is_connection_cut,
+                protocol: Some(protocol),
+            },
         );
     }
     let (tally, end) = (&pod.0.tallies[1], &endings.tallies[1]);
@@ -198,13 +203,15 @@ fn each_method_and_each_start_of_http2_is_heard() {
 #[test]
 fn a_guess_has_its_limits_in_time_and_names_what_was_heard() {
     let (get, tls, other) = (*b"GET / HTT", *b"\x17\x03\x03 body.", [1; 9]);
-    let cut = |protocol| Ending { requests_cut: 0, is_connection_cut: true, is_unread: true, protocol };
+    let cut =
+        |protocol| Ending { requests_cut: 0, is_connection_cut: true, is_unread: true, protocol };
     let clean = |protocol| Ending { protocol: Some(protocol), ..Ending::default() };
+    let goodbye = Ending { is_unread: true, ..clean(Protocol::Other) };
     // The milliseconds since the client spoke, and since the pod did if it has answered.
     for (start, read, heard_ago, sent_ago, expected) in [
-        (other, Read::Nothing, 249, None, clean(Protocol::Other)),
+        (other, Read::Nothing, 249, None, goodbye),
         (other, Read::Nothing, 250, None, cut(Some(Protocol::Other))),
-        (other, Read::Nothing, 900, Some(24), clean(Protocol::Other)),
+        (other, Read::Nothing, 900, Some(24), goodbye),
         (other, Read::Nothing, 900, Some(25), cut(Some(Protocol::Other))),
         (get, Read::Nothing, 900, Some(700), clean(Protocol::Http1)),
         (get, Read::Nothing, 900, Some(699), cut(None)),

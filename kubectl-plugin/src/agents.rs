@@ -4,7 +4,10 @@ use anyhow::{Context, bail, ensure};
 use drain_pod::{advice::Chart, label, report::Labels};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::{
+    api::core::v1::{Event, Pod},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -45,11 +48,10 @@ pub struct Unanswered {
 impl<'a> Agents<'a> {
     pub async fn find(cluster: &'a Cluster, access: &ClusterOptions) -> anyhow::Result<Self> {
         let (pods, mut found) = (path("api/v1", Some(&access.agent_namespace), "pods"), Vec::new());
-        let mut release = None;
+        let mut metadata = ObjectMeta::default();
         let add = |pod: Pod| {
             found.push(Agent::of(&pod));
-            release =
-                pod.metadata.labels.and_then(|mut all| all.remove("app.kubernetes.io/instance"));
+            metadata = pod.metadata;
         };
         let listed = cluster.for_each(&pods, &[("labelSelector", SELECTOR)], add).await;
         listed.context("cannot list the agents' pods")?;
@@ -59,8 +61,7 @@ impl<'a> Agents<'a> {
         // A node has two pods while one replaces the other.
         found.sort_by(|a, b| (&a.node, b.is_running).cmp(&(&b.node, a.is_running)));
         found.dedup_by(|a, b| a.node == b.node);
-        let release = release.unwrap_or_else(|| "cni-drain".to_owned());
-        let chart = Chart { namespace: access.agent_namespace.clone(), release };
+        let chart = Chart::of(&metadata);
         Ok(Self { cluster, found, concurrency: access.concurrency.into(), chart })
     }
 

@@ -253,6 +253,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_reference_has_each_flag() {
+        let mut cli = Cli::command().disable_help_subcommand(true);
+        cli.build();
+        let section = |command: &clap::Command| {
+            let shown =
+                |flag: clap::Arg| flag.clone().hide(flag.is_hide_set() || flag.is_global_set());
+            let help = command.clone().mut_args(shown).render_long_help();
+            format!("\n## {}\n\n```text\n{help}```\n", command.get_name())
+        };
+        let subcommands = String::from_iter(cli.get_subcommands().map(section));
+        let page =
+            format!("# kubectl cni-drain\n\n```text\n{}```\n{subcommands}", cli.render_long_help());
+        let trimmed = String::from_iter(page.lines().flat_map(|line| [line.trim_end(), "\n"]));
+        expect_test::expect_file!["../../docs/reference/kubectl-plugin.md"].assert_eq(&trimmed);
+    }
+
+    #[test]
     fn subcommands_and_their_options_are_completed() {
         let complete = |words: &[&str]| {
             completions(&Vec::from_iter(words.iter().map(|word| word.to_string())))

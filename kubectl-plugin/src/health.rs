@@ -6,9 +6,11 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Level {
+    /// It is protected.
     Ok,
     /// It is protected less well than it could be.
     Warn,
+    /// Something on it is not protected.
     Fail,
 }
 

@@ -16,7 +16,7 @@ use crate::{
     workload::labelled,
 };
 
-/// The annotation that says that the pod's label is ours, and so that `--undo` removes it.
+/// `inject` writes this annotation when it labels a pod, so that `--undo` removes only a label of its own.
 const ADDED_LABEL: &str = "cni-drain/gate-added-label";
 
 pub struct Injector {

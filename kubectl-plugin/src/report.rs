@@ -100,14 +100,22 @@ pub fn verdict(rows: &[Row], gaps: &[String]) -> (Check, String) {
         let at_least = if is_all { "" } else { "at least " };
         (
             Check::Failed,
-            format!("failed: {at_least}{requests} requests failed, and {bytes} bytes were lost"),
+            format!(
+                "failed: {at_least}{} failed, with {} lost",
+                counted(requests, "request"),
+                counted(bytes, "byte")
+            ),
         )
     } else if unknown.is_some() || !gaps.is_empty() {
         let reasons = Vec::from_iter(unknown.into_iter().chain(gaps.iter().cloned()));
         (Check::Unknown, format!("unknown: no failure was seen, but {}", reasons.join("; and ")))
     } else {
-        (Check::Clean, format!("clean: {pods} pods ended, and failed no client"))
+        (Check::Clean, format!("clean: {} ended, and no client failed", counted(pods, "pod")))
     }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn exit_code(check: Check) -> u8 {

@@ -173,9 +173,13 @@ impl Rollout {
         self.recorded.extend(was_seen.then(|| uid.clone()));
         let ended_at_ms =
             termination.cost.timeline.deleted_at_ms.unwrap_or(termination.ended_at_ms);
-        let is_recent = ended_at_ms + CLOCK_SLACK_MS >= self.began_at_ms;
-        // A rollout that is partitioned, or not complete, leaves pods of several revisions.
         let revision = &termination.cost.template.revision;
+        // The rollout before may have ended in the same second. Its old pods were of another revision.
+        let is_of_old_pods =
+            self.gone.is_empty() || self.gone.values().any(|pod| pod.revision == *revision);
+        let is_recent = ended_at_ms >= self.began_at_ms + CLOCK_SLACK_MS
+            || (ended_at_ms + CLOCK_SLACK_MS >= self.began_at_ms && is_of_old_pods);
+        // A rollout that is partitioned, or not complete, leaves pods of several revisions.
         let is_new = revision.is_some()
             && self.problem.is_none()
             && !self.present.is_empty()
@@ -224,6 +228,7 @@ mod tests {
         for (uid, revision, minute, expected) in [
             ("seen", "old", 11, true),
             ("early", "old", 10, true),
+            ("of-the-rollout-before", "older", 10, false),
             ("evicted", "old", 9, false),
             ("scaled-down", "new", 12, false),
         ] {

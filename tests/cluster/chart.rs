@@ -119,7 +119,7 @@ fn the_alerts_pass_promtool_and_name_real_metrics() {
     }
 
     // Another test holds the docs to what the agent serves.
-    let docs = fs::read_to_string(project("docs").join("operating.md")).unwrap();
+    let docs = fs::read_to_string(project("docs").join("reference/metrics.md")).unwrap();
     for rest in fs::read_to_string(alerts).unwrap().split("cni_drain_").skip(1) {
         let name: String =
             rest.chars().take_while(|&c| c.is_ascii_lowercase() || c == '_').collect();

@@ -248,7 +248,7 @@ fn it_is_a_post_renderer_and_a_transformer() {
             HELM_PLUGINS=../../deploy helm template web shop-chart --post-renderer $renderer"
         )));
 
-        let page = fs::read_to_string(project("docs").join("injection.md")).unwrap();
+        let page = fs::read_to_string(project("docs").join("choosing.md")).unwrap();
         let transformer = page.split_once("# gate.yaml\n").unwrap().1.split_once("```").unwrap().0;
         let kustomization = json!({"resources": ["web.yaml"], "transformers": ["gate.yaml"]});
         fs::create_dir("/run/overlay").unwrap();

@@ -23,9 +23,9 @@ mod networks;
 mod platforms;
 mod policy;
 mod preview;
-mod readme;
 mod report;
 mod shop;
+mod tutorial;
 mod two_nodes;
 
 use std::{fs, thread};

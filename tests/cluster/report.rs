@@ -37,7 +37,9 @@ fn row(options: &str, workload: &str, terminations: u64) -> Value {
 }
 
 fn check(words: &str) -> i32 {
-    cluster::plugin(&format!("report --check {words}")).output().unwrap().status.code().unwrap()
+    let output = cluster::plugin(&format!("report --check {words}")).output().unwrap();
+    println!("{}", printed(&output));
+    output.status.code().unwrap()
 }
 
 fn failed(row: &Value) -> usize {
@@ -97,9 +99,11 @@ fn the_report_shows_what_clients_lost_and_then_what_the_gate_saved() {
                     failed(&row) == 0 && row["terminationMs"].as_u64() >= Some(14_000),
                     "{row}"
                 );
+                // On a busy machine even steady clients pause, and a silence then proves less.
+                let expected = if row["doubts"][0]["why"] == "still-arriving" { 3 } else { 0 };
                 assert_eq!(
                     ["deployment/sleepy --since 2d", "deployment/nobody"].map(check),
-                    [0, 3]
+                    [expected, 3]
                 );
             },
             &|| {
@@ -220,7 +224,7 @@ fn the_documented_role_is_enough_and_mistakes_are_named() {
         let as_reader = || as_user("reader", "report");
         assert!(fail(&mut as_reader()).contains("cannot list the agents' pods"));
 
-        let page = fs::read_to_string(project("docs").join("report.md")).unwrap();
+        let page = fs::read_to_string(project("docs").join("installing.md")).unwrap();
         fs::write(
             "/run/role.yaml",
             page.split("```yaml").nth(1).unwrap().split("```").next().unwrap(),

@@ -62,34 +62,13 @@ fn http_is_read_only_and_shows_no_peer() {
     });
 }
 
-#[test]
-fn the_docs_name_every_metric() {
-    with_agent(|_, _| {
-        let docs = fs::read_to_string(project("docs").join("operating.md")).unwrap();
-        let page = agent::get("/metrics").unwrap().body;
-        let names: Vec<_> = page
-            .lines()
-            .filter_map(|line| line.strip_prefix("# TYPE cni_drain_")?.split_once(' '))
-            .map(
-                |(name, kind)| {
-                    if kind == "counter" { format!("{name}_total") } else { name.to_owned() }
-                },
-            )
-            .collect();
-        assert!(names.len() > 10);
-        for name in names {
-            assert!(docs.contains(&format!("`{name}`")), "{name}");
-        }
-    });
-}
-
 /// A `console` block is a command and its output, in which `…` stands for a number.
 #[test]
 fn the_bpftool_commands_in_the_docs_print_what_the_docs_say() {
     with_agent(|lab, _| {
         let pod = lab.pod("web");
         let _flow = pod.connect(Family::V4);
-        let docs = fs::read_to_string(project("docs").join("ebpf.md")).unwrap();
+        let docs = fs::read_to_string(project("docs").join("internals/ebpf.md")).unwrap();
         let blocks: Vec<_> = docs
             .split("```console\n$ ")
             .skip(1)

@@ -1,4 +1,4 @@
-//! What docs/limits.md says of kernels before 5.17.
+//! What docs/internals/sizes.md says of kernels before 5.17.
 
 use std::{fs, io::Write, path::Path, time::Duration};
 

@@ -166,6 +166,29 @@ fn a_pod_keeps_the_releases_shifter_which_inserts_no_header_and_harms_no_respons
 }
 
 #[test]
+fn an_upgrade_during_a_hold_a_gate_and_a_shifted_stream_loses_nothing() {
+    isolated(|| {
+        let lab = Lab::start();
+        gate::declare("web", ENDLESS);
+        gate::declare("gated", "min=4s");
+        let old = release::agent();
+        let [web, gated] = ["web", "gated"].map(|name| lab.gated_pod(name));
+        let held = lab.pod_with("held", json!({"deadline": 45, "silentAfter": 45}));
+        let (shifted, download) =
+            (Connection::shifted(&web, Family::V4), held.download(Family::V4));
+        let (del, hook) = (held.del_and_hold(), Hook::call(&gated));
+        agent::await_status("gated", "gate", "holding");
+
+        let _new = replace(old, &web, Agent::start);
+        assert!(hook.join().0);
+        assert_eq!(agent::gate("gated")["outcome"], "drained");
+        assert_whole(shifted);
+        assert_eq!(download.read(), Received::WHOLE);
+        assert_eq!(del.finish().outcome(), "drained");
+    });
+}
+
+#[test]
 fn a_shifted_stream_arrives_whole_after_a_rollback_and_after_the_next_upgrade() {
     isolated(|| {
         let lab = Lab::start();

@@ -83,7 +83,12 @@ impl Load {
                 Ok(response.status)
             });
             tally.sent += 1;
-            tally.failed += usize::from(!matches!(status, Ok(200)));
+            if !matches!(status, Ok(200)) {
+                tally.failed += 1;
+                if tally.failed == 1 {
+                    eprintln!("a client's first failure is its request {}: {status:?}", tally.sent);
+                }
+            }
             sleep(next.saturating_duration_since(Instant::now()));
         }
         tally

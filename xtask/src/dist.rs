@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
@@ -14,7 +14,7 @@ use crate::{
     VERSION,
     arch::{Arch, Os, Platform},
     binaries::{self, KUBECTL_PLUGIN, PRODUCT},
-    image, krew, notices, tools,
+    image, krew, notices, registry, tools,
 };
 
 pub fn manifest(sh: &Shell) -> anyhow::Result<()> {
@@ -67,11 +67,28 @@ pub fn dist(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
     Ok(dist)
 }
 
-/// Makes a GitHub release of `target/dist`, with the notes of this version.
-pub fn publish(sh: &Shell, tag: &str) -> anyhow::Result<()> {
+/// Pushes the image and the chart of `target/dist`, whose chart then names that image. Gives the chart's address.
+pub fn push(sh: &Shell, repository: &str) -> anyhow::Result<String> {
+    let dist = Path::new("target/dist");
+    let image = dist.join(format!("cni-drain-{VERSION}-image.tar"));
+    ensure!(
+        sh.path_exists(&image),
+        "there is no {}: run `cargo xtask dist` first",
+        image.display()
+    );
+    let chart = registry::push(sh, &image, repository, dist)?;
+    sh.remove_path(dist.join("SHA256SUMS"))?;
+    write_checksums(sh, dist).map(|()| chart)
+}
+
+/// Pushes `target/dist`, and makes a GitHub release of it.
+pub fn publish(sh: &Shell, tag: &str, repository: &str) -> anyhow::Result<()> {
     ensure!(tag == format!("v{VERSION}"), "the tag is {tag}, but the version is {VERSION}");
-    let files = sh.read_dir("target/dist").context("run `cargo xtask dist` first")?;
-    Ok(cmd!(sh, "gh release create {tag} --verify-tag --notes-file docs/upgrading.md {files...}")
+    let chart = push(sh, repository)?;
+    let notes = format!("```sh\nCHART={chart}\n```\n\n{}", sh.read_file("docs/upgrading.md")?);
+    let files = sh.read_dir("target/dist")?;
+    Ok(cmd!(sh, "gh release create {tag} --verify-tag --notes-file - {files...}")
+        .stdin(notes)
         .run()?)
 }
 

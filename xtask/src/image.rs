@@ -7,16 +7,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::ensure;
 use serde_json::{Value, json};
-use xshell::{Shell, cmd};
+use xshell::Shell;
 
 use crate::{
     VERSION,
     arch::{Arch, Os},
     binaries::{self, PRODUCT, sha256},
-    notices, tools,
+    notices,
 };
+
+/// The chart in `deploy/` names the image so.
+pub const LOCAL_NAME: &str = "localhost/cni-drain";
 
 /// With several architectures it is one image index.
 pub fn product(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
@@ -34,27 +36,8 @@ pub fn product(sh: &Shell, architectures: &[Arch]) -> anyhow::Result<PathBuf> {
     }
     let archive = sh.create_dir("target/image")?.join("cni-drain.tar");
     let run = json!({"Entrypoint": ["/bin/drain-agent"], "Cmd": ["run"]});
-    write_all(&roots, &format!("localhost/cni-drain:{VERSION}"), run, &archive)?;
+    write_all(&roots, &format!("{LOCAL_NAME}:{VERSION}"), run, &archive)?;
     Ok(archive)
-}
-
-/// Has skopeo copy the image, which checks every digest, and sees that each architecture is there.
-pub fn check(sh: &Shell, archive: &Path, architectures: &[Arch]) -> anyhow::Result<()> {
-    let root = tools::unpack(sh, "skopeo", &["skopeo"])?;
-    let _libraries =
-        sh.push_env("LD_LIBRARY_PATH", std::env::join_paths(tools::library_dirs(&root))?);
-    let (skopeo, copy) = (root.join("usr/bin/skopeo"), sh.create_temp_dir()?);
-    let copy = copy.path();
-    cmd!(sh, "{skopeo} --insecure-policy copy --quiet --all oci-archive:{archive} oci:{copy}")
-        .run()?;
-    for arch in architectures.iter().map(|arch| arch.name()) {
-        let format = "{{.Architecture}}";
-        let found =
-            cmd!(sh, "{skopeo} --override-arch {arch} inspect --format {format} oci:{copy}")
-                .read()?;
-        ensure!(found == arch, "the image has {found} in place of {arch}");
-    }
-    Ok(())
 }
 
 /// Runtimes name a netns by either path.

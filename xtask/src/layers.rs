@@ -12,7 +12,7 @@ use crate::{
     binaries::{self, KUBECTL_PLUGIN, WHOLE_WORKSPACE},
     image, kernels,
     lab::Lab,
-    packages, release, third_party,
+    packages, registry, release, third_party,
     tools::{self, Unavailable},
 };
 
@@ -21,7 +21,7 @@ const CORE_OF_CLUSTER: [&str; 4] = [
     "gate::it_waits_for_clients",
     "grpc::no_call_to_grpcio_fails",
     "keep_alive::no_post_to_nginx_fails",
-    "readme::",
+    "tutorial::",
 ];
 
 /// These wait out long sleeps and use next to no CPU, so they run beside the others.
@@ -120,7 +120,7 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
         Layer::Packages => packages::test(sh)?,
         Layer::Arm64 => {
             let both = Arch::value_variants();
-            image::check(sh, &image::product(sh, both)?, both)?;
+            registry::try_out(sh, &image::product(sh, both)?, both)?;
             kernels::test_arm64(sh)?;
         }
     }

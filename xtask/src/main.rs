@@ -14,6 +14,7 @@ mod lint;
 mod mutants;
 mod notices;
 mod packages;
+mod registry;
 mod release;
 mod suite;
 mod third_party;
@@ -23,7 +24,7 @@ mod vm;
 use std::{path::Path, process::ExitCode};
 
 use clap::{Args, Parser, ValueEnum};
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
 use crate::{arch::Arch, lab::Lab, layers::Layer};
 
@@ -81,8 +82,12 @@ enum Command {
     Manifest,
     /// Write the tarballs, the image, the packaged chart and their checksums to target/dist.
     Dist(Architectures),
-    /// Make a GitHub release of target/dist.
-    Publish { tag: String },
+    /// Push the image of target/dist, and a chart that names it, to REGISTRY/PATH.
+    Push { repository: String },
+    /// Do the same, and make a GitHub release of target/dist.
+    Publish { tag: String, repository: String },
+    /// Generate docs/reference from the code.
+    Reference,
 }
 
 #[derive(Args)]
@@ -135,7 +140,17 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Dist(wanted) => {
             dist::dist(sh, &wanted.chosen()?).map(|dir| println!("{}", dir.display()))
         }
-        Command::Publish { tag } => dist::publish(sh, &tag),
+        Command::Push { repository } => {
+            dist::push(sh, &repository).map(|chart| println!("{chart}"))
+        }
+        Command::Publish { tag, repository } => dist::publish(sh, &tag, &repository),
+        Command::Reference => {
+            let packages = ["drain-agent", binaries::KUBECTL_PLUGIN, "xtask"]
+                .map(|name| format!("--package={name}"));
+            Ok(cmd!(sh, "cargo test {packages...} the_reference_")
+                .env("UPDATE_EXPECT", "1")
+                .run()?)
+        }
     }
 }
 
@@ -144,6 +159,7 @@ fn bench(sh: &Shell, names: &[String]) -> anyhow::Result<()> {
         names.is_empty() || names.iter().any(|name| those.contains(&name.as_str()))
     };
     let mut lab = if wants_any(&[
+        "commands",
         "filters",
         "fleet",
         "gated",
@@ -158,11 +174,11 @@ fn bench(sh: &Shell, names: &[String]) -> anyhow::Result<()> {
     } else {
         Lab::namespaces(sh)?.with_witnesses()?
     };
-    if wants_any(&["inject", "report"]) {
+    if wants_any(&["commands", "inject", "report"]) {
         lab.use_released_kubectl_plugin()?;
     }
-    if wants_any(&["ebpf"]) {
-        lab.provide("CNI_DRAIN_RELEASE", release::built(sh, release::COUNTER_BASELINE)?);
+    if wants_any(&["ebpf", "filters", "traffic"]) {
+        lab.provide("CNI_DRAIN_RELEASE", release::built(sh, release::LATEST)?);
     }
     lab.run(&binaries::benchmarks(sh)?, names)
 }

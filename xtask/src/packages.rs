@@ -7,9 +7,9 @@ use crate::{
     VERSION,
     arch::{Arch, Os},
     binaries::{self, KUBECTL_PLUGIN, PRODUCT},
-    dist, image,
+    dist,
     lab::Lab,
-    tools,
+    registry, tools,
 };
 
 /// The tests that show a build doing the product's main job.
@@ -27,7 +27,7 @@ pub fn test(sh: &Shell) -> anyhow::Result<()> {
     let main_job = MAIN_JOB.map(str::to_owned);
 
     let (arch, dist) = (Arch::native()?, dist::dist(sh, &[Arch::native()?])?);
-    image::check(sh, &dist.join(format!("cni-drain-{VERSION}-image.tar")), &[arch])?;
+    registry::try_out(sh, &dist.join(format!("cni-drain-{VERSION}-image.tar")), &[arch])?;
     let unpacked = sh.create_dir(outside.join("tarball"))?;
     for name in
         [KUBECTL_PLUGIN, PRODUCT[0]].map(|program| dist::tarball_name(program, (Os::Linux, arch)))

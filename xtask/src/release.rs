@@ -19,9 +19,6 @@ pub struct Release {
 
 pub const LATEST: Release = Release { version: "0.3.0", commit: "cf43ee4" };
 
-/// The benchmark of the counter has a target against this one.
-pub const COUNTER_BASELINE: Release = Release { version: "0.2.0", commit: "c1fb04a" };
-
 /// A directory with the release's tree, its `bin/` and its `image.tar`.
 pub fn built(sh: &Shell, Release { version, commit }: Release) -> anyhow::Result<PathBuf> {
     let contents = format!("the build of commit {commit}");

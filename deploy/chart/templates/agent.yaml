@@ -18,7 +18,8 @@ spec:
     metadata:
       labels:
         {{- include "cni-drain.selector" (list . "agent") | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+      {{- /* A released chart has its own address there, for the report's advice. */}}
+      {{- with merge (dict) (.Values.podAnnotations | default dict) (.Chart.Annotations | toJson | fromJson | default dict) }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -10,7 +10,7 @@ data:
   why: |
     Without cni-drain, a hook that `kubectl cni-drain inject` wrote does nothing, so a pod whose sleep it
     replaced has no sleep. The command gives each such workload its own hooks back, which replaces its pods.
-    Take `inject` out of your pipelines too, and then delete this ConfigMap.
+    Take `inject` out of your pipelines too, and then remove this ConfigMap.
   command: |
     kubectl get deployments,statefulsets,daemonsets -A -o go-template='
       {{`{{- range .items}}{{$it := .}}{{with .spec.template.metadata.annotations}}`}}

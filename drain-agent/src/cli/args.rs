@@ -343,3 +343,25 @@ fn entry(text: &str) -> Result<Entry, String> {
         .map(Entry::new)
         .map_err(|error| format!("expected a JSON object: {error}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_reference_has_each_flag() {
+        let mut cli = Cli::command().disable_help_subcommand(true);
+        cli.build();
+        let section = |command: &clap::Command| {
+            let help = command.clone().render_long_help();
+            format!("\n## {}\n\n```text\n{help}```\n", command.get_name())
+        };
+        let subcommands = String::from_iter(cli.get_subcommands().map(section));
+        let page =
+            format!("# drain-agent\n\n```text\n{}```\n{subcommands}", cli.render_long_help());
+        let trimmed = String::from_iter(page.lines().flat_map(|line| [line.trim_end(), "\n"]));
+        expect_test::expect_file!["../../../docs/reference/agent.md"].assert_eq(&trimmed);
+    }
+}

@@ -249,3 +249,45 @@ impl Metrics {
         page
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const PREFACE: &str = "# Metrics
+
+The agent serves these at `/metrics`, on port 9754. Each name starts with `cni_drain_`, and each counter starts at zero.
+
+The `workload_` series outlive an agent's restart. A node keeps those of the 256 workloads that ended a pod last, and shows zeros for those that only run there.
+[The JSON fields](json.md) explain the values of `outcome`, `held_by` and `fault`. The evacuator serves `evacuations_total`, by `result`, on port 9756.
+The chart's alerts are in [`alerts.yaml`](../../deploy/chart/alerts.yaml). `CniDrainAgentDown` needs kube-state-metrics to notice a node that has no agent pod at all.
+
+| Metric | Type | Labels | Meaning |
+|---|---|---|---|
+";
+
+    #[test]
+    fn the_reference_has_each_metric() {
+        let sandbox = json!({
+            "id": "", "ifname": "", "workload": "web", "netns": "", "netnsCookie": 1, "flows": 0, "correction": 0,
+            "held": false, "shielded": false, "gate": "none", "gateProblems": [],
+        });
+        let status = serde_json::from_value(json!({"sandboxes": [sandbox]})).unwrap();
+        let mut page = PREFACE.to_owned();
+        for family in Metrics::default().scrape(&status, &[]).split("# HELP cni_drain_").skip(1) {
+            let [help, kind, series, ..] = Vec::from_iter(family.lines())[..] else {
+                panic!("{family}")
+            };
+            let ((name, help), kind) =
+                (help.split_once(' ').unwrap(), kind.rsplit(' ').next().unwrap());
+            let labels =
+                series.split(['{', ',']).skip(1).filter_map(|pair| Some(pair.split_once('=')?.0));
+            let (labels, total) =
+                (Vec::from_iter(labels).join(", "), if kind == "counter" { "_total" } else { "" });
+            page += &format!("| `{name}{total}` | {kind} | {labels} | {help} |\n");
+        }
+        expect_test::expect_file!["../../../docs/reference/metrics.md"].assert_eq(&page);
+    }
+}

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use drain_api::termination::Termination;
+use drain_api::{record::label, termination::Termination};
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
@@ -17,7 +17,7 @@ use tracing::{debug, warn};
 
 use super::{
     rate::Rate,
-    wording::{PodEvent, TERMINATED},
+    wording::{PodEvent, Reason},
 };
 use crate::journal::Notice;
 
@@ -70,7 +70,7 @@ impl Recorder {
     /// Sends the Event in the background, or drops it if there have been too many.
     fn record(&mut self, event: PodEvent) {
         let rate = match event.reason {
-            TERMINATED => &mut self.terminations,
+            Reason::Terminated => &mut self.terminations,
             _ if event.is_warning => &mut self.warnings,
             _ => &mut self.normal,
         };
@@ -103,7 +103,7 @@ impl Recorder {
                 ..ObjectReference::default()
             },
             type_: Some(if is_warning { "Warning" } else { "Normal" }.to_owned()),
-            reason: Some(reason.to_owned()),
+            reason: Some(label(reason)),
             message: Some(message),
             source: Some(EventSource {
                 component: Some(COMPONENT.to_owned()),

@@ -9,6 +9,7 @@ use k8s_openapi::{
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
+/// Label a pod with `true` to let it be evacuated from a tainted node.
 pub const LABEL: &str = "cni-drain/evacuate";
 const NO_EXECUTE: &str = "NoExecute";
 

@@ -12,22 +12,55 @@ use drain_pod::{
     advice::{Evidence, Labelling},
     remedy,
 };
+use serde::Serialize;
 
 use crate::journal::Notice;
 
-pub const TERMINATED: &str = "Terminated";
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Reason {
+    /// A hold waited, and every byte was acknowledged.
+    Drained,
+    /// A hold lost bytes, reached its deadline, or could not reset a peer.
+    DrainIncomplete,
+    /// A gate ended early.
+    GateOpened,
+    /// A gate waited for its whole `sleep`. The message says what was unproved.
+    GateSlept,
+    /// A gate ended while clients were still sending.
+    GateOpenedBusy,
+    /// A gate reached its `timeout`.
+    GateTimedOut,
+    /// A gate was ended by hand, or by an evacuation.
+    GateReleased,
+    /// Connections arrived after a gate had ended.
+    GateOpenedEarly,
+    /// A hook has a mistake, a firewall drops it, or the app wants the gate's port.
+    GateMisconfigured,
+    /// The agent could not set a pod's gate up, or had to put its filters back.
+    GateFailed,
+    /// A pod had a hook, and no agent answered it.
+    GateMissed,
+    /// A terminating pod was seen to fail requests. The message has the report's advice.
+    RequestsFailed,
+    /// A deleted pod that had a hook or clients has ended. The Event carries its record.
+    Terminated,
+    /// The evacuator has force-deleted the pod.
+    Evacuated,
+    /// The evacuator would have force-deleted the pod.
+    EvacuationDryRun,
+}
 
 pub struct PodEvent {
     pub pod: PodName,
     pub is_warning: bool,
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
     /// For `kubectl cni-drain`, where it cannot ask the agent.
     pub record: Option<Termination>,
 }
 
 impl PodEvent {
-    pub fn warning(pod: PodName, reason: &'static str, message: String) -> Self {
+    pub fn warning(pod: PodName, reason: Reason, message: String) -> Self {
         Self { pod, is_warning: true, reason, message, record: None }
     }
 
@@ -44,12 +77,14 @@ impl PodEvent {
                     run.late_connections,
                     remedy::RAISE_MIN
                 );
-                Some(Self::warning(run.name, "GateOpenedEarly", message))
+                Some(Self::warning(run.name, Reason::GateOpenedEarly, message))
             }
             Notice::BadHooks { pod, problems } => {
-                Some(Self::warning(pod, "GateMisconfigured", problems.join("; ")))
+                Some(Self::warning(pod, Reason::GateMisconfigured, problems.join("; ")))
             }
-            Notice::GateFailed { pod, problem } => Some(Self::warning(pod, "GateFailed", problem)),
+            Notice::GateFailed { pod, problem } => {
+                Some(Self::warning(pod, Reason::GateFailed, problem))
+            }
         }
     }
 }
@@ -93,7 +128,7 @@ fn drained(drain: Drain) -> Option<PodEvent> {
         }
     }
     let is_warning = has_lost || drain.outcome != Outcome::Drained;
-    let reason = if is_warning { "DrainIncomplete" } else { "Drained" };
+    let reason = if is_warning { Reason::DrainIncomplete } else { Reason::Drained };
     Some(PodEvent { record: Some((&drain).into()), pod: drain.name, is_warning, reason, message })
 }
 
@@ -108,7 +143,7 @@ fn requests_failed(drain: &Drain) -> PodEvent {
     }
     PodEvent {
         record: Some(termination),
-        ..PodEvent::warning(drain.name.clone(), "RequestsFailed", message)
+        ..PodEvent::warning(drain.name.clone(), Reason::RequestsFailed, message)
     }
 }
 
@@ -123,7 +158,7 @@ fn terminated(drain: &Drain) -> Option<PodEvent> {
     has_news.then(|| PodEvent {
         pod: drain.name.clone(),
         is_warning: false,
-        reason: TERMINATED,
+        reason: Reason::Terminated,
         message: format!("its termination took {took:.1}s, and {}", drain.cost.failures()),
         record: Some(drain.into()),
     })
@@ -136,17 +171,17 @@ fn gate_opened(run: GateRun) -> Option<PodEvent> {
             let why = run.reason.unwrap_or_default();
             let message =
                 format!("outcome missed: {why}; `drain-agent doctor` on the node says more");
-            return Some(PodEvent::warning(run.name, "GateMissed", message));
+            return Some(PodEvent::warning(run.name, Reason::GateMissed, message));
         }
         GateOutcome::Drained | GateOutcome::Slept | GateOutcome::NoGain if run.is_warning() => {
-            "GateMisconfigured"
+            Reason::GateMisconfigured
         }
-        GateOutcome::Drained | GateOutcome::NoGain => "GateOpened",
-        GateOutcome::Slept => "GateSlept",
-        GateOutcome::Busy => "GateOpenedBusy",
-        GateOutcome::Deadline => "GateTimedOut",
-        GateOutcome::Released => "GateReleased",
-        GateOutcome::Unknown => "GateFailed",
+        GateOutcome::Drained | GateOutcome::NoGain => Reason::GateOpened,
+        GateOutcome::Slept => Reason::GateSlept,
+        GateOutcome::Busy => Reason::GateOpenedBusy,
+        GateOutcome::Deadline => Reason::GateTimedOut,
+        GateOutcome::Released => Reason::GateReleased,
+        GateOutcome::Unknown => Reason::GateFailed,
     };
     let mut message =
         format!("outcome {}: waited {:.1}s", label(run.outcome), seconds(run.waited_ms));

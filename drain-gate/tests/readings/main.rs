@@ -261,7 +261,8 @@ fn the_record_names_what_was_busy_and_where() {
         is_udp: false,
         peer: PeerKind::Network,
         why: Unproved::UnknownProtocol,
-        has_other_port: false, other_port: None,
+        has_other_port: false,
+        other_port: None,
     };
     let run = pod.run("", 3);
     assert_eq!(
@@ -277,7 +278,12 @@ fn the_record_names_what_was_busy_and_where() {
     pod.udp_ports.insert(53);
     assert_eq!(
         pod.run("", 3).held_on,
-        Some(HeldOn { peer: PeerKind::Node, has_other_port: true, ..held_on })
+        Some(HeldOn {
+            peer: PeerKind::Node,
+            has_other_port: true,
+            other_port: Some(53),
+            ..held_on
+        })
     );
 
     let pod = Pod { udp_ports: [53].into(), ..Pod::default() };

@@ -45,7 +45,7 @@ pub fn promise(query: &str) -> Promise {
 #[test]
 fn these_are_the_manuals_examples() {
     let manual =
-        [include_str!("../../../docs/gate.md"), include_str!("../../../docs/injection.md")]
+        [include_str!("../../../docs/choosing.md"), include_str!("../../../docs/limits.md")]
             .concat();
     for query in ALL.into_iter().chain([MIN]) {
         assert!(manual.contains(&format!("{query}`")), "{query}");

@@ -164,7 +164,7 @@ fn a_gate_that_knows_no_service_is_found_to_lose_names_look_ups_and_sessions() {
 
 #[test]
 fn the_manual_lists_each_limit() {
-    let manual = include_str!("../../../docs/gate.md");
+    let manual = include_str!("../../../docs/limits.md");
     for (_, words) in Limit::ALL {
         assert!(manual.contains(words), "{words}");
     }

@@ -90,6 +90,11 @@ pub fn of_doubt(cost: &Cost, doubt: &Doubt) -> Advice {
         Doubt::NotMeasured if cost.timeline.deleted_at_ms.is_none() => Advice::note(format!(
             "{doubt}, as no deletion was seen: it may have been evicted by its node, or have finished"
         )),
+        Doubt::NotMeasured if cost.left_alone_because == Some(Reason::OptedOut.to_string()) => {
+            Advice::note(format!(
+                "{doubt}, as its annotation cni-drain/enabled or cni-drain/deadline opts it out"
+            ))
+        }
         Doubt::NotMeasured | Doubt::EndpointsUnknown => Advice::new(doubt, Change::Doctor),
         Doubt::NotFollowed if cost.was_followed => Advice::note(
             "it was followed for under a minute, in which no client came: its next pods will tell",
@@ -115,7 +120,7 @@ pub fn of_doubt(cost: &Cost, doubt: &Doubt) -> Advice {
         Doubt::StillInUse if cost.gate.is_none() && cost.moved.is_none() => move_clients(cost),
         Doubt::StillInUse if let Some(obstacle) = cost.obstacle() => not_moved_at_once(obstacle),
         Doubt::StillInUse | Doubt::Unreadable => Advice::note(format!(
-            "{doubt}, so only its clients know how those ended: to be sure, have them close first, as at a limit on a connection's age"
+            "{doubt}, so only its clients know how those ended; no setting can tell, unless they close first"
         )),
     }
 }

@@ -6,6 +6,7 @@ use drain_api::{
     gate::DEFAULT_PORT,
     termination::{ContainerHook, Cost, Template, Termination},
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::Labelling;
@@ -13,7 +14,7 @@ use crate::{
     label::{FOLLOW, KEY, Label, Mode, PARAMETERS},
     parameters::{PATH, query_of},
     pre_stop::OwnHook,
-    spec::DEFAULT_GRACE_SECONDS,
+    spec::{DEFAULT_GRACE_SECONDS, entry},
 };
 
 /// The kinds whose pod template `kubectl patch` can merge into, containers included.
@@ -138,9 +139,9 @@ impl Change {
                 Some(format!("kubectl label namespace {namespace} --overwrite {KEY}=enabled"))
             }
             Self::Enforce => {
-                let Chart { namespace, release } = subject.labelling.chart?;
+                let Chart { namespace, release, source } = subject.labelling.chart?;
                 Some(format!(
-                    "helm upgrade -n {namespace} {release} deploy/chart --reuse-values --set plugin.mode=enforce"
+                    "helm upgrade -n {namespace} {release} {source} --reuse-values --set plugin.mode=enforce"
                 ))
             }
             Self::Doctor => Some("kubectl cni-drain doctor".to_owned()),
@@ -152,8 +153,22 @@ impl Change {
 /// Where cni-drain is installed.
 #[derive(Clone, Debug)]
 pub struct Chart {
-    pub namespace: String,
-    pub release: String,
+    namespace: String,
+    release: String,
+    /// The words by which Helm finds the same chart again.
+    source: String,
+}
+
+impl Chart {
+    /// From one of the agents' pods. A released chart says there where it came from.
+    pub fn of(agent: &ObjectMeta) -> Self {
+        let or = |found: Option<&str>, default: &str| found.unwrap_or(default).to_owned();
+        Self {
+            namespace: or(agent.namespace.as_deref(), "kube-system"),
+            release: or(entry(&agent.labels, "app.kubernetes.io/instance"), "cni-drain"),
+            source: or(entry(&agent.annotations, "cni-drain/chart"), "deploy/chart"),
+        }
+    }
 }
 
 impl Subject<'_> {

@@ -5,6 +5,7 @@ use std::fmt;
 use drain_api::value::is_word;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
+/// Label a namespace or a pod with `enabled`, `replace-sleep` or `off`. The pod's label wins.
 pub const KEY: &str = "cni-drain/gate";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

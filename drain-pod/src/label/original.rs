@@ -10,13 +10,14 @@ use crate::{
     spec::{grace_seconds, pre_stop},
 };
 
-/// What was changed, for people.
+/// The label and `inject` write this annotation. It says in words what they changed.
 pub const CHANGES: &str = "cni-drain/gate-injected";
 
-/// `NAME=HOOK` for each container, between semicolons, such as `web=exec|sleep|15;nginx=sleep|15`.
+/// The label and `inject` keep the replaced hooks in this annotation, such as
+/// `web=exec|sleep|15;nginx=sleep|15`.
 const HOOKS: &str = "cni-drain/gate-original-hooks";
 
-/// Such as `30 to 45`.
+/// The label and `inject` note a raised grace period in this annotation, such as `30 to 45`.
 const GRACE: &str = "cni-drain/gate-raised-grace";
 
 pub fn keep_hooks(metadata: &mut ObjectMeta, hooks: &[(&str, &OwnHook)]) {

@@ -4,13 +4,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::spec::entry;
 
-/// The annotation that gives the label's gate its parameters.
+/// Annotate a pod with parameters for the gate that the label or `inject` gives it, as a query or one on
+/// each line.
 pub const PARAMETERS: &str = "cni-drain/gate-parameters";
 
-/// The annotation that gives a pod the filters, and so exact counts, with no gate.
+/// Annotate a pod with `true` to have its requests read, for exact counts. It gets no hook.
 pub const FOLLOW: &str = "cni-drain/follow";
 
-/// The annotation in which a pod's owner names the containers to gate.
+/// Annotate a pod with the containers to gate, such as `web, nginx`, if its hooks differ and their order
+/// does not matter.
 pub const CONTAINERS: &str = "cni-drain/gate-containers";
 
 /// A longer query is left out.

@@ -35,10 +35,13 @@ pub struct Row {
     namespace: String,
     #[serde(flatten)]
     workload: Workload,
+    /// Its hooks and grace period now.
     today: Stop,
-    /// `None` if it would be left alone.
+    /// The same under the label, or `None` if those would not change.
     with_label: Option<Stop>,
+    /// That change in words.
     changes: Option<String>,
+    /// Why they would not change.
     left_alone_because: Option<String>,
     /// It keeps its own hooks, and its clients are moved while they run.
     moves_clients: bool,
@@ -50,13 +53,13 @@ pub struct Row {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Stop {
-    hooks: Vec<ContainerHook>,
+    hooks: Vec<PreviewHook>,
     grace_seconds: u64,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct ContainerHook {
+struct PreviewHook {
     container: String,
     /// `none`, `sleep 15`, `script`, or the gate's path.
     pre_stop: String,
@@ -130,7 +133,7 @@ impl Stop {
         let sidecars =
             spec.init_containers.iter().flatten().filter(|one| OwnHook::of(one) != OwnHook::None);
         Self {
-            hooks: spec.containers.iter().chain(sidecars).map(ContainerHook::of).collect(),
+            hooks: spec.containers.iter().chain(sidecars).map(PreviewHook::of).collect(),
             grace_seconds: grace_seconds(&spec),
         }
     }
@@ -168,7 +171,7 @@ impl Stop {
     }
 }
 
-impl ContainerHook {
+impl PreviewHook {
     fn of(container: &Container) -> Self {
         let path = || spec::pre_stop(container)?.http_get.as_ref()?.path.clone();
         let pre_stop = match OwnHook::of(container) {

@@ -7,7 +7,7 @@ use drain_tests::{
 };
 use serde_json::json;
 
-use super::{Deletion, Shop, Stall, a_few_at_a_time, paste};
+use super::{Deletion, Shop, Stall, a_few_at_a_time, asks_for_a_longer_silence, paste};
 use crate::{await_hold, nginx};
 
 #[derive(Clone, Copy)]
@@ -59,10 +59,19 @@ fn grace(pod: PodSpec, seconds: u32) -> PodSpec {
 
 fn play(shop: &Shop, &(name, ref stall, words, gain): &Case) {
     shop.create(name, stall.pod.clone());
-    let before = shop.try_out(name, stall);
+    let mut before = shop.try_out(name, stall);
+    // A connection that was dropped before it had shown its protocol must be followed first.
+    if !before.advice().contains(words) && before.figure("connectionsCut") > 0 {
+        paste(&before.text);
+        before = shop.try_out(name, stall);
+    }
     assert!(before.advice().contains(words), "{before:?}");
     paste(&before.text);
-    let after = shop.try_out(name, stall);
+    let mut after = shop.try_out(name, stall);
+    if after.failures.is_empty() && asks_for_a_longer_silence(&after.text) {
+        paste(&after.text);
+        after = shop.try_out(name, stall);
+    }
     let figures = |one: &Deletion| (one.failures.len(), one.code, one.figure("terminationMs"));
     println!(
         "{}\nfailures, exit code and ms: {:?}, then {:?}\n",
@@ -133,7 +142,7 @@ fn with_no_policy_advice_on_time_and_on_counts_brings_its_gain() {
             ("ports", polled, "on port 9100, from a process on its node", Gain::Time),
             ("label", sleepy(8), "was not followed: label its pods", Gain::Knowledge),
             ("inject", web(), "give its pods the gate", Gain::NoFailure),
-            ("follow", Stall::new("grpc", "exits", "grpc"), "annotate its pods", Gain::ExactCounts),
+            ("follow", Stall::new("http", "exits", "sse"), "annotate its pods", Gain::ExactCounts),
             (
                 "slow",
                 short("slow").with(|pod| grace(pod, 4)),

@@ -6,10 +6,11 @@ use drain_tests::{
     cluster::{self, PodSpec, kubectl},
     isolated,
     load::Load,
+    shell::sh,
 };
 use serde_json::json;
 
-use super::{Shop, Stall, a_few_at_a_time, check, paste};
+use super::{Shop, Stall, a_few_at_a_time, asks_for_a_longer_silence, check, paste};
 use crate::side_by_side;
 
 #[test]
@@ -95,9 +96,15 @@ fn wait_judges_the_running_rollout_and_all_of_it() {
                         && text.contains("the Service lone had no ready endpoint")
                 );
                 paste(&text);
-                assert!(
-                    matches!(roll("lone", address), (0, 0, text) if text.contains("1 pods ended"))
-                );
+                // A new connection that has the port of one which hung would follow that to the old pod.
+                sh("conntrack --delete --proto tcp --dport 30080 || true");
+                let mut outcome = roll("lone", address);
+                if asks_for_a_longer_silence(&outcome.2) {
+                    paste(&outcome.2);
+                    check("deployment/lone --wait");
+                    outcome = roll("lone", address);
+                }
+                assert!(matches!(outcome, (0, 0, text) if text.contains("1 pod ended")));
                 assert_ne!(check("deployment/lone").0, 0);
             },
             &|| {
@@ -108,7 +115,7 @@ fn wait_judges_the_running_rollout_and_all_of_it() {
                     first["metadata"]["name"].as_str().unwrap()
                 ));
                 let (_, code, text) = roll("partly", address);
-                assert!(code == 3 && text.contains("its end was not measured"), "{text}");
+                assert!(code == 3 && text.contains("opts it out"), "{text}");
             },
             &|| {
                 deploy("stuck", 1, 30082);

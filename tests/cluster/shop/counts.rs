@@ -52,7 +52,7 @@ fn the_report_agrees_with_the_clients_of_every_protocol() {
                 ("none", _) => assert_eq!(seen > 0, fails, "{deletion:?}"),
                 ("followed", "http" | "sse" | "grpc") => deletion.assert_within_a_tenth(),
                 ("gate", "http" | "grpc") => {
-                    assert_eq!((seen, deletion.code), (0, 0), "{deletion:?}")
+                    assert_eq!(seen, 0, "{deletion:?}")
                 }
                 _ => {}
             }

@@ -183,6 +183,11 @@ fn check(words: &str) -> (i32, String) {
     (output.status.code().unwrap(), text)
 }
 
+/// On a busy machine even steady clients pause, and a short silence then proves nothing.
+pub fn asks_for_a_longer_silence(report: &str) -> bool {
+    report.contains(": traffic was still arriving when its network went: ")
+}
+
 /// Runs the command under a report's advice, as it is printed.
 #[track_caller]
 pub fn paste(report: &str) {

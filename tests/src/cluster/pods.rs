@@ -128,7 +128,7 @@ impl PodSpec {
         let metadata = &self.0["metadata"];
         spec["template"] = json!({"metadata": {"labels": metadata["labels"], "annotations": metadata["annotations"]}, "spec": self.0["spec"]});
         if kind != "Job" {
-            spec["selector"] = json!({"matchLabels": metadata["labels"]});
+            spec["selector"] = json!({"matchLabels": {"app": metadata["labels"]["app"]}});
         }
         json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": metadata["name"]}, "spec": spec})
     }

@@ -30,7 +30,7 @@ use super::{
     rate::Rate,
     refusal,
     taints::{self, Due, Sightings},
-    wording::PodEvent,
+    wording::{PodEvent, Reason},
 };
 
 const TICK: Duration = Duration::from_millis(500);
@@ -189,8 +189,8 @@ impl Evacuator {
                 .await?;
         }
         let (result, reason, verb) = match is_dry_run {
-            true => ("dry-run", "EvacuationDryRun", "would be force-deleted"),
-            false => ("deleted", "Evacuated", "force-deleted"),
+            true => ("dry-run", Reason::EvacuationDryRun, "would be force-deleted"),
+            false => ("deleted", Reason::Evacuated, "force-deleted"),
         };
         let message =
             format!("{verb}: not Ready on node {}, which has taint {}", pod.node, due.taint);

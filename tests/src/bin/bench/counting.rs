@@ -7,27 +7,17 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use aya::maps::{Array, HashMap, PerCpuArray};
 use drain_ebpf::Stopwatch;
-use drain_tests::{
-    agent::Agent,
-    cgroup,
-    instruments::Instruments,
-    lab::Lab,
-    netns::Netns,
-    shell::{eventually, provided},
-};
-use serde_json::json;
+use drain_tests::{agent::Agent, cgroup, instruments::Instruments, lab::Lab, netns::Netns};
 
 use crate::{
+    baseline,
     load::{BULK_BYTES, CONNECTIONS, bulk, connections},
-    stats::{Samples, compare, in_turn, ratio_at_most},
+    stats::{Rounds, compare, ratio_at_most},
 };
-
-const OLD_RUN_DIR: &str = "/run/old";
 
 fn child_cgroup(name: &str) -> PathBuf {
     let path = cgroup().join(name);
@@ -74,34 +64,18 @@ impl Timed {
     }
 }
 
-/// Beside today's, with a run dir, pins and a port of its own.
-fn start_agent_0_2(cgroup: &Path) -> Agent {
-    let mut command = Command::new(provided("CNI_DRAIN_RELEASE").join("bin/drain-agent"));
-    command.args([
-        "run",
-        "--run-dir",
-        OLD_RUN_DIR,
-        "--pin-dir=/sys/fs/bpf/old",
-        "--listen=127.0.0.1:9753",
-        "--cgroup",
-    ]);
-    let agent = Agent::spawn(command.arg(cgroup));
-    eventually("the old agent", || Path::new(OLD_RUN_DIR).join("agent.sock").exists());
-    agent
-}
-
 pub fn time() {
     let (lab, mut agents) = (Lab::start(), Vec::new());
     let instrument =
         |name| Timed::new(name, |instruments, cgroup| instruments.attach(name, cgroup));
     let mut subjects = [
         Timed::new("ours", |_, cgroup| agents.push(start_agent(cgroup))),
-        Timed::new("old", |_, cgroup| agents.push(start_agent_0_2(cgroup))),
+        Timed::new("old", |_, cgroup| agents.push(baseline::start_agent(cgroup))),
         instrument("floor_with_set"),
         instrument("floor"),
         instrument("empty"),
     ];
-    let (pod, old) = (lab.pod("web"), lab.pod_with("old", json!({"runDir": OLD_RUN_DIR})));
+    let (pod, old) = (lab.pod("web"), baseline::pod(&lab, "old"));
     let counts = subjects[2].instruments.0.map_mut("flow_counts").unwrap();
     let cookie = pod.netns.enter(drain_core::netns::current_cookie).unwrap();
     HashMap::try_from(counts).unwrap().insert(cookie, 0_i64, 0).unwrap();
@@ -113,20 +87,22 @@ pub fn time() {
         (0, &pod, &lab.client),
         (4, &pod, &lab.client),
     ];
-    let mut nanos: [Samples; 6] = Default::default();
-    for case in in_turn::<6>(40) {
+    let rounds = Rounds::<6>::take(40, |case| {
         let (subject, pod, timed) = cases[case];
-        nanos[case].push(
-            subjects[subject].measure(timed, || connections(&lab, pod)) as f64 / CONNECTIONS as f64,
-        );
-    }
-    let [ours, old, with_set, floor, unwatched, empty] = &nanos;
+        subjects[subject].measure(timed, || connections(&lab, pod)) as f64 / CONNECTIONS as f64
+    });
+    let [ours, old, with_set, floor, unwatched, empty] =
+        &std::array::from_fn(|case| rounds.of(case, |nanos| nanos));
     println!(
-        "ns for a pod's socket: cni-drain {ours:.0}, 0.2.0 {old:.0}, exact counts alone {with_set:.0}, empty {floor:.0}"
+        "ns for a pod's socket: cni-drain {ours:.0}, the last release {old:.0}, exact counts alone {with_set:.0}, empty {floor:.0}"
     );
     println!("ns for any other socket: cni-drain {unwatched:.0}, empty {empty:.0}");
-    // Exact counts alone take over three quarters of 0.2.0's time.
-    ratio_at_most("a pod's socket, over 0.2.0's", ours, old, 1.1);
+    let (ratio, _) = rounds.ratio(0, 1);
+    rounds.judge(
+        format_args!("a pod's socket, over the last release's: {ratio:.3}, at most 0.75"),
+        ratio <= 0.75,
+        [0, 1],
+    );
     ratio_at_most("the same, over exact counts alone", ours, with_set, 1.5);
     ratio_at_most("any other, over an empty program's", unwatched, empty, 2.5);
 }
@@ -134,18 +110,18 @@ pub fn time() {
 /// A pod with no hook, with the agent's programs and without.
 pub fn traffic() {
     let lab = Lab::start();
-    let cgroups = ["with-agent", "without"].map(child_cgroup);
-    let _agent = start_agent(&cgroups[0]);
-    let pod = lab.pod("web");
+    let cgroups = ["with-agent", "without", "released"].map(child_cgroup);
+    let _agents = [start_agent(&cgroups[0]), baseline::start_agent(&cgroups[2])];
+    let pods = [lab.pod("web"), lab.pod("plain"), baseline::pod(&lab, "old")];
     // Exact counts take a set of flows, and its upkeep is what an empty connection pays for.
     let loads = [
         ("connections", CONNECTIONS, 0.94, connections as fn(_, _)),
         ("MiB", BULK_BYTES >> 20, 0.97, bulk),
     ];
     for (unit, amount, least, load) in loads {
-        compare::<2>(unit, 100, amount, least, |rival| {
-            join(&cgroups[rival]);
-            load(&lab, &pod);
+        compare::<3>(unit, 60, amount, least, |side| {
+            join(&cgroups[side]);
+            load(&lab, &pods[side]);
         });
     }
 }

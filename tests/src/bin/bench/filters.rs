@@ -1,14 +1,15 @@
 //! What the gate's filters cost a running pod.
 
 use std::{
+    fs,
     io::{Read, Write},
     net::TcpStream,
 };
 
 use aya::programs::TcAttachType;
 use drain_tests::{
-    agent::Agent,
-    debian, gate,
+    agent::{Agent, RUN_DIR},
+    cgroup, debian, filters, gate,
     instruments::Instruments,
     lab::{Family, Lab},
     nginx,
@@ -16,29 +17,33 @@ use drain_tests::{
 use serde_json::json;
 
 use crate::{
+    baseline,
     load::{BULK_BYTES, REQUEST, REQUESTS, bulk, echo, get, http2_calls, ping_pong},
     stats::compare,
 };
 
-// Filters that only find a connection's state and copy a head keep 0.96 to 0.98 and 0.95. Parsing
-// each line and counting each request takes twice as much again.
-const TO_NGINX: f64 = 0.89;
-const WITH_NO_SERVER: f64 = 0.85;
+const TO_NGINX: f64 = 0.96;
+const WITH_NO_SERVER: f64 = 0.93;
 
-/// A pod with the gate's filters, one without, and one with the least that any such filters must do.
+/// A pod with the gate's filters, one without, one with the last release's, and one with the least that
+/// any such filters must do.
 pub fn run() {
     let lab = Lab::start();
+    gate::declare_with("old", "", json!({"isTerminating": false}));
+    fs::rename(RUN_DIR, baseline::RUN_DIR).unwrap();
     gate::declare_with("gated", "", json!({"isTerminating": false}));
-    let _agent = Agent::start();
-    let pods = [lab.gated_pod("gated"), lab.pod("plain"), lab.pod("floor")];
+    let _agents = [Agent::start(), baseline::start_agent(&cgroup())];
+    let pods =
+        [lab.gated_pod("gated"), lab.pod("plain"), baseline::pod(&lab, "old"), lab.pod("floor")];
+    filters::await_on(&pods[2].netns, "eth0");
     let mut instruments = Instruments::load();
-    instruments.attach_to("filter_floor_in", &pods[2].netns, TcAttachType::Ingress);
-    instruments.attach_to("filter_floor_out", &pods[2].netns, TcAttachType::Egress);
+    instruments.attach_to("filter_floor_in", &pods[3].netns, TcAttachType::Ingress);
+    instruments.attach_to("filter_floor_out", &pods[3].netns, TcAttachType::Egress);
     let _servers = pods.each_ref().map(|pod| {
         let http = "server { listen 80; listen 81 http2; return 200 ok; }";
         pod.netns.enter(|| nginx::start((pod.ip(Family::V4), 80).into(), http))
     });
-    compare::<3>("requests to nginx", 1000, REQUESTS, TO_NGINX, |rival| {
+    compare::<4>("requests to nginx", 500, REQUESTS, TO_NGINX, |rival| {
         let mut stream =
             lab.client.enter(|| TcpStream::connect((pods[rival].ip(Family::V4), 80))).unwrap();
         let mut buffer = [0; 1024];
@@ -47,17 +52,17 @@ pub fn run() {
             assert!(buffer[..length].ends_with(b"ok"));
         }
     });
-    compare::<3>("HTTP/2 calls to nginx", 1000, REQUESTS, TO_NGINX, |rival| {
+    compare::<4>("HTTP/2 calls to nginx", 500, REQUESTS, TO_NGINX, |rival| {
         http2_calls(&lab, &pods[rival], 81, get)
     });
     let _grpc_servers = pods
         .each_ref()
         .map(|pod| pod.netns.enter(|| debian::start("python3 /tmp/fixtures/grpc_server.py")));
-    compare::<3>("calls to grpcio", 300, REQUESTS, 0.95, |rival| {
+    compare::<4>("calls to grpcio", 150, REQUESTS, 0.95, |rival| {
         http2_calls(&lab, &pods[rival], 8080, echo)
     });
-    compare::<3>("exchanges with no server", 1000, REQUESTS, WITH_NO_SERVER, |rival| {
+    compare::<4>("exchanges with no server", 500, REQUESTS, WITH_NO_SERVER, |rival| {
         ping_pong(&lab, &pods[rival])
     });
-    compare::<3>("MiB", 400, BULK_BYTES >> 20, 0.95, |rival| bulk(&lab, &pods[rival]));
+    compare::<4>("MiB", 200, BULK_BYTES >> 20, 0.95, |rival| bulk(&lab, &pods[rival]));
 }

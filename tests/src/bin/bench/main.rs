@@ -1,7 +1,9 @@
 //! `cargo xtask bench`: each figure beside its rival, interleaved in one run.
 
+mod baseline;
 mod calls;
 mod chart;
+mod commands;
 mod counting;
 mod filters;
 mod fleet;
@@ -20,7 +22,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use drain_tests::isolated_program;
 
-const BENCHMARKS: [(&str, fn()); 20] = [
+const BENCHMARKS: [(&str, fn()); 21] = [
     ("teardown", teardown::run),
     ("calls", calls::idle),
     ("lag", calls::lag),
@@ -32,6 +34,7 @@ const BENCHMARKS: [(&str, fn()); 20] = [
     ("gated", gated::run),
     ("report", report::run),
     ("inject", inject::run),
+    ("commands", commands::run),
     ("resets", resets::many_peers),
     ("starved", resets::with_little_cpu),
     ("crowded", resets::crowded_node),
@@ -57,7 +60,7 @@ fn main() -> ExitCode {
         let titled = || {
             println!("\n## {name}\n");
             benchmark();
-            if stats::has_missed() {
+            if stats::has_failed() {
                 std::process::exit(1);
             }
         };
@@ -67,7 +70,7 @@ fn main() -> ExitCode {
     if failures.is_empty() {
         return ExitCode::SUCCESS;
     }
-    eprintln!("\nfailed, or missed a target: {}", failures.join(", "));
+    eprintln!("\nfailed, or passed a limit: {}", failures.join(", "));
     ExitCode::FAILURE
 }
 

@@ -1,4 +1,4 @@
-//! Medians, spreads and targets.
+//! Medians, spreads, targets and limits.
 
 use std::{
     fmt,
@@ -6,7 +6,9 @@ use std::{
     time::Instant,
 };
 
-static HAS_MISSED: AtomicBool = AtomicBool::new(false);
+const MISSED: &str = "MISSED";
+
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Default)]
 pub struct Samples(Vec<f64>);
@@ -51,22 +53,67 @@ pub fn in_turn<const N: usize>(rounds: usize) -> impl Iterator<Item = usize> {
     (0..rounds).flat_map(|round| (0..N).map(move |step| (round + step) % N))
 }
 
-/// After a miss the benchmark goes on to its other figures, and then fails.
+/// For a target that is also the limit. After a miss the benchmark goes on to its other figures, and then fails.
 pub fn target(what: impl fmt::Display, is_met: bool) {
-    println!("{}: {what}", if is_met { "met" } else { "MISSED" });
-    HAS_MISSED.fetch_or(!is_met, Ordering::Relaxed);
+    println!("{}: {what}, which is the limit too", if is_met { "met" } else { MISSED });
+    HAS_FAILED.fetch_or(!is_met, Ordering::Relaxed);
 }
 
-pub fn has_missed() -> bool {
-    HAS_MISSED.load(Ordering::Relaxed)
+pub fn has_failed() -> bool {
+    HAS_FAILED.load(Ordering::Relaxed)
 }
 
 pub fn ratio_at_most(what: &str, ours: &Samples, theirs: &Samples, limit: f64) {
     let ratio = ours.median() / theirs.median();
-    target(format_args!("{what}: {ratio:.3}, at most {limit}"), ratio <= limit);
+    target(format_args!("{what}: {ratio:.3}, at most {limit:.3}"), ratio <= limit);
 }
 
-/// `load` runs for our side with 0, for the rival's with 1, and for a floor, if there is one, with 2.
+/// What each side took in each round. Sides are compared round by round, because the machine's speed drifts.
+pub struct Rounds<const SIDES: usize>([Vec<f64>; SIDES]);
+
+impl<const SIDES: usize> Rounds<SIDES> {
+    pub fn take(rounds: usize, mut cost: impl FnMut(usize) -> f64) -> Self {
+        let (mut costs, mut random) =
+            ([(); SIDES].map(|()| Vec::new()), fastrand::Rng::with_seed(0));
+        for _ in 0..rounds {
+            // A side that always came after the same one would inherit the same caches.
+            let mut order: [usize; SIDES] = std::array::from_fn(|side| side);
+            random.shuffle(&mut order);
+            order.into_iter().for_each(|side| costs[side].push(cost(side)));
+        }
+        Self(costs)
+    }
+
+    pub fn of(&self, side: usize, figure: impl Fn(f64) -> f64) -> Samples {
+        let mut samples = Samples::default();
+        self.0[side].iter().for_each(|&cost| samples.push(figure(cost)));
+        samples
+    }
+
+    /// One side's cost over another's, and the run's noise: three standard errors of that median.
+    pub fn ratio(&self, side: usize, other: usize) -> (f64, f64) {
+        let mut ratios = Samples::default();
+        self.0[side].iter().zip(&self.0[other]).for_each(|(one, other)| ratios.push(one / other));
+        let standard_error =
+            0.93 * (ratios.percentile(75) - ratios.percentile(25)) / (ratios.0.len() as f64).sqrt();
+        (ratios.median(), 3.0 * standard_error)
+    }
+
+    /// For a target that may be missed. The limit is that we are no slower than the last release.
+    pub fn judge(&self, what: impl fmt::Display, is_met: bool, [ours, released]: [usize; 2]) {
+        let (ratio, noise) = self.ratio(ours, released);
+        let (verdict, has_failed) = (if is_met { "met" } else { MISSED }, ratio > 1.0 + noise);
+        let slower = if has_failed { "SLOWER: " } else { "" };
+        println!(
+            "{verdict}: {what}; {slower}{ratio:.3} of the last release's time, and the limit is {:.3}",
+            1.0 + noise
+        );
+        HAS_FAILED.fetch_or(has_failed, Ordering::Relaxed);
+    }
+}
+
+/// `load` runs for our side with 0, with nothing of ours with 1, for the last release with 2, and for a
+/// floor, if there is one, with 3. `least` is the target for the share of its rate that our side keeps.
 pub fn compare<const SIDES: usize>(
     unit: &str,
     rounds: usize,
@@ -74,15 +121,23 @@ pub fn compare<const SIDES: usize>(
     least: f64,
     load: impl Fn(usize),
 ) {
-    let mut rates = [(); SIDES].map(|()| Samples::default());
-    for side in in_turn::<SIDES>(rounds) {
+    let rounds = Rounds::<SIDES>::take(rounds, |side| {
         let began = Instant::now();
         load(side);
-        rates[side].push(amount as f64 / began.elapsed().as_secs_f64());
-    }
-    let share = |rate: &Samples| rate.median() / rates[1].median();
-    println!("{unit} a second: with {:.0}, without {:.0}", rates[0], rates[1]);
-    rates.get(2).inspect(|floor| println!("the floor keeps {:.3}", share(floor)));
-    let ratio = share(&rates[0]);
-    target(format_args!("a ratio of {ratio:.3}, at least {least}"), ratio >= least);
+        began.elapsed().as_secs_f64()
+    });
+    let (rate, share) =
+        (|side| rounds.of(side, |seconds| amount as f64 / seconds), |side| rounds.ratio(1, side).0);
+    println!(
+        "{unit} a second: with {:.0}, without {:.0}; the last release keeps {:.3}",
+        rate(0),
+        rate(1),
+        share(2)
+    );
+    (3..SIDES).for_each(|floor| println!("the floor keeps {:.3}", share(floor)));
+    rounds.judge(
+        format_args!("{unit}: a ratio of {:.3}, at least {least}", share(0)),
+        share(0) >= least,
+        [0, 2],
+    );
 }
