@@ -138,7 +138,7 @@ fn node(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
     others
 }
 
-/// What a plain `cargo test` runs, from the build that the other layers use.
+/// What a plain `cargo test` runs, from the build that the other layers use, and the manual's tests.
 fn unit(sh: &Shell) -> anyhow::Result<()> {
     // It yields to the product's build, and so has work left for the core that the agent's last crate leaves idle.
     let build = cmd!(sh, "nice cargo build {WHOLE_WORKSPACE...} --tests --bin {KUBECTL_PLUGIN}");
@@ -152,5 +152,5 @@ fn unit(sh: &Shell) -> anyhow::Result<()> {
         let _inside = sh.push_dir(manifest_path.with_file_name(""));
         executable.iter().try_for_each(|tests| cmd!(sh, "{tests} --quiet").run())?;
     }
-    Ok(())
+    Ok(cmd!(sh, "cargo test --locked --quiet --package=xtask --test=manual").run()?)
 }

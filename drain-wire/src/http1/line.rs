@@ -30,15 +30,31 @@ pub struct Line {
 impl Line {
     /// Takes bytes from `offset` on, as far as the line's end. Says how many, and whether that
     /// completed it.
+    ///
+    /// A copy takes a call into the kernel, so one serves for all the lines that it holds. `rest` is the
+    /// index in the window of the byte at `offset`, or 0 if that has not been copied.
     #[inline(always)]
-    pub fn take(&self, payload: &impl Payload, offset: u32) -> Option<(u32, bool)> {
+    pub fn take(
+        &self,
+        payload: &impl Payload,
+        offset: u32,
+        rest: &Shared<u8>,
+    ) -> Option<(u32, bool)> {
         let taken = self.taken();
         let at = if taken < WINDOW { taken } else { KEPT };
         let available = (payload.length() - offset).min(WINDOW - at);
-        if !payload.copy(offset, available, &self.window, at) {
-            return None;
+        let mut end = WINDOW;
+        if rest.get() != 0 {
+            self.discard(rest.get().into());
+            end = self.find(*b"\n", 0);
         }
-        let end = self.find(*b"\n", 0);
+        if end >= available {
+            if !payload.copy(offset, available, &self.window, at) {
+                return None;
+            }
+            end = self.find(*b"\n", 0);
+        }
+        rest.set(if end + 1 < at + available { end as u8 + 1 } else { 0 });
         if end >= at + available {
             self.taken.set(taken.saturating_add(available));
             return Some((available, false));
@@ -48,6 +64,18 @@ impl Line {
         self.taken.set(taken);
         self.length.set(taken - u32::from(has_return));
         Some((end - at + 1, true))
+    }
+
+    /// Drops the window's first bytes, and fills it up with zeros.
+    #[inline(always)]
+    fn discard(&self, bytes: u32) {
+        let (words, shift) = (bytes / 8, bytes % 8 * 8);
+        let mut low = self.word(words);
+        for (index, place) in (words + 1..).zip(&self.window) {
+            let high = self.word(index) & u64::from(index / 8).wrapping_sub(1);
+            place.set(low >> shift | high << 1 << (63 - shift));
+            low = high;
+        }
     }
 
     /// Makes room for the next line. Until that is taken, this one can still be looked at.

@@ -63,7 +63,8 @@ pub struct Reader {
     framing: Shared<u8>,
     /// Set in the head of a GET, until that shows it to be a scrape or a health check.
     pub may_be_monitoring: Flag,
-    padding: Shared<u8>,
+    /// See [`Line::take`]. It is 0 between segments.
+    rest: Shared<u8>,
 }
 
 impl Reader {
@@ -94,6 +95,12 @@ impl Reader {
         !matches!(self.phase(), Phase::START_LINE | Phase::HEADERS | Phase::BODY)
     }
 
+    /// Saves the step that would only find the segment's end.
+    #[inline(always)]
+    pub fn has_more(&self, payload: &impl Payload) -> bool {
+        self.next.get().wrapping_sub(payload.seq()) != payload.length()
+    }
+
     /// Reads one line, or one run of a body.
     #[inline(always)]
     pub fn step(&self, payload: &impl Payload) -> Step {
@@ -102,12 +109,15 @@ impl Reader {
             return Step::Exhausted;
         }
         if matches!(self.phase(), Phase::BODY | Phase::CHUNK | Phase::UNTIL_CLOSE) {
+            self.rest.set(0);
             return self.skip(offset, payload.length());
         }
         if offset < 0 {
             return Step::Exhausted;
         }
-        let Some((taken, is_complete)) = self.line.take(payload, offset.cast_unsigned()) else {
+        let Some((taken, is_complete)) =
+            self.line.take(payload, offset.cast_unsigned(), &self.rest)
+        else {
             return Step::Malformed;
         };
         self.next.advance(taken);

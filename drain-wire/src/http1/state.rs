@@ -174,7 +174,7 @@ impl Http1State {
             Step::HeadEnded => drop(self.requests.begin_body(Phase::START_LINE)),
             Step::Malformed => return self.give_up(),
         }
-        true
+        self.requests.has_more(payload)
     }
 
     /// Takes a segment from the pod. `read` must call [`Self::read_response`] until that is done.
@@ -222,7 +222,7 @@ impl Http1State {
             Step::MessageEnded => self.answered.advance(1),
             Step::Malformed => return self.give_up(),
         }
-        true
+        self.responses.has_more(payload)
     }
 
     /// After those steps: where the client can be told to close, beyond any doubt.
