@@ -73,7 +73,7 @@ impl Connection {
     /// The socket takes the segment if it is in order, and is not dropped.
     fn offer(&mut self, seq: u32, bytes: &[u8]) -> Passage {
         self.state.receive(|| while self.state.read_client(&Slice { seq, bytes }) {});
-        let passage = self.state.passage(seq, bytes.len() as u32, || self.received);
+        let passage = self.state.passage(seq, bytes.len() as u32, false, || self.received);
         self.received += if seq == self.received { bytes.len() as u32 } else { 0 };
         passage
     }
@@ -241,6 +241,17 @@ fn a_segment_that_may_have_the_answer_is_dropped_until_it_can_be_read() {
     assert_eq!(drops(Connection::new().told(), 0, 17), 255);
     assert_eq!(drops(Connection::new().told(), 9, 0), 0);
     assert_eq!(drops(Connection::between(GRPC_CORE, TOMCAT).told(), 0, 17), 0);
+}
+
+#[test]
+fn so_is_one_that_finds_another_cpu_reading() {
+    let beside_another = |connection: &Connection| {
+        connection.state.passage(connection.received, 17, true, || connection.received)
+    };
+    assert_eq!(beside_another(&Connection::new()), Passage::Unchanged);
+    let mut connection = Connection::new().told();
+    assert_eq!(beside_another(&connection), Passage::Drop);
+    assert_eq!(connection.offer(connection.received, &answer(0)), Passage::Hide(3));
 }
 
 #[test]

@@ -240,6 +240,6 @@ fn the_report_counts_each_failure_once() {
         assert!((0..2).all(|_| lab.client.enter(|| http::get(address, "/")).is_err()));
         pod.del().finish();
         let drain = agent::drain("web");
-        assert_eq!([&drain["requestsCut"], &drain["connectionsRefused"]], [3, 2], "{drain}");
+        assert_eq!([&drain["requestsCut"], &drain["refusalsInDoubt"]], [3, 2], "{drain}");
     });
 }

@@ -46,12 +46,17 @@ pub fn received(
     socket: *mut bpf_sock,
     state: &Http2State,
 ) -> i32 {
-    if let Some(received) = state.receive(|| read(ctx, segment, state, client_step)) {
+    let mut was_busy = true;
+    let read = || {
+        was_busy = false;
+        read(ctx, segment, state, client_step);
+    };
+    if let Some(received) = state.receive(read) {
         note_arrival(state, segment.tuple.source, received);
     }
     // The compiler would share one load between the two, which the verifier refuses.
     let expected = || Socket::new(socket).map_or(segment.seq, |it| opaque(it.tcp.rcv_nxt));
-    let passed = match state.passage(segment.seq, segment.payload_len, expected) {
+    let passed = match state.passage(segment.seq, segment.payload_len, was_busy, expected) {
         Passage::Unchanged => Some(()),
         Passage::Hide(offset) => segment.overwrite(ctx, offset, HIDDEN_KIND),
         Passage::Drop => None,

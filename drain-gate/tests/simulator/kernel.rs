@@ -254,7 +254,7 @@ impl<'a> Kernel<'a> {
             if let Some(state) = http2 {
                 begun.inspect(|_| state.note_arrival(self.now_ns()));
                 must_be_spared.then(|| state.spare());
-                passage = state.passage(segment.seq, bytes.len() as u32, || segment.seq);
+                passage = state.passage(segment.seq, bytes.len() as u32, false, || segment.seq);
             }
         }
         self.hear(&self.sockets[&cookie], bytes);

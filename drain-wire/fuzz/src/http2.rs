@@ -60,7 +60,8 @@ pub fn check(input: &[u8]) {
         for (_, segment) in segments(&client, FIRST[0], &cuts).flat_map(|one| [one; 2]) {
             state.receive(|| while state.read_client(&segment) {});
             state.take_turn(0, 0, LEAST_AGE_NS);
-            let passage = state.passage(segment.seq, segment.bytes.len() as u32, || segment.seq);
+            let passage =
+                state.passage(segment.seq, segment.bytes.len() as u32, false, || segment.seq);
             assert_ne!(passage, Passage::Drop, "it is in order");
             if let Passage::Hide(offset) = passage {
                 let at = (segment.seq.wrapping_sub(FIRST[0]) + offset) as usize;

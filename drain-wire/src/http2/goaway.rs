@@ -126,7 +126,7 @@ impl Goaway {
         Some(at.wrapping_sub(seq)).filter(|&offset| offset < length)
     }
 
-    /// Says whether a segment that came out of order should be dropped, to be read when it comes
+    /// Says whether a segment that could not be read should be dropped, to be read when it comes
     /// again. That slows a client which never answers, so there is a limit.
     #[inline(always)]
     pub fn drops_for_answer(&self) -> bool {

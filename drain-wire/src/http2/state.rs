@@ -47,7 +47,7 @@ pub enum Passage {
     Unchanged,
     /// The byte at this offset is the type of the client's GOAWAY, and becomes `HIDDEN_KIND`.
     Hide(u32),
-    /// It is out of order, and may have that GOAWAY. TCP sends it again.
+    /// It could not be read, and may have that GOAWAY. TCP sends it again.
     Drop,
 }
 
@@ -142,16 +142,23 @@ impl Http2State {
         true
     }
 
-    /// For a segment that [`Self::receive`] has had. `expected` gives the sequence number that the
-    /// socket awaits.
+    /// For a segment that [`Self::receive`] has had. `was_busy` says that it was left unread, and
+    /// `expected` gives the sequence number that the socket awaits.
     #[inline(always)]
-    pub fn passage(&self, seq: u32, length: u32, expected: impl FnOnce() -> u32) -> Passage {
-        if is_after(seq.wrapping_add(length), self.client.next()) {
-            // One that is in order is never dropped, so the connection always goes on.
-            if self.may_be_answered() && is_after(seq, expected()) && self.goaway.drops_for_answer()
-            {
-                return Passage::Drop;
-            }
+    pub fn passage(
+        &self,
+        seq: u32,
+        length: u32,
+        was_busy: bool,
+        expected: impl FnOnce() -> u32,
+    ) -> Passage {
+        let has_unread = is_after(seq.wrapping_add(length), self.client.next());
+        // Any other would be no more readable when it came again.
+        let is_worth_repeating = was_busy || (has_unread && is_after(seq, expected()));
+        if is_worth_repeating && self.may_be_answered() && self.goaway.drops_for_answer() {
+            return Passage::Drop;
+        }
+        if has_unread {
             self.goaway.has_missed_frames.set(true);
         }
         self.goaway.answer_in(seq, length).map_or(Passage::Unchanged, Passage::Hide)

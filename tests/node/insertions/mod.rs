@@ -101,6 +101,8 @@ fn play(lab: &Lab, pod: &Pod, segment_size: u32, Ends { serve, call }: Ends) -> 
     let listeners = Vec::from_iter(listeners.map(|(family, speaks_first)| {
         let (listener, address) = pod.listen(family);
         SockRef::from(&listener).set_tcp_mss(segment_size).unwrap();
+        // A client that has failed makes no more connections.
+        SockRef::from(&listener).set_read_timeout(Some(8 * PATIENCE)).unwrap();
         if !speaks_first && address.port() % 8 < 4 {
             defer_accept(&listener);
         }
@@ -111,7 +113,8 @@ fn play(lab: &Lab, pod: &Pod, segment_size: u32, Ends { serve, call }: Ends) -> 
         for (listener, address, speaks_first) in &listeners {
             scope.spawn(move || {
                 for stream in listener.incoming().take(each) {
-                    scope.spawn(move || serve(prepared(stream.unwrap()), *speaks_first));
+                    let stream = prepared(stream.unwrap());
+                    scope.spawn(move || serve(stream, *speaks_first));
                 }
             });
             for port in 20_000..20_000 + CLIENTS {
