@@ -91,9 +91,10 @@ impl<T: Finished> History<T> {
         self.insert(entry);
     }
 
-    /// Replaces the entry that ended at the same moment, if it is still kept.
+    /// Replaces its earlier version, if that is still kept.
     pub fn amend(&mut self, entry: T) {
-        if let Some(kept) = self.entries.iter_mut().find(|kept| kept.ended() == entry.ended()) {
+        let is_it = |kept: &&mut T| kept.ended() == entry.ended() && kept.stem() == entry.stem();
+        if let Some(kept) = self.entries.iter_mut().find(is_it) {
             self.metrics.tolerate(self.records.put(&entry.stem(), &entry));
             *kept = entry;
         }
@@ -148,6 +149,19 @@ mod tests {
         }
         assert_whole::<GateRun>("gates");
         assert_whole::<crate::model::Pod>("pods");
+    }
+
+    #[test]
+    fn an_amendment_leaves_another_pod_of_the_same_instant_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut history =
+            History::open(RunDir::new(dir.path()).record_dir("history"), Arc::default());
+        let second = Drain { ended: drain("first", 1).ended, ..drain("second", 2) };
+        history.put(drain("first", 1));
+        history.put(second.clone());
+        history.amend(Drain { bytes_lost: 7, ..second });
+        assert_eq!(ids(&history), ["2", "1"]);
+        assert_eq!(Vec::from_iter(history.newest_first().map(|it| it.bytes_lost)), [7, 0]);
     }
 
     #[test]
