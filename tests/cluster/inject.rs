@@ -171,7 +171,7 @@ fn its_output_and_that_of_undo_apply_however_the_workload_was_made() {
                 );
                 fs::write(format!("/run/{name}.json"), object.to_string()).unwrap();
                 let by_helm = format!(
-                    "(mkdir -p /run/{name}/templates; cp shop-chart/Chart.yaml /run/{name}; cat >/run/{name}/templates/all.yaml; helm install {name} /run/{name})"
+                    "(mkdir -p /run/{name}/templates; cp shop-chart/Chart.yaml /run/{name}; cat >/run/{name}/templates/all.yaml; helm upgrade --install {name} /run/{name})"
                 );
                 shell(&format!(
                     "cat /run/{name}.json | {filter} | {}",
@@ -184,16 +184,20 @@ fn its_output_and_that_of_undo_apply_however_the_workload_was_made() {
                 stop(name)
             };
             let inject = "kubectl cni-drain inject --mode=replace-sleep";
+            let undo = format!("{inject} | kubectl cni-drain inject --undo");
             let (plain, injected) = (format!("plain-{number}"), format!("injected-{number}"));
             let (original, gated) = (make(&plain, "cat"), make(&injected, inject));
             assert_ne!(original, gated);
             assert_eq!(apply(&plain, inject), gated, "{way}");
             for name in [plain, injected] {
-                assert_eq!(
-                    apply(&name, &format!("{inject} | kubectl cni-drain inject --undo")),
-                    original,
-                    "{way}"
-                );
+                assert_eq!(apply(&name, &undo), original, "{way}");
+            }
+            // Helm 4 applies on the server too, where only a field's own manager can remove it.
+            let name = format!("again-{number}");
+            if way == "helm" || way.contains("--server-side") {
+                assert_eq!(make(&name, "cat"), original);
+                assert_eq!(make(&name, inject), gated, "{way}");
+                assert_eq!(make(&name, &undo), original, "{way}");
             }
         }
     });

@@ -140,7 +140,9 @@ impl LabelRules {
 
     fn hook(&self, path: &str) -> LifecycleHandler {
         let port = IntOrString::Int(self.gate_port.into());
-        let action = HTTPGetAction { path: Some(path.to_owned()), port, ..Default::default() };
+        // A server-side apply removes only what it once set, and a defaulted scheme would keep the handler.
+        let (path, scheme) = (Some(path.to_owned()), Some("HTTP".to_owned()));
+        let action = HTTPGetAction { path, port, scheme, ..Default::default() };
         LifecycleHandler { http_get: Some(action), ..Default::default() }
     }
 }

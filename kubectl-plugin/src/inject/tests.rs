@@ -81,7 +81,8 @@ spec:
             exec: null  # 15 s
             httpGet:
               path: \"{GATE}\"
-              port: 9755"
+              port: 9755
+              scheme: HTTP"
     );
     let (before, after) = (manifest("", sleep), manifest(annotations, &gate));
     assert_eq!(inject(before.as_str()), after);
