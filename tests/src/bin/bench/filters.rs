@@ -19,7 +19,7 @@ use serde_json::json;
 use crate::{
     baseline,
     load::{BULK_BYTES, REQUEST, REQUESTS, bulk, echo, get, http2_calls, ping_pong},
-    stats::compare,
+    stats::{Rounds, compare, compare_rounds, seconds},
 };
 
 const TO_NGINX: f64 = 0.96;
@@ -55,12 +55,17 @@ pub fn run() {
     compare::<4>("HTTP/2 calls to nginx", 500, REQUESTS, TO_NGINX, |rival| {
         http2_calls(&lab, &pods[rival], 81, get)
     });
-    let _grpc_servers = pods
-        .each_ref()
-        .map(|pod| pod.netns.enter(|| debian::start("python3 /tmp/fixtures/grpc_server.py")));
-    compare::<4>("calls to grpcio", 150, REQUESTS, 0.95, |rival| {
-        http2_calls(&lab, &pods[rival], 8080, echo)
+    // One Python process can be some percent slower than the next, so each round has its own.
+    let with_grpcio = Rounds::<4>::take(40, |rival| {
+        let pod = &pods[rival];
+        let mut server = pod.netns.enter(|| debian::start("python3 /tmp/fixtures/grpc_server.py"));
+        let calls = || http2_calls(&lab, pod, 8080, echo);
+        calls();
+        let taken = seconds(|| (0..4).for_each(|_| calls()));
+        server.kill().and_then(|()| server.wait()).unwrap();
+        taken
     });
+    compare_rounds("calls to grpcio", &with_grpcio, 4 * REQUESTS, 0.95);
     compare::<4>("exchanges with no server", 500, REQUESTS, WITH_NO_SERVER, |rival| {
         ping_pong(&lab, &pods[rival])
     });

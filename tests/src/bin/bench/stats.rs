@@ -20,9 +20,7 @@ impl Samples {
     }
 
     pub fn time_ms(&mut self, work: impl FnOnce()) {
-        let began = Instant::now();
-        work();
-        self.push(began.elapsed().as_secs_f64() * 1000.0);
+        self.push(seconds(work) * 1000.0);
     }
 
     pub fn percentile(&self, percent: usize) -> f64 {
@@ -121,11 +119,27 @@ pub fn compare<const SIDES: usize>(
     least: f64,
     load: impl Fn(usize),
 ) {
-    let rounds = Rounds::<SIDES>::take(rounds, |side| {
-        let began = Instant::now();
-        load(side);
-        began.elapsed().as_secs_f64()
-    });
+    compare_rounds(
+        unit,
+        &Rounds::<SIDES>::take(rounds, |side| seconds(|| load(side))),
+        amount,
+        least,
+    );
+}
+
+pub fn seconds(work: impl FnOnce()) -> f64 {
+    let began = Instant::now();
+    work();
+    began.elapsed().as_secs_f64()
+}
+
+/// As [`compare`], for rounds that were timed in seconds.
+pub fn compare_rounds<const SIDES: usize>(
+    unit: &str,
+    rounds: &Rounds<SIDES>,
+    amount: usize,
+    least: f64,
+) {
     let (rate, share) =
         (|side| rounds.of(side, |seconds| amount as f64 / seconds), |side| rounds.ratio(1, side).0);
     println!(
