@@ -67,7 +67,9 @@ pub fn test(sh: &Shell) -> anyhow::Result<()> {
 
     let spare = binaries::spare_target(sh)?;
     let (clone, root, target) = (outside.join("clone"), outside.join("installed"), spare.path());
-    cmd!(sh, "git clone --quiet . {clone}").run()?;
+    // Debian's git compares `safe.directory` with this path as it is spelt, so `.` would not do.
+    let repository = cmd!(sh, "git rev-parse --absolute-git-dir").read()?;
+    cmd!(sh, "git clone --quiet {repository} {clone}").run()?;
     // With no bpf-linker to be found, nothing can build the eBPF side anew.
     let path = std::env::join_paths(
         tools::search_path().into_iter().filter(|dir| !dir.join("bpf-linker").exists()),
