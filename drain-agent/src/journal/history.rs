@@ -159,9 +159,9 @@ mod tests {
         let second = Drain { ended: drain("first", 1).ended, ..drain("second", 2) };
         history.put(drain("first", 1));
         history.put(second.clone());
-        history.amend(Drain { bytes_lost: 7, ..second });
+        history.amend(Drain { waited_ms: 7, ..second });
         assert_eq!(ids(&history), ["2", "1"]);
-        assert_eq!(Vec::from_iter(history.newest_first().map(|it| it.bytes_lost)), [7, 0]);
+        assert_eq!(Vec::from_iter(history.newest_first().map(|it| it.waited_ms)), [7, 0]);
     }
 
     #[test]
