@@ -28,6 +28,7 @@ data:
   why: |
     Without cni-drain, a hook that `kubectl cni-drain inject` wrote does nothing, so a pod whose sleep it
     replaced has no sleep. The command gives each such workload its own hooks back, which replaces its pods.
+    It tries again if a workload changes meanwhile, which gives a conflict.
     Take `inject` out of your pipelines too, and then remove this ConfigMap.
   command: |
     kubectl get deployments,statefulsets,daemonsets -A -o go-template='
@@ -35,7 +36,9 @@ data:
       {{- if index . "cni-drain/gate-original-hooks"}}
       {{- printf "%s %s/%s\n" $it.metadata.namespace $it.kind $it.metadata.name}}{{end}}{{end}}{{end}}' |
     while read -r namespace workload; do
-      kubectl get -n "$namespace" "$workload" -o yaml | kubectl cni-drain inject --undo | kubectl replace -f -
+      for try in 1 2 3 4 5; do
+        kubectl get -n "$namespace" "$workload" -o yaml | kubectl cni-drain inject --undo | kubectl replace -f - && break
+      done
     done
 
 ---

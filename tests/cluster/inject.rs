@@ -229,9 +229,18 @@ fn an_uninstall_names_the_way_to_get_replaced_sleeps_back() {
         assert!(warning.contains("`inject` has replaced its sleep"), "{warning}");
         let goodbye = shell("helm uninstall cni-drain --namespace=kube-system");
         let kept = goodbye.split_once("[ConfigMap] ").unwrap().1.split_whitespace().next().unwrap();
-        shell(&kubectl(&format!(
+        let way_out = kubectl(&format!(
             "get configmap {kept} --namespace=kube-system --output=jsonpath={{.data.command}}"
-        )));
+        ));
+        // A controller may write to the workload between the command's read and its write.
+        let with_one_conflict = r#"kubectl() {
+            if [ "$1" != replace ] || [ -e /run/read.yaml ]; then command kubectl "$@"; return; fi
+            cat >/run/read.yaml
+            command kubectl annotate deployment/web changed=meanwhile
+            command kubectl "$@" </run/read.yaml
+        }"#;
+        shell(&format!("{with_one_conflict}\n{way_out}"));
+        assert!(kubectl("get deployment/web --output=yaml").contains("changed: meanwhile"));
         let hook = kubectl(
             "get deployment/web --output=jsonpath={.spec.template.spec.containers[0].lifecycle}",
         );
