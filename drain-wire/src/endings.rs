@@ -85,7 +85,7 @@ impl Read {
 pub struct Ending {
     pub requests_cut: u32,
     pub is_connection_cut: bool,
-    /// The pod closed it in use, with a goodbye or not, and its requests could not be seen.
+    /// It ended in use, with a goodbye or not, and its requests could not be seen.
     pub is_unread: bool,
     pub protocol: Option<Protocol>,
 }
@@ -106,7 +106,12 @@ impl Ending {
             protocol,
         };
         match (read, heard.protocol()) {
-            (_, protocol) if close.is_by_peer => Self { protocol, ..Self::default() },
+            // The peer's FIN may only answer the pod's `close_notify`, or the like.
+            (_, protocol) if close.is_by_peer => {
+                let is_opaque =
+                    read == Read::Unreadable(Protocol::Other) || protocol == Some(Protocol::Tls);
+                Self { is_unread: is_opaque && close.is_in_use(heard), protocol, ..Self::default() }
+            }
             (Read::Requests { cut: 0, .. }, None) => Self::default(),
             (Read::Requests { protocol, cut }, _) => of_requests(protocol, cut),
             (_, Some(Protocol::Http1)) if heard.is_unanswered_at(close.written) => {
@@ -175,7 +180,7 @@ pub struct EndTally {
 }
 
 impl EndTally {
-    /// Whether the pod has closed a connection in use whose requests could not be seen.
+    /// Whether a connection has ended in use whose requests could not be seen.
     #[inline(always)]
     pub fn has_closed_unread(&self) -> &Flag {
         // No protocol has this number.
@@ -242,6 +247,29 @@ mod tests {
         let heard = Heard::default();
         heard.note(*start, WRITTEN - u32::from(was_answered), ago(millis_ago));
         heard
+    }
+
+    #[test]
+    fn a_peers_close_proves_nothing_where_requests_cannot_be_read() {
+        let (record, get) = (b"\x17\x03\x03\0\x40abcd", b"GET / HTT");
+        let opaque = Read::Unreadable(Protocol::Other);
+        for (read, start, millis_ago, is_unread) in [
+            (opaque, record, 1, true),
+            (opaque, b"*1\r\n$4\r\nP", 1, true),
+            (Read::Nothing, record, 1, true),
+            (opaque, record, 61_000, false),
+            (Read::Nothing, get, 1, false),
+            (Read::Requests { protocol: Protocol::Http1, cut: 0 }, get, 1, false),
+        ] {
+            let close =
+                Close { is_by_peer: true, written: WRITTEN, now_ns: NOW, ..Close::default() };
+            let ending = Ending::of(&close, read, &heard(start, millis_ago, false), false);
+            assert_eq!(
+                (ending.is_unread, ending.is_connection_cut),
+                (is_unread, false),
+                "{read:?}"
+            );
+        }
     }
 
     #[test]

@@ -235,7 +235,7 @@ fn a_guess_has_its_limits_in_time_and_names_what_was_heard() {
             "{start:?} {heard_ago} {sent_ago:?}"
         );
         let by_peer = Ending::of(&Close { is_by_peer: true, ..close }, read, &heard, false);
-        assert_eq!(by_peer, clean(heard.protocol().unwrap()));
+        assert_eq!(by_peer, Ending { is_unread: start == tls, ..clean(heard.protocol().unwrap()) });
     }
     let close = Close { has_unsent: true, is_abrupt: true, now_ns: START, ..Close::default() };
     assert_eq!(Ending::of(&close, Read::Nothing, &Heard::default(), false), cut(None));

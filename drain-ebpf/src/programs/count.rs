@@ -176,7 +176,10 @@ fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     watch(netns_cookie).filter(|watch| watch.is_terminating != 0)?;
     let (socket, common) =
         (tcp_sock(ctx)?, NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr());
-    let (written, bytes_received) = (socket.write_seq(), field!(ctx, bytes_received));
+    // The kernel counts the peer's FIN as a byte.
+    let fin = u64::from(new_state == BPF_TCP_CLOSE_WAIT);
+    let (written, bytes_received) =
+        (socket.write_seq(), field!(ctx, bytes_received).wrapping_sub(fin));
     // It has a loop, which the verifier checks again for each branch that comes before it.
     let read = endings::read(common, written, bytes_received);
 

@@ -120,7 +120,7 @@ pub fn of_doubt(cost: &Cost, doubt: &Doubt) -> Advice {
         Doubt::StillInUse if cost.gate.is_none() && cost.moved.is_none() => move_clients(cost),
         Doubt::StillInUse if let Some(obstacle) = cost.obstacle() => not_moved_at_once(obstacle),
         Doubt::StillInUse | Doubt::Unreadable => Advice::note(format!(
-            "{doubt}, so only its clients know how those ended; no setting can tell, unless they close first"
+            "{doubt}, so only its clients know how those ended; no setting can tell, unless they leave before it stops"
         )),
     }
 }

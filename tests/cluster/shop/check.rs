@@ -27,6 +27,7 @@ fn what_could_not_be_seen_is_neither_a_pass_nor_a_failure() {
             ("busy", busy, true, "still-arriving"),
             ("closes-h1", go("closes", "h1"), true, "unreadable"),
             ("closes-h2", go("closes", "h2"), true, "unreadable"),
+            ("alerts", go("alerts", "h2"), true, "unreadable"),
             ("scraped", Stall::new("http", "lingers", "scraper").lagging(3), false, "refusals"),
             (
                 "redialled",
