@@ -1,6 +1,6 @@
 //! The tutorial, with its commands as they are typed.
 
-use std::{fs, os::unix::fs::symlink, time::Duration};
+use std::{collections::BTreeSet, fs, os::unix::fs::symlink, time::Duration};
 
 use drain_tests::{
     cluster::{self, Cluster, NODE_IP, PodSpec, kubectl},
@@ -51,20 +51,27 @@ fn its_commands_work_as_typed() {
         start_the_shop();
 
         let steps = steps(&page);
+        let first_check =
+            steps.iter().position(|(command, _)| command.contains("--check")).unwrap();
         let last_rollout =
             steps.iter().rposition(|(command, _)| command.contains("rollout restart")).unwrap();
-        let (before, after) = steps.split_at(last_rollout);
+        let (before, between, after) =
+            (&steps[..=first_check], &steps[first_check + 1..last_rollout], &steps[last_rollout..]);
         let type_all = |steps: &[(String, String)]| {
             Vec::from_iter(steps.iter().map(|(command, _)| type_in(command)))
         };
 
         let (first, _) = LOAD.during(&cluster.client, (NODE_IP, 30080).into(), || type_all(before));
-        let check =
-            &first[before.iter().position(|(command, _)| command.contains("--check")).unwrap()];
+        let check = &first[first_check];
         let (pasted, _) =
-            before.iter().find(|(command, _)| command.starts_with("kubectl patch")).unwrap();
-        assert!(check.code != 0 && gist(&check.text).contains(&gist(pasted)));
+            between.iter().find(|(command, _)| command.starts_with("kubectl patch")).unwrap();
+        // A connection that was dropped before it had shown its protocol may not be one for the gate.
+        let asks_to_follow = check.text.contains("cni-drain/follow=true");
+        assert!(check.code != 0 && (gist(&check.text).contains(&gist(pasted)) || asks_to_follow));
 
+        // These pods get no traffic yet. Clients that hang on the old ones would look to them like a pause.
+        let second = type_all(between);
+        await_routes();
         // A new connection that has the port of one which hung would follow that to the old pod.
         sh("conntrack --delete --proto tcp --dport 30080 || true");
         let (last, tally) = LOAD.during(&cluster.client, (NODE_IP, 30080).into(), || {
@@ -77,7 +84,8 @@ fn its_commands_work_as_typed() {
             type_all(after)
         });
         assert_eq!((last[1].code, tally.failed), (0, 0));
-        for ((command, shown), typed) in steps.iter().zip(first.iter().chain(&last)) {
+        for ((command, shown), typed) in steps.iter().zip(first.iter().chain(&second).chain(&last))
+        {
             // What a pod with no gate is seen to fail is a matter of luck, and so is how its gate ends.
             let lines = if typed.code != 0 || command.contains("explain") { 1 } else { usize::MAX };
             let start = |text: &str| gist(&Vec::from_iter(text.lines().take(lines)).join("\n"));
@@ -122,5 +130,15 @@ fn start_the_shop() {
     cluster::create(&web);
     kubectl("create service nodeport web --namespace=shop --tcp=8080 --node-port=30080");
     kubectl("rollout status --namespace=shop deployment/web --timeout=60s");
-    eventually("kube-proxy", || sh("iptables-save -t nat").contains("shop/web:8080 ->"));
+    await_routes();
+}
+
+/// A pod that had no gate can be gone before kube-proxy has taken its rule out.
+fn await_routes() {
+    eventually("kube-proxy", || {
+        let pods = kubectl("get pods --namespace=shop --output=jsonpath={..status.podIP}");
+        let rules = sh("iptables-save -t nat");
+        let targets = rules.split("shop/web:8080 -> ").skip(1).flat_map(|it| it.split(':').next());
+        BTreeSet::from_iter(targets) == pods.split_whitespace().collect()
+    });
 }
