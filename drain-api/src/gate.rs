@@ -231,13 +231,13 @@ pub struct NotMoved {
     pub unknown_protocol: u64,
     /// The response had no line to overwrite, and none could be inserted.
     pub no_header: u64,
-    /// The client was told to leave, and did not.
+    /// The client was told to leave, and has made more requests.
     pub ignored: u64,
     /// Nothing could be changed with certainty, as when requests are pipelined or a head is split.
     pub in_doubt: u64,
     /// HTTP/2, where the hook or the pod allows no GOAWAY.
     pub no_goaway: u64,
-    /// The client has its GOAWAY, and calls from before that are still running.
+    /// The client was told to leave, and is still finishing what it began before that.
     pub open_streams: u64,
     /// HTTP/2 whose client or server would fail calls at a GOAWAY.
     pub harmful_goaway: u64,

@@ -15,6 +15,7 @@ pub struct Http {
     /// No request up to this one is awaited.
     pub(crate) answered: u32,
     pub(crate) was_sent_close: bool,
+    pub(crate) has_ignored_close: bool,
     pub(crate) lacks_line: bool,
     pub(crate) needs_insertion: bool,
     pub(crate) is_monitor: bool,
@@ -32,6 +33,7 @@ impl Http {
             asked: state.asked(),
             answered: state.answered(),
             was_sent_close: state.was_sent_close(),
+            has_ignored_close: state.has_ignored_close(),
             lacks_line: state.lacks_line(),
             needs_insertion: state.needs_insertion(),
             is_monitor: state.is_monitor(),
@@ -56,6 +58,7 @@ impl Http {
             asked,
             answered: open.oldest_asking.map_or(asked, |stream| stream - 1),
             was_sent_close: false,
+            has_ignored_close: false,
             lacks_line: false,
             needs_insertion: false,
             is_monitor: false,

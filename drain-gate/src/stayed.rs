@@ -29,7 +29,8 @@ impl Stayed {
                 }
                 // Many clients leave it open, and make no more calls on it.
                 (Some(Goaway::Acknowledged), _) => continue,
-                (None, Some(http)) if http.was_sent_close => (&mut not_moved.ignored, true),
+                (None, Some(http)) if http.has_ignored_close => (&mut not_moved.ignored, true),
+                (None, Some(http)) if http.was_sent_close => (&mut not_moved.open_streams, true),
                 (Some(_), _) | (_, Some(_)) if has_obstacle => {
                     (&mut not_moved.no_destination, false)
                 }

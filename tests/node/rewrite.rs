@@ -231,7 +231,7 @@ fn tunnels_upgrades_and_outbound_flows_pass_unchanged_and_those_that_stay_are_co
         };
         let mut ignores = pair();
         let hook = start_hook(&pod, &mut ignores);
-        assert!(is_told(&mut pair()));
+        assert!(is_told(&mut ignores) && is_told(&mut pair()));
         let openings = [
             ("CONNECT shop:80 HTTP/1.1\r\n\r\n", DECOY.to_owned()),
             (GET, DECOY.replace("200", "101")),

@@ -58,7 +58,7 @@ fn connections_stay_known() {
         assert_eq!(agent::sandbox("web").unwrap()["correction"], 0);
         let hook = Hook::start(&pod);
         eventually("the old connection to be told", || is_told(&mut server, &mut client.stream));
-        assert_eq!(hook.release()["notMoved"]["ignored"], 1);
+        assert_eq!(hook.release()["notMoved"]["openStreams"], 1);
         assert!(!new.log().contains("WARN"), "{}", new.log());
 
         let mut running = new;

@@ -183,7 +183,7 @@ fn connections_that_0_2_followed_stay_known() {
         );
         let hook = Hook::start(&node.pod);
         eventually("the old connection to be told", || is_told(&mut server, &mut client.stream));
-        assert_eq!(hook.release()["notMoved"]["ignored"], 1);
+        assert_eq!(hook.release()["notMoved"]["openStreams"], 1);
     });
 }
 

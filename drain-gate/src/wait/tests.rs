@@ -114,6 +114,7 @@ fn snapshot(loads: &[Load], now: Duration) -> Snapshot {
             asked,
             answered,
             was_sent_close: false,
+            has_ignored_close: false,
             lacks_line: false,
             needs_insertion: false,
             is_monitor: false,

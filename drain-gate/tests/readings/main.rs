@@ -362,11 +362,21 @@ fn each_client_that_stays_is_counted_by_why() {
         state
     }
     let none = NotMoved::default;
-    let cases: [(&str, Prepare, _); 15] = [
+    let cases: [(&str, Prepare, _); 16] = [
         ("", |pod| _ = pod.socket(80), NotMoved { unknown_protocol: 1, ..none() }),
         ("keepAlive=leave", |pod| _ = pod.socket(80), none()),
         ("", |pod| pod.socket(80).state = State::CloseWait, none()),
-        ("", |pod| _ = pod.http1(GET, DATED, true), NotMoved { ignored: 1, ..none() }),
+        ("", |pod| _ = pod.http1(GET, DATED, true), NotMoved { open_streams: 1, ..none() }),
+        (
+            "",
+            |pod| {
+                pod.http1(GET, DATED, true);
+                let (state, again) =
+                    (&pod.http[&1], Slice { seq: GET.len() as u32, bytes: GET.as_bytes() });
+                state.receive(|| while state.read_request(&again, || None) {});
+            },
+            NotMoved { ignored: 1, ..none() },
+        ),
         ("", |pod| _ = pod.http1(GET, DATED, false), NotMoved { in_doubt: 1, ..none() }),
         (
             "keepAlive=http1",

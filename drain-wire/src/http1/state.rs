@@ -31,6 +31,13 @@ mod persistence {
     pub const OTHER: u8 = 3;
 }
 
+/// What has come of telling the client to close. Each direction only ever raises it.
+mod told {
+    pub const NOT_YET: u8 = 0;
+    pub const SENT: u8 = 1;
+    pub const IGNORED: u8 = 2;
+}
+
 /// It is kept with each socket of a gated pod. The default is a connection of unknown kind.
 ///
 /// The two directions may be read on two CPUs at once. Each changes only its own fields, under its
@@ -60,7 +67,7 @@ pub struct Http1State {
     is_version_1_1: Flag,
     persistence: Shared<u8>,
     lacks_line: Flag,
-    was_sent_close: Flag,
+    told: Shared<u8>,
     /// The requests that were scrapes or health checks. It wraps.
     monitored: Shared<u8>,
     /// The responses that have had a line which could say `close`, up to 2.
@@ -122,6 +129,9 @@ impl Http1State {
             let was_silent = self.is_silent();
             read();
             let begun = self.asked().wrapping_sub(asked);
+            if begun > 0 && self.was_sent_close() {
+                self.told.set(told::IGNORED);
+            }
             let received = if begun > self.monitored.get().wrapping_sub(monitored).into() {
                 Received::Request
             } else if !self.is_http() || (was_silent && begun == 0 && !self.is_silent()) {
@@ -255,7 +265,9 @@ impl Http1State {
     #[inline(always)]
     fn note_sent_close(&self) -> bool {
         let is_first = !self.was_sent_close();
-        self.was_sent_close.set(true);
+        if is_first {
+            self.told.set(told::SENT);
+        }
         is_first
     }
 
@@ -399,7 +411,12 @@ impl Http1State {
 
     #[inline(always)]
     pub fn was_sent_close(&self) -> bool {
-        self.was_sent_close.get()
+        self.told.get() != told::NOT_YET
+    }
+
+    /// Whether the client has begun a request since it was told to close.
+    pub fn has_ignored_close(&self) -> bool {
+        self.told.get() == told::IGNORED
     }
 
     #[inline(always)]
