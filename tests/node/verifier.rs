@@ -1,23 +1,26 @@
 //! What the verifier spends on each program differs widely between kernels.
 
 use aya::{
-    Ebpf,
+    Ebpf, EbpfLoader,
     programs::{SchedClassifier, loaded_programs},
 };
-use drain_ebpf::SHIFTER;
-use drain_tests::bpf::{self, Object};
-
-use crate::with_gates;
+use drain_ebpf::{OBJECT, SHIFTER};
+use drain_tests::{
+    agent::Agent,
+    bpf::{self, Object},
+    isolated,
+};
 
 /// The verifier gives up at a million instructions. The rest is left for kernels that are not tested.
-const MOST_AT_START: u32 = 600_000;
+const MOST_AT_START: u32 = 400_000;
 
 /// The shifter is loaded while a pod's hook waits for it.
 const MOST_IN_A_HOOK: u32 = 50_000;
 
 #[test]
 fn the_agents_programs_leave_room() {
-    with_gates(&[], |_lab, agent| {
+    isolated(|| {
+        let agent = Agent::start();
         let held = bpf::held_by(&agent);
         let programs = loaded_programs().flatten();
         let costs = Vec::from_iter(
@@ -37,13 +40,29 @@ fn the_agents_programs_leave_room() {
     });
 }
 
+/// With the parts that only an upgrade needs. It takes no agent, and so none of the kernel's modules.
+#[test]
+fn the_filters_leave_room_at_their_largest() {
+    let mut ebpf = EbpfLoader::new()
+        .override_global("HAS_LOOP", &1_u8, true)
+        .override_global("HAS_HTTP2_V1", &1_u8, true)
+        .load(OBJECT)
+        .unwrap();
+    assert_cheap(&mut ebpf, ["drain_gate_in", "drain_gate_out"], MOST_AT_START);
+}
+
 #[test]
 fn the_shifter_loads_with_little_work() {
-    for (name, program) in Ebpf::load(SHIFTER).unwrap().programs_mut() {
-        let program: &mut SchedClassifier = program.try_into().unwrap();
+    let mut ebpf = Ebpf::load(SHIFTER).unwrap();
+    assert_cheap(&mut ebpf, ["drain_shift_in", "drain_shift_out"], MOST_IN_A_HOOK);
+}
+
+fn assert_cheap(ebpf: &mut Ebpf, names: [&str; 2], most: u32) {
+    for name in names {
+        let program: &mut SchedClassifier = ebpf.program_mut(name).unwrap().try_into().unwrap();
         program.load().unwrap();
         let cost = program.info().unwrap().verified_instruction_count().unwrap();
         println!("{name}: {cost}");
-        assert!(cost <= MOST_IN_A_HOOK, "{name}: {cost}");
+        assert!(cost <= most, "{name}: {cost}");
     }
 }

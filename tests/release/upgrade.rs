@@ -41,6 +41,9 @@ fn helm_upgrade_with_reused_values_and_rollback_during_holds() {
             (json_from(&mut release::command(&["history"])), fs::read(CONFLIST).unwrap());
         assert_eq!(history["gates"][0]["outcome"], "drained");
 
+        let findings = printed(&release::command(&["doctor"]).output().unwrap());
+        let had_filters = !findings.contains("the kernel refused the gate's filters");
+
         let report = cluster::plugin("report").output().unwrap();
         assert!(report.status.success() && printed(&report).contains("pod/past"), "{report:?}");
 
@@ -67,7 +70,8 @@ fn helm_upgrade_with_reused_values_and_rollback_during_holds() {
         );
         agent::await_status("later", "gate", "listening");
         later.delete();
-        assert_eq!(agent::gate("later")["outcome"], "drained");
+        // A pod that got its filters only with the upgrade may have clients that nobody saw.
+        assert_eq!(agent::gate("later")["outcome"], if had_filters { "drained" } else { "slept" });
         later.await_gone();
 
         let download = cluster.download(&held_again);

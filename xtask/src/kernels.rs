@@ -1,9 +1,9 @@
 //! Which scenarios run on which of Debian's kernels.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use xshell::{Shell, cmd};
+use xshell::{Shell, TempDir, cmd};
 
 use crate::{
     arch::Arch,
@@ -28,6 +28,13 @@ const SERIES: [(&str, &[&str]); 2] = [
         ],
     ),
     ("6.12", &["datapaths::netkit::", "datapaths::ipvlan::"]),
+];
+
+/// Each with its suite, its package and its one scenario. The second's verifier, like that of later
+/// 6.18 kernels, prunes far fewer paths than the others'. It comes without modules.
+const FROM_OTHER_SUITES: [(&str, &str, &str, &str); 2] = [
+    ("5.10", "bullseye", "linux-image-5.10.0-32", "old_kernels::linux_5_10"),
+    ("7.0", "trixie-backports", "linux-binary-7.0.13+deb13", "verifier::the_filters"),
 ];
 
 const WITHOUT_MODULES: &[&str] = &["doctor::a_kernel_without_tcp_diag"];
@@ -69,13 +76,7 @@ pub fn test(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
     let tests = binaries::for_tests(sh, "--test", "node")?;
     let mut guests = Vec::new();
     let mut add = |series: &str, kernel: PathBuf, without_modules, scenarios: Vec<String>| {
-        let root = sh.create_temp_dir()?;
-        let ours = PRODUCT.map(|name| lab.product.join(name)).into_iter().chain([tests.clone()]);
-        let plugins = CNI_PLUGINS.map(|name| lab.cni_plugins.join(name));
-        for program in ours.chain(plugins).chain(TOOLS.into_iter().filter_map(tools::which)) {
-            binaries::copy_with_libraries(sh, &program, root.path())?;
-        }
-        binaries::copy_with_libraries(sh, &third_party::busybox(&qemu(sh, arch)?)?, root.path())?;
+        let root = guest_root(sh, &lab, &tests)?;
         let name = format!("Linux {series}");
         guests.push(Guest { name, arch, kernel, without_modules, scenarios, root });
         anyhow::Ok(())
@@ -86,11 +87,44 @@ pub fn test(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
         add(series, kernel(sh, series)?, WITHOUT_MODULES, scenarios)?;
     }
     if filter.is_empty() {
-        let package = format!("linux-image-5.10.0-32-cloud-{}", arch.name());
-        let kernel = suite::unpack(sh, "linux-5.10", "bullseye", &[&package])?;
-        add("5.10", kernel, &[], vec!["old_kernels::linux_5_10".to_owned()])?;
+        for (series, suite, package, scenario) in FROM_OTHER_SUITES {
+            let package = format!("{package}-cloud-{}", arch.name());
+            let kernel = suite::unpack(sh, &format!("linux-{series}"), suite, &[&package])?;
+            add(series, kernel, &[], vec![scenario.to_owned()])?;
+        }
     }
     run(sh, &guests, &tests)
+}
+
+/// Runs tests of the release layer on a kernel that accepts the earlier releases' filters.
+pub fn test_release(
+    sh: &Shell,
+    lab: &Lab,
+    released: &Path,
+    scenarios: Vec<String>,
+) -> anyhow::Result<()> {
+    let tests = binaries::for_tests(sh, "--test", "release")?;
+    let root = guest_root(sh, lab, &tests)?;
+    let (to, stored) = (root.path(), sh.current_dir().join("tests/release/stored"));
+    binaries::copy_with_libraries(sh, &tools::which("bpftool").context("no bpftool")?, to)?;
+    let programs = sh.create_dir(to.join("release"))?;
+    cmd!(sh, "cp --recursive {released}/bin {programs}").quiet().run()?;
+    cmd!(sh, "cp --recursive --parents {stored} {to}").quiet().run()?;
+    let (name, arch, kernel) = ("Linux 6.12".to_owned(), Arch::native()?, kernel(sh, "6.12")?);
+    run(sh, &[Guest { name, arch, kernel, without_modules: &[], scenarios, root }], &tests)
+}
+
+/// The product, the tests and the programs that they call, from this machine.
+fn guest_root(sh: &Shell, lab: &Lab, tests: &Path) -> anyhow::Result<TempDir> {
+    let root = sh.create_temp_dir()?;
+    let ours = PRODUCT.map(|name| lab.product.join(name)).into_iter().chain([tests.to_owned()]);
+    let plugins = CNI_PLUGINS.map(|name| lab.cni_plugins.join(name));
+    let busybox = third_party::busybox(&qemu(sh, Arch::native()?)?)?;
+    let others = TOOLS.into_iter().filter_map(tools::which).chain([busybox]);
+    for program in ours.chain(plugins).chain(others) {
+        binaries::copy_with_libraries(sh, &program, root.path())?;
+    }
+    Ok(root)
 }
 
 /// With Debian 13's kernel and programs, whatever this machine is.

@@ -27,6 +27,9 @@ const CORE_OF_CLUSTER: [&str; 4] = [
 /// These wait out long sleeps and use next to no CPU, so they run beside the others.
 const IDLE_NODE_TESTS: &str = "against_sleep::";
 
+/// These load the filters of earlier releases, which this machine's kernel may refuse.
+const RELEASE_TESTS_IN_GUEST: [&str; 3] = ["maps::", "mixed::", "stored::"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Layer {
     /// Pure code and parsers.
@@ -111,11 +114,7 @@ fn run(sh: &Shell, layer: Layer, filter: &[String]) -> anyhow::Result<Option<Str
             lab.run_tests("cluster", if is_core { &core } else { filter })?;
             return Ok(lab.caveat);
         }
-        Layer::Release => {
-            let mut lab = Lab::cluster(sh)?;
-            lab.provide("CNI_DRAIN_RELEASE", release::built(sh, release::LATEST)?);
-            lab.run_tests("release", filter)?;
-        }
+        Layer::Release => release(sh, filter)?,
         Layer::Kernels => kernels::test(sh, filter)?,
         Layer::Packages => packages::test(sh)?,
         Layer::Arm64 => {
@@ -136,6 +135,25 @@ fn node(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
     let others = lab.run_tests("node", &[format!("--skip={IDLE_NODE_TESTS}")]);
     ensure!(idle.wait()?.success(), "a test in {IDLE_NODE_TESTS} failed");
     others
+}
+
+fn release(sh: &Shell, filter: &[String]) -> anyhow::Result<()> {
+    let (mut lab, released) = (Lab::cluster(sh)?, release::built(sh, release::LATEST)?);
+    lab.provide("CNI_DRAIN_RELEASE", released.clone());
+    let (in_guest, here): (Vec<_>, Vec<_>) = if filter.is_empty() {
+        RELEASE_TESTS_IN_GUEST.iter().map(|&name| (name.into(), format!("--skip={name}"))).unzip()
+    } else {
+        let is_in_guest =
+            |name: &String| RELEASE_TESTS_IN_GUEST.iter().any(|module| name.starts_with(module));
+        filter.iter().cloned().partition(is_in_guest)
+    };
+    if !here.is_empty() {
+        lab.run_tests("release", &here)?;
+    }
+    if !in_guest.is_empty() {
+        kernels::test_release(sh, &lab, &released, in_guest)?;
+    }
+    Ok(())
 }
 
 /// What a plain `cargo test` runs, from the build that the other layers use, and the manual's tests.

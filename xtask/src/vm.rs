@@ -1,4 +1,4 @@
-//! Boots kernels under QEMU, with pure cgroup v2, and runs node tests there.
+//! Boots kernels under QEMU, with pure cgroup v2, and runs tests there.
 
 use std::{
     collections::HashMap,
@@ -117,7 +117,7 @@ fn pack(sh: &Shell, guest: &Guest, tests: &Path, busybox: &Path) -> anyhow::Resu
     let first = guest.without_modules.join(" ");
     let script = format!(
         "#!/bin/sh
-        export PATH=/bin CNI_DRAIN_BINARIES=/bin CNI_DRAIN_CNI_PLUGINS=/bin
+        export PATH=/bin CNI_DRAIN_BINARIES=/bin CNI_DRAIN_CNI_PLUGINS=/bin CNI_DRAIN_RELEASE=/release
         /bin/busybox --install -s /bin
         mkdir -p /dev /proc /run /sys /tmp /var && ln -s ../run /var/run
         mount -t devtmpfs none /dev; mount -t proc none /proc; mount -t sysfs none /sys; mount -t cgroup2 none /sys/fs/cgroup

@@ -1,7 +1,7 @@
 //! Has a response say `Connection: close`, while the pod's gate runs.
 
 use aya_ebpf::{
-    bindings::{TC_ACT_SHOT, bpf_sock},
+    bindings::{__sk_buff, TC_ACT_SHOT, bpf_sock},
     programs::TcContext,
 };
 use drain_ebpf::PodPort;
@@ -9,6 +9,7 @@ use drain_wire::{
     arrivals::Source,
     http1::{Chance, Http1State, Patch},
 };
+use zerocopy::transmute;
 
 use crate::{
     arrivals,
@@ -16,7 +17,7 @@ use crate::{
     marks,
     origin::now_ns,
     packet::NEXT,
-    segment::{ACK, FIN, RST, SYN, Segment},
+    segment::{ACK, FIN, RST, SYN, Segment, overwrite},
     sockets::{Socket, stored},
 };
 
@@ -64,6 +65,25 @@ pub fn note_told(socket: *mut bpf_sock) -> Option<()> {
 /// A segment that cannot be changed is dropped, and TCP sends it again.
 #[inline(always)]
 pub fn rewrite(ctx: &TcContext, segment: &Segment, patch: Patch) -> i32 {
-    let write = |offset, byte| segment.overwrite(ctx, offset, byte);
-    patch.apply(segment.seq, segment.payload_len, write).map_or(TC_ACT_SHOT, |()| NEXT)
+    if patch.length == 0 {
+        return NEXT;
+    }
+    let patch = transmute!(Patch { seq: patch.seq.wrapping_sub(segment.seq), ..patch });
+    let (tcp_start, payload_start) = (segment.tcp_start, segment.payload_start());
+    drain_rewrite(ctx.skb.skb, tcp_start, payload_start, segment.payload_len, patch)
+}
+
+/// Global, so that the verifier checks the loop only once. The patch counts from the payload's start.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn drain_rewrite(
+    skb: *mut __sk_buff,
+    tcp_start: usize,
+    payload_start: u32,
+    payload_len: u32,
+    patch: u64,
+) -> i32 {
+    let (ctx, patch): (_, Patch) = (TcContext::new(skb), transmute!(patch));
+    let write = |offset, byte| overwrite(&ctx, tcp_start, payload_start, offset, byte);
+    patch.apply(0, payload_len, write).map_or(TC_ACT_SHOT, |()| NEXT)
 }

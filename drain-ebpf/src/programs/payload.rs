@@ -22,30 +22,63 @@ pub static HAS_LOOP: Global<u8> = Global::new(0);
 /// The steps change only the state, which the verifier does not track, so it checks one pass.
 #[repr(C)]
 pub struct Reading<'a, S> {
-    skb: *mut __sk_buff,
+    pub skb: *mut __sk_buff,
     pub state: &'a S,
-    seq: u32,
-    start: u32,
-    length: u32,
+    pub seq: u32,
+    pub start: u32,
+    pub length: u32,
 }
 
 /// Gives 1 when there is no other.
 pub type Step<S> = extern "C" fn(u64, &Reading<'_, S>) -> u64;
 
-/// Says whether `most_steps` were enough.
+/// Takes the fields of a [`Reading`], and gives 0 if it ran out of steps.
+pub type Reader<S> = unsafe extern "C" fn(*mut __sk_buff, *const S, u32, u32, u32) -> i32;
+
+/// Defines a [`Reader`]. It is global, so that the verifier checks the step once, and not for each
+/// path that leads to it.
+macro_rules! reader {
+    ($name:ident, $state:ty, $step:ident, $most_steps:expr) => {
+        /// # Safety
+        ///
+        /// `skb` is the program's context, and `state` is null or valid for the call.
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        unsafe extern "C" fn $name(
+            skb: *mut aya_ebpf::bindings::__sk_buff,
+            state: *const $state,
+            seq: u32,
+            start: u32,
+            length: u32,
+        ) -> i32 {
+            // SAFETY: by the caller's promise.
+            let Some(state) = (unsafe { state.as_ref() }) else { return 0 };
+            Reading { skb, state, seq, start, length }.run($step, $most_steps).into()
+        }
+    };
+}
+pub(crate) use reader;
+
+/// Says whether the reader's steps were enough.
 #[inline(always)]
-pub fn read<S>(
-    ctx: &TcContext,
-    segment: &Segment,
-    state: &S,
-    step: Step<S>,
-    most_steps: u32,
-) -> bool {
+pub fn read<S>(ctx: &TcContext, segment: &Segment, state: &S, reader: Reader<S>) -> bool {
     let (seq, start, length) = (segment.seq, segment.payload_start(), segment.payload_len);
-    let mut reading = Reading { skb: ctx.skb.skb, state, seq, start, length };
-    // SAFETY: the helper calls `step` with `reading`, which outlives the call.
-    let steps = unsafe { bpf_loop(most_steps, step as *mut c_void, (&raw mut reading).cast(), 0) };
-    steps < most_steps.into()
+    // SAFETY: this is the program's own context, and the other pointer comes from a reference.
+    unsafe { reader(ctx.skb.skb, state, seq, start, length) != 0 }
+}
+
+impl<S> Reading<'_, S> {
+    /// Says whether `most_steps` were enough.
+    #[inline(always)]
+    pub fn run(mut self, step: Step<S>, most_steps: u32) -> bool {
+        // Old kernels check and keep a global function even if nothing calls it.
+        if HAS_LOOP.load() == 0 {
+            return false;
+        }
+        // SAFETY: the helper calls `step` with `self`, which outlives the call.
+        let steps = unsafe { bpf_loop(most_steps, step as *mut c_void, (&raw mut self).cast(), 0) };
+        steps < most_steps.into()
+    }
 }
 
 impl<S> Payload for Reading<'_, S> {

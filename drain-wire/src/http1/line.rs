@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
     payload::{Payload, Window},
-    shared::Shared,
+    shared::{Shared, opaque},
 };
 
 /// The most bytes of a line that are copied at once.
@@ -72,6 +72,8 @@ impl Line {
         let (words, shift) = (bytes / 8, bytes % 8 * 8);
         let mut low = self.word(words);
         for (index, place) in (words + 1..).zip(&self.window) {
+            // The compiler would work out all eight addresses first, and keep them on the small stack.
+            let index = opaque(index);
             let high = self.word(index) & u64::from(index / 8).wrapping_sub(1);
             place.set(low >> shift | high << 1 << (63 - shift));
             low = high;

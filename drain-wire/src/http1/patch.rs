@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::shared::Shared;
+use crate::shared::{Shared, opaque};
 
 const NAME: [u8; 11] = *b"Connection:";
 const VALUE: [u8; 5] = *b"close";
@@ -41,7 +41,9 @@ impl Patch {
     #[inline(always)]
     pub fn closing_byte(self, index: u32) -> u8 {
         let in_value = index.wrapping_add(VALUE.len() as u32).wrapping_sub(self.length);
-        *NAME.get(index as usize).or(VALUE.get(in_value as usize)).unwrap_or(&b' ')
+        // The verifier must see that what is checked is what is used.
+        let (in_name, in_value) = (opaque(index as usize), opaque(in_value as usize));
+        *NAME.get(in_name).or(VALUE.get(in_value)).unwrap_or(&b' ')
     }
 
     /// Has `write` put each of the line's bytes that a segment carries at its offset there. It
@@ -53,13 +55,11 @@ impl Patch {
         length: u32,
         mut write: impl FnMut(u32, u8) -> Option<()>,
     ) -> Option<()> {
-        if self.length == 0 {
-            return Some(());
-        }
         // From the end, so that the kernel copies the payload once.
-        for index in (0..Self::LONGEST).rev() {
+        for from_end in (1..Self::LONGEST + 1).take_while(|&count| count <= self.length) {
+            let index = self.length - from_end;
             let offset = self.seq.wrapping_add(index).wrapping_sub(seq);
-            if index < self.length && offset < length {
+            if offset < length {
                 write(offset, self.closing_byte(index))?;
             }
         }
