@@ -16,7 +16,7 @@ use drain_tests::{agent::Agent, cgroup, instruments::Instruments, lab::Lab, netn
 use crate::{
     baseline,
     load::{BULK_BYTES, CONNECTIONS, bulk, connections},
-    stats::{Rounds, compare, ratio_at_most},
+    stats::{Comparison, Rounds, ratio_at_most},
 };
 
 fn child_cgroup(name: &str) -> PathBuf {
@@ -119,7 +119,7 @@ pub fn traffic() {
         ("MiB", BULK_BYTES >> 20, 0.97, bulk),
     ];
     for (unit, amount, least, load) in loads {
-        compare::<3>(unit, 60, amount, least, |side| {
+        Comparison { has_release: true }.run::<3>(unit, 60, amount, least, |side| {
             join(&cgroups[side]);
             load(&lab, &pods[side]);
         });

@@ -19,7 +19,7 @@ use serde_json::json;
 use crate::{
     baseline,
     load::{BULK_BYTES, REQUEST, REQUESTS, bulk, echo, get, http2_calls, ping_pong},
-    stats::{Rounds, compare, compare_rounds, seconds},
+    stats::{Comparison, Rounds, seconds},
 };
 
 const TO_NGINX: f64 = 0.96;
@@ -32,10 +32,16 @@ pub fn run() {
     gate::declare_with("old", "", json!({"isTerminating": false}));
     fs::rename(RUN_DIR, baseline::RUN_DIR).unwrap();
     gate::declare_with("gated", "", json!({"isTerminating": false}));
-    let _agents = [Agent::start(), baseline::start_agent(&cgroup())];
+    let agents = [Agent::start(), baseline::start_agent(&cgroup())];
     let pods =
         [lab.gated_pod("gated"), lab.pod("plain"), baseline::pod(&lab, "old"), lab.pod("floor")];
-    filters::await_on(&pods[2].netns, "eth0");
+    // Both agents write to one log, and today's has its filters by now.
+    filters::await_on(&pods[0].netns, "eth0");
+    let compare =
+        Comparison { has_release: !agents[1].log().contains("refused the gate's filters") };
+    if compare.has_release {
+        filters::await_on(&pods[2].netns, "eth0");
+    }
     let mut instruments = Instruments::load();
     instruments.attach_to("filter_floor_in", &pods[3].netns, TcAttachType::Ingress);
     instruments.attach_to("filter_floor_out", &pods[3].netns, TcAttachType::Egress);
@@ -43,7 +49,7 @@ pub fn run() {
         let http = "server { listen 80; listen 81 http2; return 200 ok; }";
         pod.netns.enter(|| nginx::start((pod.ip(Family::V4), 80).into(), http))
     });
-    compare::<4>("requests to nginx", 500, REQUESTS, TO_NGINX, |rival| {
+    compare.run::<4>("requests to nginx", 500, REQUESTS, TO_NGINX, |rival| {
         let mut stream =
             lab.client.enter(|| TcpStream::connect((pods[rival].ip(Family::V4), 80))).unwrap();
         let mut buffer = [0; 1024];
@@ -52,7 +58,7 @@ pub fn run() {
             assert!(buffer[..length].ends_with(b"ok"));
         }
     });
-    compare::<4>("HTTP/2 calls to nginx", 500, REQUESTS, TO_NGINX, |rival| {
+    compare.run::<4>("HTTP/2 calls to nginx", 500, REQUESTS, TO_NGINX, |rival| {
         http2_calls(&lab, &pods[rival], 81, get)
     });
     // One Python process can be some percent slower than the next, so each round has its own.
@@ -65,9 +71,9 @@ pub fn run() {
         server.kill().and_then(|()| server.wait()).unwrap();
         taken
     });
-    compare_rounds("calls to grpcio", &with_grpcio, 4 * REQUESTS, 0.95);
-    compare::<4>("exchanges with no server", 500, REQUESTS, WITH_NO_SERVER, |rival| {
+    compare.judge("calls to grpcio", &with_grpcio, 4 * REQUESTS, 0.95);
+    compare.run::<4>("exchanges with no server", 500, REQUESTS, WITH_NO_SERVER, |rival| {
         ping_pong(&lab, &pods[rival])
     });
-    compare::<4>("MiB", 200, BULK_BYTES >> 20, 0.95, |rival| bulk(&lab, &pods[rival]));
+    compare.run::<4>("MiB", 200, BULK_BYTES >> 20, 0.95, |rival| bulk(&lab, &pods[rival]));
 }

@@ -6,8 +6,6 @@ use std::{
     time::Instant,
 };
 
-const MISSED: &str = "MISSED";
-
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Default)]
@@ -53,8 +51,12 @@ pub fn in_turn<const N: usize>(rounds: usize) -> impl Iterator<Item = usize> {
 
 /// For a target that is also the limit. After a miss the benchmark goes on to its other figures, and then fails.
 pub fn target(what: impl fmt::Display, is_met: bool) {
-    println!("{}: {what}, which is the limit too", if is_met { "met" } else { MISSED });
+    println!("{}: {what}, which is the limit too", verdict(is_met));
     HAS_FAILED.fetch_or(!is_met, Ordering::Relaxed);
+}
+
+fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "MISSED" }
 }
 
 pub fn has_failed() -> bool {
@@ -100,7 +102,7 @@ impl<const SIDES: usize> Rounds<SIDES> {
     /// For a target that may be missed. The limit is that we are no slower than the last release.
     pub fn judge(&self, what: impl fmt::Display, is_met: bool, [ours, released]: [usize; 2]) {
         let (ratio, noise) = self.ratio(ours, released);
-        let (verdict, has_failed) = (if is_met { "met" } else { MISSED }, ratio > 1.0 + noise);
+        let (verdict, has_failed) = (verdict(is_met), ratio > 1.0 + noise);
         let slower = if has_failed { "SLOWER: " } else { "" };
         println!(
             "{verdict}: {what}; {slower}{ratio:.3} of the last release's time, and the limit is {:.3}",
@@ -110,48 +112,52 @@ impl<const SIDES: usize> Rounds<SIDES> {
     }
 }
 
-/// `load` runs for our side with 0, with nothing of ours with 1, for the last release with 2, and for a
-/// floor, if there is one, with 3. `least` is the target for the share of its rate that our side keeps.
-pub fn compare<const SIDES: usize>(
-    unit: &str,
-    rounds: usize,
-    amount: usize,
-    least: f64,
-    load: impl Fn(usize),
-) {
-    compare_rounds(
-        unit,
-        &Rounds::<SIDES>::take(rounds, |side| seconds(|| load(side))),
-        amount,
-        least,
-    );
-}
-
 pub fn seconds(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();
     began.elapsed().as_secs_f64()
 }
 
-/// As [`compare`], for rounds that were timed in seconds.
-pub fn compare_rounds<const SIDES: usize>(
-    unit: &str,
-    rounds: &Rounds<SIDES>,
-    amount: usize,
-    least: f64,
-) {
-    let (rate, share) =
-        (|side| rounds.of(side, |seconds| amount as f64 / seconds), |side| rounds.ratio(1, side).0);
-    println!(
-        "{unit} a second: with {:.0}, without {:.0}; the last release keeps {:.3}",
-        rate(0),
-        rate(1),
-        share(2)
-    );
-    (3..SIDES).for_each(|floor| println!("the floor keeps {:.3}", share(floor)));
-    rounds.judge(
-        format_args!("{unit}: a ratio of {:.3}, at least {least}", share(0)),
-        share(0) >= least,
-        [0, 2],
-    );
+/// Compares rates. Side 0 is ours, 1 has nothing of ours, 2 is the last release, and 3 a floor, if there is one.
+#[derive(Clone, Copy)]
+pub struct Comparison {
+    /// Whether the last release does its work on this kernel. If not, it is no limit.
+    pub has_release: bool,
+}
+
+impl Comparison {
+    /// `least` is the target for the share of its rate that our side keeps.
+    pub fn run<const SIDES: usize>(
+        self,
+        unit: &str,
+        rounds: usize,
+        amount: usize,
+        least: f64,
+        load: impl Fn(usize),
+    ) {
+        let rounds = Rounds::<SIDES>::take(rounds, |side| seconds(|| load(side)));
+        self.judge(unit, &rounds, amount, least);
+    }
+
+    /// For rounds that were timed in seconds.
+    pub fn judge<const SIDES: usize>(
+        self,
+        unit: &str,
+        rounds: &Rounds<SIDES>,
+        amount: usize,
+        least: f64,
+    ) {
+        let rate = |side| rounds.of(side, |seconds| amount as f64 / seconds);
+        let share = |side| rounds.ratio(1, side).0;
+        println!("{unit} a second: with {:.0}, without {:.0}", rate(0), rate(1));
+        (3..SIDES).for_each(|floor| println!("the floor keeps {:.3}", share(floor)));
+        let (what, is_met) =
+            (format!("{unit}: a ratio of {:.3}, at least {least}", share(0)), share(0) >= least);
+        if self.has_release {
+            println!("the last release keeps {:.3}", share(2));
+            rounds.judge(what, is_met, [0, 2]);
+        } else {
+            println!("{}: {what}; NO LIMIT, as the last release does not load", verdict(is_met));
+        }
+    }
 }
