@@ -1,6 +1,7 @@
 //! MPTCP keeps its queue above its subflows, and wipes their counters when it closes them.
 
 use std::{
+    fs,
     io::Write,
     net::{Shutdown, SocketAddr, TcpStream},
 };
@@ -18,8 +19,11 @@ use crate::with_agent;
 
 fn connect(lab: &Lab, pod: &Pod, family: Family) -> (TcpStream, Download) {
     let address = SocketAddr::new(pod.ip(family), 80);
-    let socket =
-        || Socket::new(Domain::for_address(address), Type::STREAM, Some(Protocol::MPTCP)).unwrap();
+    let socket = || {
+        // Some kernels start each network namespace with it off.
+        fs::write("/proc/sys/net/mptcp/enabled", "1").unwrap();
+        Socket::new(Domain::for_address(address), Type::STREAM, Some(Protocol::MPTCP)).unwrap()
+    };
     let (listener, client) = (pod.netns.enter(socket), lab.client.enter(socket));
     listener.bind(&address.into()).and_then(|()| listener.listen(1)).unwrap();
     client.connect(&address.into()).unwrap();

@@ -11,8 +11,9 @@ use drain_tests::{
     isolated,
 };
 
-/// The verifier gives up at a million instructions. The rest is left for kernels that are not tested.
-const MOST_AT_START: u32 = 400_000;
+/// The verifier gives up at a million instructions, and its memory is charged to the agent. The rest
+/// is left for kernels that are not tested.
+const MOST_AT_START: u32 = 200_000;
 
 /// The shifter is loaded while a pod's hook waits for it.
 const MOST_IN_A_HOOK: u32 = 50_000;

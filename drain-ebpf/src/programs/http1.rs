@@ -13,7 +13,7 @@ use drain_wire::http1::{Chance, Http1State};
 use crate::{
     arrivals,
     maps::{drain_connections, drain_early, drain_scrape_paths},
-    payload::{self, Reader, Reading, reader},
+    payload::{self, Reading, Step, step},
     proxy,
     segment::Segment,
     sockets::{self, Socket},
@@ -35,7 +35,7 @@ fn unknown() -> &'static Http1State {
 pub fn received(ctx: &TcContext, segment: &Segment, state: &Http1State) {
     let read = || {
         state.skip_proxy_header(segment.seq, || proxy::header_length(ctx, segment));
-        read(ctx, segment, state, drain_read_requests);
+        read(ctx, segment, state, request_step);
     };
     if let Some(received) = state.receive(read) {
         let (netns_cookie, source) = (state.netns_cookie.get(), state.source.get());
@@ -46,7 +46,7 @@ pub fn received(ctx: &TcContext, segment: &Segment, state: &Http1State) {
 /// For a segment from the pod, with payload. Gives its chance to say `close`.
 #[inline(always)]
 pub fn sent(ctx: &TcContext, segment: &Segment, state: &Http1State) -> Option<Chance> {
-    state.send(segment.seq, segment.ack, || read(ctx, segment, state, drain_read_responses))
+    state.send(segment.seq, segment.ack, || read(ctx, segment, state, response_step))
 }
 
 /// For a socket that has none stored.
@@ -108,21 +108,18 @@ fn begin(state: &Http1State, tuple: &Tuple, first_received: u32, first_sent: u32
 }
 
 #[inline(always)]
-fn read(ctx: &TcContext, segment: &Segment, state: &Http1State, reader: Reader<Http1State>) {
-    if !payload::read(ctx, segment, state, reader) {
+fn read(ctx: &TcContext, segment: &Segment, state: &Http1State, step: Step<Http1State>) {
+    if !payload::read(ctx, segment, state, step, MOST_STEPS) {
         state.give_up();
     }
 }
 
-reader!(drain_read_requests, Http1State, request_step, MOST_STEPS);
-reader!(drain_read_responses, Http1State, response_step, MOST_STEPS);
-
-extern "C" fn request_step(_: u64, reading: &Reading<'_, Http1State>) -> u64 {
+step!(request_step, drain_read_request, |reading: Http1State| {
     // SAFETY: RCU keeps the value until the program returns, and only the agent replaces it.
     let scrape_path = || unsafe { drain_scrape_paths.get(reading.state.netns_cookie.get()) };
-    (!reading.state.read_request(reading, scrape_path)).into()
-}
+    reading.state.read_request(reading, scrape_path)
+});
 
-extern "C" fn response_step(_: u64, reading: &Reading<'_, Http1State>) -> u64 {
-    (!reading.state.read_response(reading)).into()
-}
+step!(response_step, drain_read_response, |reading: Http1State| {
+    reading.state.read_response(reading)
+});

@@ -17,7 +17,7 @@ use crate::{
     maps::{drain_connections, drain_http2, drain_http2_early, drain_http2_old},
     origin::now_ns,
     packet::NEXT,
-    payload::{self, HAS_LOOP, Reader, Reading, reader},
+    payload::{self, HAS_LOOP, Reading, Step, step},
     proxy,
     segment::{FIN, Segment},
     sockets::{self, Socket, stored},
@@ -49,7 +49,7 @@ pub fn received(
     let mut was_busy = true;
     let read = || {
         was_busy = false;
-        read(ctx, segment, state, drain_read_client);
+        read(ctx, segment, state, client_step);
     };
     if let Some(received) = state.receive(read) {
         note_arrival(state, segment.tuple.source, received);
@@ -69,7 +69,7 @@ pub fn received(
 pub fn sent(ctx: &TcContext, segment: &Segment, socket: Socket, state: &Http2State) -> i32 {
     let numbers = segment.payload_len + u32::from(segment.flags & FIN != 0);
     let offer = || goaway::offer(ctx, segment, socket, state);
-    match state.send(segment.seq, numbers, offer, || read(ctx, segment, state, drain_read_server)) {
+    match state.send(segment.seq, numbers, offer, || read(ctx, segment, state, server_step)) {
         Sent::Passed => {}
         Sent::ShowedAnArrival => note_arrival(state, segment.tuple.destination, Received::Call),
         Sent::MustBeDropped => return TC_ACT_SHOT,
@@ -213,22 +213,19 @@ fn note_arrival(state: &Http2State, from: Address, received: Received) {
 }
 
 #[inline(always)]
-fn read(ctx: &TcContext, segment: &Segment, state: &Http2State, reader: Reader<Http2State>) {
-    if !payload::read(ctx, segment, state, reader) {
+fn read(ctx: &TcContext, segment: &Segment, state: &Http2State, step: Step<Http2State>) {
+    if !payload::read(ctx, segment, state, step, MOST_STEPS) {
         state.give_up();
     }
 }
 
-reader!(drain_read_client, Http2State, client_step, MOST_STEPS);
-reader!(drain_read_server, Http2State, server_step, MOST_STEPS);
-
-extern "C" fn client_step(_: u64, reading: &Reading<'_, Http2State>) -> u64 {
+step!(client_step, drain_read_client, |reading: Http2State| {
     let note = |stream, is_reset| {
         // SAFETY: the pointer comes from a reference.
         _ = unsafe { drain_note_stream(reading.state, stream, u32::from(is_reset)) }
     };
-    (!reading.state.read_client_with(reading, note)).into()
-}
+    reading.state.read_client_with(reading, note)
+});
 
 /// Global, so that the verifier checks the search for a slot only once.
 ///
@@ -249,27 +246,4 @@ unsafe extern "C" fn drain_note_stream(
     state.map(|state| state.note_stream(stream, is_reset != 0)).is_some().into()
 }
 
-extern "C" fn server_step(_: u64, reading: &Reading<'_, Http2State>) -> u64 {
-    let note = |stream, is_end| {
-        // SAFETY: the pointer comes from a reference.
-        _ = unsafe { drain_note_response(reading.state, stream, u32::from(is_end)) }
-    };
-    (!reading.state.read_server_with(reading, note)).into()
-}
-
-/// Global, as [`drain_note_stream`] is.
-///
-/// # Safety
-///
-/// The pointer is null, or valid for the call.
-#[unsafe(no_mangle)]
-#[inline(never)]
-unsafe extern "C" fn drain_note_response(
-    state: *const Http2State,
-    stream: u32,
-    is_end: u32,
-) -> i32 {
-    // SAFETY: by the caller's promise.
-    let state = unsafe { state.as_ref() }.filter(|_| HAS_LOOP.load() != 0);
-    state.map(|state| state.note_response(stream, is_end != 0)).is_some().into()
-}
+step!(server_step, drain_read_server, |reading: Http2State| reading.state.read_server(reading));

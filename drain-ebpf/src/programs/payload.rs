@@ -32,19 +32,26 @@ pub struct Reading<'a, S> {
 /// Gives 1 when there is no other.
 pub type Step<S> = extern "C" fn(u64, &Reading<'_, S>) -> u64;
 
-/// Takes the fields of a [`Reading`], and gives 0 if it ran out of steps.
-pub type Reader<S> = unsafe extern "C" fn(*mut __sk_buff, *const S, u32, u32, u32) -> i32;
+/// Defines the [`Step`] `$name` from `$body`, which says whether there may be another.
+///
+/// The body goes into the global function `$global`. Inside the loop the verifier would check it
+/// again for each path that leads there, and some kernels keep all of those states in memory.
+macro_rules! step {
+    ($name:ident, $global:ident, |$reading:ident: $state:ty| $body:expr) => {
+        extern "C" fn $name(_: u64, reading: &Reading<'_, $state>) -> u64 {
+            let &Reading { skb, state, seq, start, length } = reading;
+            // SAFETY: these are the fields of a `Reading`.
+            let has_more = unsafe { $global(skb, state, seq, start, length) };
+            // The compiler knows that this is 0 or 1, and the verifier does not.
+            (drain_wire::shared::opaque(has_more) == 0).into()
+        }
 
-/// Defines a [`Reader`]. It is global, so that the verifier checks the step once, and not for each
-/// path that leads to it.
-macro_rules! reader {
-    ($name:ident, $state:ty, $step:ident, $most_steps:expr) => {
         /// # Safety
         ///
         /// `skb` is the program's context, and `state` is null or valid for the call.
         #[unsafe(no_mangle)]
         #[inline(never)]
-        unsafe extern "C" fn $name(
+        unsafe extern "C" fn $global(
             skb: *mut aya_ebpf::bindings::__sk_buff,
             state: *const $state,
             seq: u32,
@@ -52,33 +59,32 @@ macro_rules! reader {
             length: u32,
         ) -> i32 {
             // SAFETY: by the caller's promise.
-            let Some(state) = (unsafe { state.as_ref() }) else { return 0 };
-            Reading { skb, state, seq, start, length }.run($step, $most_steps).into()
+            let state = unsafe { state.as_ref() };
+            // Old kernels check and keep a global function even if nothing calls it.
+            let Some(state) = state.filter(|_| $crate::payload::HAS_LOOP.load() != 0) else {
+                return 0;
+            };
+            let $reading = &Reading { skb, state, seq, start, length };
+            bool::into($body)
         }
     };
 }
-pub(crate) use reader;
+pub(crate) use step;
 
-/// Says whether the reader's steps were enough.
+/// Says whether `most_steps` were enough.
 #[inline(always)]
-pub fn read<S>(ctx: &TcContext, segment: &Segment, state: &S, reader: Reader<S>) -> bool {
+pub fn read<S>(
+    ctx: &TcContext,
+    segment: &Segment,
+    state: &S,
+    step: Step<S>,
+    most_steps: u32,
+) -> bool {
     let (seq, start, length) = (segment.seq, segment.payload_start(), segment.payload_len);
-    // SAFETY: this is the program's own context, and the other pointer comes from a reference.
-    unsafe { reader(ctx.skb.skb, state, seq, start, length) != 0 }
-}
-
-impl<S> Reading<'_, S> {
-    /// Says whether `most_steps` were enough.
-    #[inline(always)]
-    pub fn run(mut self, step: Step<S>, most_steps: u32) -> bool {
-        // Old kernels check and keep a global function even if nothing calls it.
-        if HAS_LOOP.load() == 0 {
-            return false;
-        }
-        // SAFETY: the helper calls `step` with `self`, which outlives the call.
-        let steps = unsafe { bpf_loop(most_steps, step as *mut c_void, (&raw mut self).cast(), 0) };
-        steps < most_steps.into()
-    }
+    let mut reading = Reading { skb: ctx.skb.skb, state, seq, start, length };
+    // SAFETY: the helper calls `step` with `reading`, which outlives the call.
+    let steps = unsafe { bpf_loop(most_steps, step as *mut c_void, (&raw mut reading).cast(), 0) };
+    steps < most_steps.into()
 }
 
 impl<S> Payload for Reading<'_, S> {

@@ -198,12 +198,6 @@ impl Http2State {
     /// Takes one step in a segment from the pod, and says whether there may be another.
     #[inline(always)]
     pub fn read_server(&self, payload: &impl Payload) -> bool {
-        self.read_server_with(payload, |stream, is_end| self.note_response(stream, is_end))
-    }
-
-    /// `note` must call [`Self::note_response`]. A program does that in a function of its own.
-    #[inline(always)]
-    pub fn read_server_with(&self, payload: &impl Payload, note: impl FnOnce(u32, bool)) -> bool {
         let frame = match self.server.step(payload) {
             Step::Exhausted => return false,
             Step::Advanced => return true,
@@ -219,18 +213,13 @@ impl Http2State {
             _ => {}
         }
         if frame.kind == Kind::HEADERS || frame.ends_stream() {
-            note(frame.stream, frame.ends_stream());
+            self.streams.answer(frame.stream, frame.ends_stream());
+            let is_missed = frame.stream > self.streams.newest().max(self.newest_missed.get());
+            if is_missed && frame.stream % 2 == 1 {
+                self.newest_missed.set(frame.stream);
+            }
         }
         true
-    }
-
-    /// For the server's HEADERS, or its frame that ends a stream.
-    #[inline(always)]
-    pub fn note_response(&self, stream: u32, is_end: bool) {
-        self.streams.answer(stream, is_end);
-        if stream > self.streams.newest().max(self.newest_missed.get()) && stream % 2 == 1 {
-            self.newest_missed.set(stream);
-        }
     }
 
     /// Says whether to insert the GOAWAY now. `bytes_sent` is all that the socket has sent so far,
