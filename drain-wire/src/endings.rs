@@ -6,7 +6,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
-    arrivals::{MEMORY_NS, TALLIES},
+    arrivals::{Arrivals, MEMORY_NS, TALLIES},
     heard::{Heard, Protocol},
     shared::{Counter, Flag, Shared, opaque},
 };
@@ -20,6 +20,9 @@ const AFTER_CLIENTS_WORDS_NS: u64 = 250 * MILLISECOND;
 
 /// A response that was still being sent this long after its request may be a stream.
 const SHORT_RESPONSE_NS: u64 = 200 * MILLISECOND;
+
+/// Early endings are kept for so long after the first, and then start afresh.
+const EARLY_SPAN_NS: u64 = 1000 * MILLISECOND;
 
 /// The lengths of one TLS alert, such as `close_notify`: under TLS 1.2 with ChaCha20, under TLS 1.3,
 /// and under TLS 1.2 with AES-GCM.
@@ -166,8 +169,19 @@ impl Close {
 pub struct Endings {
     /// In the order of the pod's tallies.
     pub tallies: [EndTally; TALLIES],
+    early: [Early; TALLIES],
     /// A port can push another out, which loses evidence and invents none.
     http1_ports: [Shared<u16>; 16],
+}
+
+/// The latest harmful endings before the agent heard of a deletion. SIGTERM can come first.
+#[repr(C)]
+#[derive(Debug, Default, FromBytes, IntoBytes)]
+struct Early {
+    first_ns: Shared<u64>,
+    last_ns: Shared<u64>,
+    requests_cut: Counter,
+    tally: EndTally,
 }
 
 #[repr(C)]
@@ -185,6 +199,25 @@ impl EndTally {
     pub fn has_closed_unread(&self) -> &Flag {
         // No protocol has this number.
         &self.cut.0[0]
+    }
+
+    #[inline(always)]
+    fn note(&self, ending: Ending) {
+        self.connections_cut.add(ending.is_connection_cut.into());
+        if ending.is_unread {
+            self.has_closed_unread().set(true);
+        }
+        if let Some(protocol) = ending.protocol {
+            self.used.flag(protocol).set(true);
+            if ending.is_connection_cut || ending.requests_cut > 0 {
+                self.cut.flag(protocol).set(true);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn flags(&self) -> impl Iterator<Item = &Flag> {
+        self.used.0.iter().chain(&self.cut.0)
     }
 }
 
@@ -218,15 +251,33 @@ impl Endings {
 
     #[inline(always)]
     pub(crate) fn note(&self, tally: usize, ending: Ending) {
-        let tally = &self.tallies[tally % TALLIES];
-        tally.connections_cut.add(ending.is_connection_cut.into());
-        if ending.is_unread {
-            tally.has_closed_unread().set(true);
+        self.tallies[tally % TALLIES].note(ending);
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_early(&self, tally: usize, ending: Ending, now_ns: u64) {
+        let early = &self.early[tally % TALLIES];
+        if now_ns > early.first_ns.get() + EARLY_SPAN_NS {
+            early.first_ns.set(now_ns);
+            early.requests_cut.reset();
+            early.tally.connections_cut.reset();
+            early.tally.flags().for_each(|flag| flag.set(false));
         }
-        if let Some(protocol) = ending.protocol {
-            tally.used.flag(protocol).set(true);
-            if ending.is_connection_cut || ending.requests_cut > 0 {
-                tally.cut.flag(protocol).set(true);
+        early.last_ns.set(now_ns);
+        early.requests_cut.add(ending.requests_cut.into());
+        early.tally.note(ending);
+    }
+
+    /// Adds the early endings that went on until `since_ns` or later. It is for the agent's copies.
+    pub fn count_early(&self, arrivals: &Arrivals, since_ns: u64) {
+        for ((early, end), tally) in self.early.iter().zip(&self.tallies).zip(&arrivals.tallies) {
+            if early.last_ns.get() >= since_ns {
+                tally.cut.add(early.requests_cut.get());
+                tally.last_sent_ns.set(tally.last_sent_ns.get().max(early.last_ns.get()));
+                end.connections_cut.add(early.tally.connections_cut.get());
+                for (flag, was_set) in end.flags().zip(early.tally.flags()) {
+                    flag.set(flag.get() || was_set.get());
+                }
             }
         }
     }

@@ -130,6 +130,14 @@ impl<'a> Tables<'a> {
         endings.note(number, ending);
     }
 
+    /// For a connection that a followed pod closes while it is not known to be terminating.
+    #[inline(always)]
+    pub fn note_early_end(self, endings: &Endings, source: Source, ending: Ending, now_ns: u64) {
+        if ending.requests_cut > 0 || ending.is_unread {
+            endings.note_early(self.arrivals.claim(source), ending, now_ns);
+        }
+    }
+
     /// It is no arrival, because the pod does not serve the port.
     #[inline(always)]
     pub fn note_refused_datagram(self, port: u16) {

@@ -85,6 +85,11 @@ impl Counter {
     }
 
     #[inline(always)]
+    pub fn reset(&self) {
+        self.0.set(0);
+    }
+
+    #[inline(always)]
     pub fn increment(&self) {
         self.add(1);
     }

@@ -147,6 +147,25 @@ fn inner_connections_are_known_by_port() {
 }
 
 #[test]
+fn early_endings_count_only_if_they_are_the_last_burst_and_reach_the_deletion() {
+    const SECOND: u64 = 1_000_000_000;
+
+    let cut_since = |since_ns| {
+        let (pod, endings) = (Pod::default(), Endings::default());
+        for (at_ns, requests_cut) in
+            [(5 * SECOND, 1), (8 * SECOND, 2), (9 * SECOND, 4), (20 * SECOND, 0)]
+        {
+            let ending =
+                Ending { requests_cut, protocol: Some(Protocol::Http2), ..Ending::default() };
+            pod.tables().note_early_end(&endings, WEB, ending, at_ns);
+        }
+        endings.count_early(&pod.0, since_ns);
+        (pod.0.tallies[0].cut.get(), endings.tallies[0].cut.has(Protocol::Http2))
+    };
+    assert_eq!([0, 9 * SECOND, 9 * SECOND + 1].map(cut_since), [(6, true), (6, true), (0, false)]);
+}
+
+#[test]
 fn each_tally_keeps_the_protocols_that_were_used_and_cut() {
     use Protocol::*;
 

@@ -6,7 +6,7 @@ use std::{
     os::fd::OwnedFd,
     process::{Command, Stdio},
     thread::sleep,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use drain_tests::{
@@ -252,6 +252,41 @@ fn a_followed_pod_has_exact_counts_and_no_gate() {
         drop(listener);
         lab.client.enter(|| TcpStream::connect(address)).unwrap_err();
         assert_eq!(failures(&scraped), [0; 3]);
+    });
+}
+
+#[test]
+fn a_followed_pod_that_stops_before_the_agent_hears_of_its_deletion_is_counted() {
+    on_node(|lab| {
+        let declare = |pod: &Pod, deleted_at_ms: Option<u64>| {
+            let facts = json!({
+                "addresses": FAMILIES.map(|family| pod.ip(family)), "hooks": [], "follow": true,
+                "isTerminating": deleted_at_ms.is_some(), "deletedAtMs": deleted_at_ms,
+            });
+            gate::declare_with(&pod.name, "", facts);
+        };
+        let pods =
+            ["long-before", "at-once"].map(|it| lab.pod_with(it, json!({"mode": "observe"})));
+        pods.iter().for_each(|pod| declare(pod, None));
+        let running = Agent::start();
+        pods.iter().for_each(|pod| filters::await_on(&pod.netns, "eth0"));
+        let stop = |pod: &Pod| {
+            let turns = [&[GET][..], &[GET], &[GET, DECOY], &["hello\n", "hi\n", "wait\n"]];
+            drop(turns.map(|turns| converse(pod, Family::V4, turns)));
+        };
+        stop(&pods[0]);
+        sleep(Duration::from_millis(2200));
+        let deleted_at_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+        stop(&pods[1]);
+
+        running.stop();
+        pods.iter().for_each(|pod| declare(pod, Some(deleted_at_ms)));
+        let _next = Agent::start();
+        pods.iter().for_each(|pod| filters::await_refusals(&pod.netns, "eth0"));
+        assert_eq!(pods.each_ref().map(|pod| failures(pod)[0]), [0, 2]);
+        let is_in_doubt =
+            |pod: &Pod| agent::drain(&pod.name)["doubts"].to_string().contains("unreadable");
+        assert_eq!(pods.each_ref().map(is_in_doubt), [false, true]);
     });
 }
 

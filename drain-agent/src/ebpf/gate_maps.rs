@@ -90,7 +90,7 @@ impl GateMaps {
         })
     }
 
-    /// Starts counting how a terminating netns's connections end, unless an earlier agent has.
+    /// Starts counting how a netns's connections end, unless an earlier agent has.
     pub fn add_endings(&mut self, netns: u64) -> Result<(), MapError> {
         if self.endings(netns).is_some() {
             return Ok(());

@@ -1,5 +1,7 @@
 //! What a termination cost: eBPF's counts, and what the model knows of the pod.
 
+use std::time::Duration;
+
 use drain_api::{
     doubt::Doubt,
     drain::Drain,
@@ -36,6 +38,14 @@ impl Model {
         let named = Vec::from_iter(pod.hooks.iter().chain(&pod.inner_hook).map(ports_of));
         let hook_ports = if named.iter().any(Vec::is_empty) { Vec::new() } else { named.concat() };
         Scope { hints: pod.hints.clone(), hook_ports, ..scope }
+    }
+
+    /// A deletion's time may be when we heard of it, which is up to 2 s after kubelet did.
+    pub fn earliest_sigterm(&self, drain: &Drain) -> Option<Uptime> {
+        const LEAD_MS: u64 = 2000;
+
+        let since_deletion = drain.ended_at_ms.saturating_sub(self.pod_of(drain)?.deleted_at_ms?);
+        Some(drain.ended - Duration::from_millis(since_deletion + LEAD_MS))
     }
 
     /// The pod whose sandbox this was, also if no agent ran when it ended.

@@ -176,6 +176,7 @@ impl Node {
         addresses.retain(|address| !self.model.is_anothers_address(cookie, address));
         let (is_new, mut maps) = (self.counts.is_unused(cookie), self.gate.maps());
         maps.add_clients(cookie, is_new)?;
+        maps.add_endings(cookie)?;
         Ok(maps.add(cookie, addresses, is_new)?)
     }
 

@@ -54,6 +54,9 @@ impl Node {
         let tables = self.gate.maps().tables(cookie);
         if let Some(copy) = tables {
             let endings = self.gate.maps().endings(cookie).unwrap_or_default();
+            if let Some(since) = self.model.earliest_sigterm(&drain) {
+                endings.count_early(copy.tables().arrivals, since.as_nanos());
+            }
             let scope = self.model.scope(cookie, self.gate.kubelet.cgroup());
             let failures = Failures::of(copy.tables(), &endings, &scope, drain.ended);
             note_failures(&mut drain, failures);

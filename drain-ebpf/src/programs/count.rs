@@ -169,11 +169,13 @@ fn state_changed(ctx: &SockOpsContext, old: u32, new: u32) {
     }
 }
 
-/// For an inbound connection of a terminating pod.
+/// For an inbound connection of a terminating pod, or one that a followed pod closes.
 #[inline(always)]
 fn note_end_of_use(ctx: &SockOpsContext, new_state: u32) -> Option<()> {
     let netns_cookie = netns_cookie(ctx);
-    watch(netns_cookie).filter(|watch| watch.is_terminating != 0)?;
+    let may_be_own = new_state != BPF_TCP_CLOSE_WAIT;
+    watch(netns_cookie)
+        .filter(|watch| watch.is_terminating != 0 || (watch.counts_arrivals != 0 && may_be_own))?;
     let (socket, common) =
         (tcp_sock(ctx)?, NonNull::new(field!(ctx, __bindgen_anon_2.sk))?.as_ptr());
     // The kernel counts the peer's FIN as a byte.

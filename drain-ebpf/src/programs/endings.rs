@@ -14,7 +14,7 @@ use drain_wire::{
 
 use crate::{
     arrivals,
-    maps::{drain_connections, drain_endings, drain_heard, drain_http2},
+    maps::{drain_connections, drain_endings, drain_heard, drain_http2, watch},
     origin,
     segment::Segment,
     sockets::{store, stored},
@@ -75,13 +75,17 @@ unsafe extern "C" fn drain_note_end(
         let (endings, tables) = (of(netns_cookie)?, arrivals::tables(netns_cookie)?);
         let ending =
             Ending::of(close, Read::unpack(read), heard, endings.is_http1_port(source.port));
-        tables.note_end(endings, source, close.last_sent_ns.max(heard.at_ns()), ending);
+        if watch(netns_cookie)?.is_terminating != 0 {
+            tables.note_end(endings, source, close.last_sent_ns.max(heard.at_ns()), ending);
+        } else if !close.is_by_peer {
+            tables.note_early_end(endings, source, ending, close.now_ns);
+        }
         Some(())
     };
     note().is_some().into()
 }
 
-/// `None` unless the pod is terminating.
+/// `None` unless the pod is followed or terminating.
 #[inline(always)]
 fn of(netns_cookie: u64) -> Option<&'static Endings> {
     // SAFETY: RCU keeps the value until the program returns, and it is made of shared cells.
