@@ -4,7 +4,7 @@ use drain_tests::{
     agent,
     cluster::{self, Cluster, Pod, PodSpec, kubectl},
     http, isolated,
-    shell::eventually,
+    shell::{eventually, succeed},
 };
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -73,7 +73,11 @@ fn the_agent_is_killed_in_mid_gate_or_is_being_replaced() {
             cluster::apply_chart(&[]);
         });
         cluster::await_agent();
-        assert_eq!(agent::gate("long-sleep")["outcome"], "drained");
+        // The new agent takes the call over. It lacks what the pins knew, so it waits for a minute.
+        agent::await_status("long-sleep", "gate", "holding");
+        succeed(&mut agent::command(&["release", "long-sleep"]));
+        assert_eq!(agent::gate("long-sleep")["outcome"], "released");
+        long.await_gone();
     });
 }
 
