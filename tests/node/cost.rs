@@ -6,9 +6,10 @@ use std::{
     os::fd::OwnedFd,
     process::{Command, Stdio},
     thread::sleep,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
+use drain_api::time::unix_millis;
 use drain_tests::{
     agent::{self, Agent},
     exchanges::DECOY,
@@ -276,7 +277,7 @@ fn a_followed_pod_that_stops_before_the_agent_hears_of_its_deletion_is_counted()
         };
         stop(&pods[0]);
         sleep(Duration::from_millis(2200));
-        let deleted_at_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+        let deleted_at_ms = unix_millis();
         stop(&pods[1]);
 
         running.stop();
