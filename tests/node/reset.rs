@@ -9,6 +9,7 @@ use std::{
 
 use drain_tests::{
     agent,
+    crowd::Crowd,
     lab::{FAMILIES, Family, Lab, Pod},
     netns::Netns,
     shell::{eventually, sh, succeed},
@@ -195,6 +196,18 @@ fn a_pod_that_drops_our_segments_still_has_its_peers_told() {
         let log = pod.del().finish();
         assert_eq!((log.outcome(), log.number("flowsReset")), ("deadline", 1));
         download.read().assert_cut(End::Reset);
+    });
+}
+
+/// A poke that happens to lie inside the socket's window can go unanswered too.
+#[test]
+fn peers_are_told_when_their_sockets_send_window_probes_and_answer_no_poke() {
+    on_node(|lab| {
+        let pod = lab.pod_with("web", json!({"deadline": "100ms"}));
+        pod.netns.sh("nft 'table inet pokes { chain input { type filter hook input priority 0; iifname lo tcp flags & rst == 0 drop; }; }'");
+        let crowd = Crowd::connect(&pod.netns, &lab.client, pod.ip(Family::V4), 200, 4000);
+        let log = pod.del().finish();
+        assert_eq!((crowd.count_hung(), log.number("flowsReset")), (0, 200), "{log:?}");
     });
 }
 

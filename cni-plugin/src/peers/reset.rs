@@ -84,6 +84,14 @@ struct Peer<'a> {
     settle: Duration,
 }
 
+impl Peer<'_> {
+    /// What it expects if the first guess came from one of the kernel's probes, which start a byte
+    /// early. That matters only if the poke also got no answer, so this is tried once.
+    fn after_probe(&self) -> Option<u32> {
+        self.guesses.first().map(|guess| guess.wrapping_add(1))
+    }
+}
+
 struct Resetter<'a, 'n> {
     wire: Wire,
     sockets: &'a mut Tracker<'n>,
@@ -334,8 +342,9 @@ impl Resetter<'_, '_> {
 
     fn repeat(&mut self, at: usize) {
         let peer = &mut self.peers[at];
+        let once = peer.after_probe().filter(|_| peer.repeats > REPEATS);
         peer.repeats = peer.repeats.saturating_sub(1);
-        for &guess in &peer.guesses {
+        for &guess in peer.guesses.iter().chain(&once) {
             let _ = self.wire.send(peer.flow, &Forged::reset(Direction::Outward, guess));
         }
     }
@@ -345,7 +354,9 @@ impl Resetter<'_, '_> {
         self.told += usize::from(peer.stage == Stage::Ended && peer.flow.mptcp_token.is_none());
         peer.stage = Stage::Told;
         // The kernel's own RST is exact, but it too can be lost.
-        self.add_guess(at, sequence_number);
+        if peer.after_probe() != Some(sequence_number) {
+            self.add_guess(at, sequence_number);
+        }
     }
 
     fn try_guess(&mut self, at: usize, sequence_number: u32) {
