@@ -38,23 +38,23 @@ fn ask(pod: &Pod, family: Family, listener: &TcpListener, request: &str) -> (Tcp
 #[test]
 fn frequent_monitoring_holds_nothing_and_the_same_traffic_from_a_client_does() {
     let cases = [
-        ("path", "GET /actuator/prometheus HTTP/1.1\r\n\r\n", "drained"),
-        ("own-path", "GET /stats/all?format=text HTTP/1.1\r\n\r\n", "drained"),
-        ("agent", "GET / HTTP/1.1\r\nUser-Agent: ELB-HealthChecker/2.0\r\n\r\n", "drained"),
-        ("push", "PUT /metrics HTTP/1.1\r\nUser-Agent: Prometheus/3.1.0\r\n\r\n", "busy"),
+        ("path", "GET /actuator/prometheus HTTP/1.1\r\n\r\n", true),
+        ("own-path", "GET /stats/all?format=text HTTP/1.1\r\n\r\n", true),
+        ("agent", "GET / HTTP/1.1\r\nUser-Agent: ELB-HealthChecker/2.0\r\n\r\n", true),
+        ("push", "PUT /metrics HTTP/1.1\r\nUser-Agent: Prometheus/3.1.0\r\n\r\n", false),
     ];
     on_node(|lab| {
         for (name, ..) in cases {
             gate::declare_with(name, "sleep=5", json!({"scrapePath": "/stats/all"}));
         }
         let _agent = Agent::start();
-        for ((name, request, outcome), family) in
+        for ((name, request, is_monitoring), family) in
             cases.into_iter().zip(FAMILIES.into_iter().cycle())
         {
             let pod = lab.gated_pod(name);
             let listener = listen(&pod, 8080);
             // One that is never answered, and then a new connection each time.
-            let _running = (outcome == "drained").then(|| ask(&pod, family, &listener, request));
+            let _running = is_monitoring.then(|| ask(&pod, family, &listener, request));
             let repeat = |is_over: &std::sync::atomic::AtomicBool| {
                 let mut was_changed = false;
                 while !is_over.load(Ordering::Relaxed) {
@@ -71,9 +71,11 @@ fn frequent_monitoring_holds_nothing_and_the_same_traffic_from_a_client_does() {
                 was_changed
             };
             let (gate, changed) = load::beside(1, repeat, || Hook::call(&pod).gate());
+            // The client's gate ends as `busy`, or as `deadline` if a request is running just then.
+            let is_held = gate["unproved"].as_array().unwrap().contains(&json!("arrivals"));
             assert_eq!(
-                (&gate["outcome"], changed[0]),
-                (&json!(outcome), outcome == "busy"),
+                (gate["outcome"] == "drained", is_held, changed[0]),
+                (is_monitoring, !is_monitoring, !is_monitoring),
                 "{gate}"
             );
         }
