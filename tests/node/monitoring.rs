@@ -72,12 +72,10 @@ fn frequent_monitoring_holds_nothing_and_the_same_traffic_from_a_client_does() {
             };
             let (gate, changed) = load::beside(1, repeat, || Hook::call(&pod).gate());
             // The client's gate ends as `busy`, or as `deadline` if a request is running just then.
+            let outcomes: &[_] = if is_monitoring { &["drained"] } else { &["busy", "deadline"] };
+            assert!(outcomes.iter().any(|outcome| gate["outcome"] == *outcome), "{gate}");
             let is_held = gate["unproved"].as_array().unwrap().contains(&json!("arrivals"));
-            assert_eq!(
-                (gate["outcome"] == "drained", is_held, changed[0]),
-                (is_monitoring, !is_monitoring, !is_monitoring),
-                "{gate}"
-            );
+            assert_eq!([is_held, changed[0]], [!is_monitoring; 2], "{gate}");
         }
     });
 }
