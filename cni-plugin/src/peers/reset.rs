@@ -353,7 +353,8 @@ impl Resetter<'_, '_> {
         let peer = &mut self.peers[at];
         self.told += usize::from(peer.stage == Stage::Ended && peer.flow.mptcp_token.is_none());
         peer.stage = Stage::Told;
-        // The kernel's own RST is exact, but it too can be lost.
+        // The kernel's own RST is exact, but it too can be lost. Ours for a probe is overheard as
+        // well, and is not to be repeated.
         if peer.after_probe() != Some(sequence_number) {
             self.add_guess(at, sequence_number);
         }
